@@ -1,0 +1,1 @@
+"""LLM serving with draft and target models as separate services."""

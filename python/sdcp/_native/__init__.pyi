@@ -1,0 +1,3 @@
+from . import kernels as kernels
+from . import sampling as sampling
+from . import wire as wire

@@ -1,0 +1,96 @@
+"""The sampling profile, the acceptance rules and the drafter's side of each.
+
+A round takes `logits` of shape [M + 1, V] and the M proposed tokens, and returns how many it
+accepts and the additional token. M may be 0, which is self-decoding.
+
+A draft function takes one row of the draft model's logits and returns the token with its
+`confidence`, an estimate in 0..1 that the verifier will accept it.
+"""
+
+from collections.abc import Sequence
+from typing import final
+
+import numpy as np
+from numpy.typing import NDArray
+
+class BadRows(ValueError):
+    """Draft rows that are no distributions, or that give a proposed token no mass."""
+
+class BadLogits(ValueError):
+    """Logits with a NaN, a +inf or no finite value."""
+
+@final
+class Profile:
+    """Temperature, then top-k, then top-p (section 4.1)."""
+
+    def __new__(
+        cls, temperature_milli: int = 1000, top_k: int = 0, top_p_milli: int = 1000
+    ) -> Profile: ...
+
+@final
+class Draws:
+    """The verifier's uniforms for one round of rule 2 (section 6.4)."""
+
+    @staticmethod
+    def seeded(seed: int, session: bytes, round: int) -> Draws: ...
+    @staticmethod
+    def secure() -> Draws: ...
+    def uniform(self, position: int, purpose: int) -> float: ...
+
+@final
+class DraftRows:
+    """The q rows of a proposal, with its tokens. The constructors make every check of step 5."""
+
+    @staticmethod
+    def mapped(path: str, tokens: Sequence[int], vocab: int) -> DraftRows:
+        """Maps a file of dense rows. Raises OSError if it cannot."""
+    @staticmethod
+    def dense(data: bytes, tokens: Sequence[int], vocab: int) -> DraftRows: ...
+    @staticmethod
+    def sparse(data: bytes, tokens: Sequence[int], vocab: int) -> DraftRows:
+        """Each row is a uint32 count, that many rising uint32 ids, then their binary32 values.
+
+        All are little-endian.
+        """
+
+def greedy_round(logits: NDArray[np.float32], tokens: Sequence[int]) -> tuple[int, int]:
+    """Rule 1."""
+
+def speculative_round(
+    logits: NDArray[np.float32], rows: DraftRows | None, profile: Profile, draws: Draws
+) -> tuple[int, int]:
+    """Rule 2. `rows` is None for M = 0."""
+
+def coupled_key(seed: int, prompt: Sequence[int]) -> bytes:
+    """The key of rule 192's noise."""
+
+def coupled_round(
+    logits: NDArray[np.float32], tokens: Sequence[int], profile: Profile, key: bytes, index: int
+) -> tuple[int, int]:
+    """Rule 192. `index` counts the output tokens before the first proposed one."""
+
+def draft_greedy(logits: NDArray[np.float32]) -> tuple[int, float]: ...
+def draft_coupled(
+    logits: NDArray[np.float32], profile: Profile, key: bytes, index: int
+) -> tuple[int, float]: ...
+def draft_dense(
+    logits: NDArray[np.float32], profile: Profile, uniform: float, row: NDArray[np.float32]
+) -> tuple[int, float]:
+    """Writes q to `row`, zero-padded if that is wider, and samples from those very values."""
+
+def draft_sparse(
+    logits: NDArray[np.float32], profile: Profile, uniform: float, top: int
+) -> tuple[int, float, bytes]:
+    """Cuts q to its `top` likeliest tokens, samples from that, and returns the sparse row too."""
+
+def logprobs(logits: NDArray[np.float32], token: int, top: int) -> bytes:
+    """Pairs of little-endian uint32 id and binary32 log-softmax: `token`, then the `top` best."""
+
+@final
+class SuffixIndex:
+    """Finds where the end of a growing token sequence occurred before."""
+
+    def __new__(cls, tokens: Sequence[int]) -> SuffixIndex: ...
+    def extend(self, tokens: Sequence[int]) -> None: ...
+    def continuation(self, limit: int) -> tuple[list[int], int]:
+        """Up to `limit` tokens that followed the longest earlier match, and that match's length."""

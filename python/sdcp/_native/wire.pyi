@@ -1,0 +1,26 @@
+"""Deterministic CBOR, strict message decoding and the digests of sections 4.1 and 4.2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+class DecodeError(ValueError):
+    """The bytes are not the message asked for. The text names the member and the cause."""
+
+class ContractError(DecodeError):
+    """The message is sound, but the contract inside it is not."""
+
+def encode(value: object) -> bytes:
+    """Core deterministic CBOR of dicts with text keys, lists, tuples, ints, bools, str, bytes."""
+
+def decode(kind: str, data: bytes) -> Any:
+    """One message, checked against the rule `kind` of proto/sdcp.cddl. Unknown keys are dropped."""
+
+def decode_sequence(kind: str, data: bytes) -> list[Any]:
+    """A CBOR sequence of such messages."""
+
+def contract_digest(contract: object) -> bytes: ...
+def chain_start(contract_digest: bytes, prompt: Sequence[int]) -> bytes:
+    """d[0]."""
+
+def chain_extend(digest: bytes, tokens: Sequence[int]) -> bytes:
+    """d[n + len(tokens)], given d[n]."""

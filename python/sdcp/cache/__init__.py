@@ -1,0 +1,1 @@
+"""The cache daemon, and the client through which a role reaches it."""

@@ -1,0 +1,76 @@
+"""What a role asks of its host's cache daemon.
+
+A reference is `{cache uri}/sessions/{id}/{name}`. It may name another host's cache, if the daemon
+lists that one as a peer; the daemon then fetches or forwards.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+
+class CacheError(Exception):
+    pass
+
+
+class Missing(CacheError):
+    """No such object or log."""
+
+
+class Denied(CacheError):
+    """The role may not do this, or the reference is malformed or names no listed cache."""
+
+
+class Conflict(CacheError):
+    """The precondition failed, the name is taken, or a fence forbids the record."""
+
+
+class Unavailable(CacheError):
+    """The daemon or what is behind it is down or full. A write may still have happened."""
+
+
+class Log(NamedTuple):
+    records: bytes  # a CBOR sequence
+    etag: str
+
+
+class Append(NamedTuple):
+    ref: str
+    record: bytes
+    etag: str
+
+
+class Cache(Protocol):
+    """Calls made in one turn of the event loop travel together. Every call ends in bounded time."""
+
+    @property
+    def uri(self) -> str:
+        """Base URI of the co-located daemon."""
+
+    @property
+    def mbps(self) -> int | None:
+        """Megabits a second, as measured on large puts; None before the first."""
+
+    async def put(self, ref: str, data: bytes | memoryview, lease_ms: int) -> None:
+        """Publishes an immutable object, safe from eviction while its lease runs.
+
+        Putting the same bytes again renews the lease; other bytes are a Conflict.
+        """
+
+    async def get(self, ref: str) -> bytes: ...
+
+    async def locate(self, ref: str) -> str:
+        """The path of a file in shared memory that holds the object and never changes."""
+
+    async def delete(self, ref: str) -> None:
+        """Removes an object or a log. `{cache uri}/sessions/{id}` removes all of a session's."""
+
+    async def create_log(self, ref: str) -> str:
+        """Creates an empty log and returns its entity tag."""
+
+    async def read_log(self, ref: str) -> Log: ...
+
+    async def append(self, appends: Sequence[Append]) -> list[str | CacheError]:
+        """Appends one record to each log, with one sync for all. Gives new tags, or the failures.
+
+        A fence must exceed every epoch in its log, and a commit must not be below any.
+        """

@@ -1,0 +1,1 @@
+"""Model scoring and its KV. Knows nothing of the protocol."""

@@ -1,0 +1,64 @@
+"""What the drafter and the verifier ask of an engine. Importing this does not import torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp.errors import SdcpError
+
+
+class UnsupportedModel(SdcpError):
+    """The engine cannot score this checkpoint, or not on the device or dtype asked for."""
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """An engine class is called with the model's folder and these."""
+
+    device: str = "auto"
+    # auto, float32, bfloat16, float16 or int8. Only int8 may lose what the checkpoint holds,
+    # unless a narrower float is named; where an engine has no int8 it treats that as auto.
+    dtype: str = "auto"
+    threads: int = 0  # 0: every core that the process may use
+    kv_tokens: int = 0  # 0: what a share of the free memory holds
+
+
+class Job(NamedTuple):
+    """One sequence's part of a forward pass."""
+
+    sequence: int  # any number; a new one starts empty
+    start: int  # positions to keep, at most what the sequence holds; the rest are rolled back
+    tokens: Sequence[int]  # at least one, for the positions from `start` on
+    rows: int  # logits are wanted after each of the last `rows` tokens; may be 0
+
+
+class Scorer(Protocol):
+    """A causal language model with KV for many sequences. Calls never overlap."""
+
+    @property
+    def vocab(self) -> int:
+        """Width of a row of logits. Every token is below it."""
+
+    @property
+    def context(self) -> int:
+        """The most positions that one sequence may hold."""
+
+    @property
+    def block_tokens(self) -> int:
+        """A sequence of n positions holds ceil(n / block_tokens) blocks of KV."""
+
+    @property
+    def blocks(self) -> int:
+        """How many blocks there are. The caller keeps within them."""
+
+    def score(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
+        """One pass over jobs for distinct sequences.
+
+        Returns a C-contiguous [sum of rows, vocab] array in job order, which the caller owns.
+        """
+
+    def release(self, sequence: int) -> None:
+        """Frees a sequence's KV, if it has any."""

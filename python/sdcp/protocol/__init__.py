@@ -1,0 +1,1 @@
+"""Messages, problems and log records of the draft. No I/O."""

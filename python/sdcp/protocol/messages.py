@@ -1,0 +1,201 @@
+"""The messages of section 5.2 as typed dictionaries; proto/sdcp.cddl has their ranges.
+
+Members that start with `x_` are our extensions, described in docs/protocol.md.
+"""
+
+from typing import NotRequired, TypedDict
+
+
+class Sampling(TypedDict, total=False):
+    temperature_milli: int
+    top_k: int
+    top_p_milli: int
+    seed: int
+
+
+class Contract(TypedDict):
+    target: bytes
+    tokenizer: bytes
+    drafters: NotRequired[list[bytes]]
+    rule: int
+    sampling: NotRequired[Sampling]
+    m_max: int
+    max_new: int
+    stop: list[int]
+    low_rounds: int
+    low_ratio: NotRequired[int]
+    fallback: list[int]
+    self_load: NotRequired[int]
+    self_max: NotRequired[int]
+    scope: NotRequired[bytes]
+
+
+class Options(TypedDict, total=False):
+    """What a request asks for and the closed contract cannot carry."""
+
+    presence_milli: int  # signed
+    frequency_milli: int  # signed
+    bias_tokens: list[int]
+    bias_milli: list[int]  # signed, one for each of bias_tokens
+    logprobs: int  # how many alternatives to report beside each token
+
+
+class Policy(TypedDict):
+    session: bytes
+    from_round: int
+    sampling: Sampling
+    x_epoch: NotRequired[int]
+
+
+class Resume(TypedDict):
+    round: int
+    committed: int
+    digest: bytes
+    committed_tokens: str
+    target_kv: NotRequired[str]
+
+
+class SessionOpen(TypedDict):
+    session: bytes
+    epoch: int
+    contract: Contract
+    prompt: list[int] | str
+    prompt_kv: NotRequired[str]
+    commit_log: str
+    resume: NotRequired[Resume]
+    x_router: NotRequired[str]
+    x_features: NotRequired[list[str]]
+    x_policies: NotRequired[list[Policy]]
+    x_self_decode: NotRequired[bool]
+    x_options: NotRequired[Options]
+
+
+class SessionState(TypedDict):
+    session: bytes
+    epoch: int
+    round: int
+    committed: int
+    digest: bytes
+    state: NotRequired[int]
+    x_vocab: NotRequired[int]
+    x_m_cap: NotRequired[int]
+    x_state: NotRequired[int]
+
+
+class Assignment(TypedDict):
+    session: bytes
+    epoch: int
+    contract: Contract
+    verifier: str
+    drafter: str
+    prompt: list[int] | str
+    round: int
+    sampling: NotRequired[Sampling]
+    committed: int
+    digest: bytes
+    committed_tokens: NotRequired[str]
+    m_init: int
+    x_seq: NotRequired[int]
+    x_vocab: NotRequired[int]
+    x_features: NotRequired[list[str]]
+    x_options: NotRequired[Options]
+
+
+class Status(TypedDict):
+    instance: str
+    role: int
+    load: int
+    queue: int
+    accept_milli: NotRequired[int]
+    cache_mbps: NotRequired[int]
+    ttl_ms: int
+    x_uri: NotRequired[str]
+    x_name: NotRequired[str]
+    x_model: NotRequired[bytes]
+    x_tokenizer: NotRequired[bytes]
+    x_vocab: NotRequired[int]
+    x_context: NotRequired[int]
+    x_rules: NotRequired[list[int]]
+    x_features: NotRequired[list[str]]
+    x_boot: NotRequired[bytes]
+    x_draft_limit: NotRequired[int]
+
+
+class Proposal(TypedDict):
+    session: bytes
+    epoch: int
+    round: int
+    drafter: str
+    base: int
+    base_digest: bytes
+    tokens: list[int]
+    q_rows: NotRequired[str]
+    draft_kv: NotRequired[str]
+    status: Status
+    x_q_sha256: NotRequired[bytes]
+    x_q_sparse: NotRequired[bytes]
+
+
+class Verdict(TypedDict):
+    session: bytes
+    epoch: int
+    round: int
+    accepted: int
+    emitted: list[int]
+    committed: int
+    digest: bytes
+    action: int
+    m_cap: int
+    low: int
+    load: int
+    x_sampling: NotRequired[Sampling]
+
+
+class Refusal(TypedDict):
+    """Stands for a verdict in the reply to a batch of proposals."""
+
+    status: int
+    problem: bytes
+
+
+# `from` is a keyword, so this one cannot be a class.
+Output = TypedDict(
+    "Output",
+    {
+        "session": bytes,
+        "epoch": int,
+        "from": int,
+        "tokens": list[int],
+        "final": bool,
+        "finish": NotRequired[int],
+        "x_digest": NotRequired[bytes],
+        "x_origins": NotRequired[bytes],
+        "x_logprobs": NotRequired[list[bytes]],
+        "x_reason": NotRequired[str],
+    },
+)
+
+
+class Event(TypedDict):
+    session: bytes
+    epoch: int
+    kind: int
+    committed: int
+    digest: bytes
+    x_round: NotRequired[int]
+    x_seq: NotRequired[int]
+    x_reason: NotRequired[str]
+
+
+class Record(TypedDict):
+    """One entry of a commit log. A fence has only `epoch`; a commit has the next four too."""
+
+    epoch: int
+    round: NotRequired[int]
+    emitted: NotRequired[list[int]]
+    committed: NotRequired[int]
+    digest: NotRequired[bytes]
+    x_action: NotRequired[int]
+    x_ctl: NotRequired[list[int]]
+    x_origins: NotRequired[bytes]
+    x_logprobs: NotRequired[list[bytes]]

@@ -1,0 +1,1 @@
+"""HTTP/2 over mutual TLS between the roles."""

@@ -1,0 +1,63 @@
+"""Requests, responses and the client that the roles are given. No sockets here."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Literal, NamedTuple, Protocol
+
+Role = Literal["router", "verifier", "drafter", "cache"]
+
+
+class Identity(NamedTuple):
+    """What a certificate says of its holder."""
+
+    role: Role
+    uri: str  # the base URI, normalised, without a final slash
+
+
+class Request(NamedTuple):
+    method: str
+    path: str  # below the server's base URI, without a leading slash, still percent-encoded
+    query: str
+    headers: Mapping[str, str]  # names in lower case
+    body: bytes
+    peer: Identity
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]  # names in lower case
+    body: bytes = b""
+
+
+# Cancelled when the client resets the stream or goes away.
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+class NoResponse(Exception):
+    """The request may or may not have been acted on."""
+
+
+class Unreachable(NoResponse):
+    """The connection was refused, reset or closed, or the peer is not who it should be."""
+
+
+class TimedOut(NoResponse):
+    pass
+
+
+class Client(Protocol):
+    async def request(
+        self,
+        method: str,
+        url: str,
+        *,
+        role: Role,
+        body: bytes = b"",
+        headers: Mapping[str, str] | None = None,
+        timeout_s: float,
+        lane: str = "",
+    ) -> Response:
+        """Sends one request and never repeats it. Cancelling the call resets the stream.
+
+        The server's certificate must have `role` and a base URI above `url`. Each lane has
+        connections of its own, so that long polls cannot use up the streams of other calls.
+        """

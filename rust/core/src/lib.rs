@@ -1,0 +1,1 @@
+//! The protocol's hot path: codec, digests, randomness, sampling and acceptance.
