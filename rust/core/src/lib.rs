@@ -1,1 +1,4 @@
 //! The protocol's hot path: codec, digests, randomness, sampling and acceptance.
+
+pub mod codec;
+pub mod digest;
