@@ -21,3 +21,14 @@ def parse_session(segment: str) -> bytes | None:
 
 def session_url(base_uri: str, session: bytes) -> str:
     return f"{base_uri}/sessions/{base64url(session)}"
+
+
+def belongs_to(ref: str, session: bytes, scope: bytes | None) -> bool:
+    """Whether a reference names an object of this session or of its scope (section 9).
+
+    Which caches are trusted is for the daemon to check.
+    """
+    folder = ref.rpartition("/")[0]
+    if folder.endswith(f"/sessions/{base64url(session)}"):
+        return True
+    return scope is not None and folder.endswith(f"/scopes/{base64url(scope)}")

@@ -1,0 +1,46 @@
+"""Registered numbers (section 10.2) and the names of our extensions."""
+
+from enum import IntEnum, StrEnum
+
+MEDIA_TYPE = "application/sdcp+cbor"
+M_LIMIT = 64
+
+# Values of an event's `x_reason` that a router may act on.
+SELF_DECODING_ENDED = "self-decoding ended"
+
+
+class Action(IntEnum):
+    CONTINUE = 0
+    REDUCE = 1
+    SWITCH = 2
+    SELF_DECODE = 3
+    FINISH = 4
+    FAIL = 5
+
+
+def known_action(value: int) -> Action:
+    """Section 5.2 has a receiver read any other value as fail."""
+    return Action(min(value, Action.FAIL))
+
+
+class Rule(IntEnum):
+    GREEDY = 1
+    SPECULATIVE = 2
+    COUPLED = 192
+
+
+class StatusRole(IntEnum):
+    DRAFTER = 1
+    VERIFIER = 2
+
+
+class Feature(StrEnum):
+    """What a peer may list in `x_features`."""
+
+    CONTROL = "control"  # the bookkeeping keys, and the GET and DELETE resources
+    OPTIONS = "options"  # x_options
+    SPARSE_ROWS = "sparse-rows"  # x_q_sparse in place of q_rows
+    BATCH = "batch"  # POST x-proposals
+    PUSH = "push"  # POST x-outputs
+    WATCH = "watch"  # GET x-watch
+    NO_MODEL = "no-model"  # a drafter whose rounds cost next to nothing

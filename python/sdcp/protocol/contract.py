@@ -1,0 +1,56 @@
+"""What a contract means beyond its CDDL: who can serve it, and when it has been met."""
+
+from collections.abc import Collection, Sequence
+
+from sdcp._native.sampling import Profile
+from sdcp.protocol.codes import Rule
+from sdcp.protocol.messages import Contract, Options, Sampling
+from sdcp.protocol.problems import Kind, Problem
+
+MAX_TOP_LOGPROBS = 20
+
+
+def rules_on_offer(extensions: bool) -> tuple[Rule, ...]:
+    return tuple(Rule) if extensions else (Rule.GREEDY, Rule.SPECULATIVE)
+
+
+def check_contract(contract: Contract, tokenizer: bytes, rules: Collection[int]) -> None:
+    """The checks that drafter and verifier share."""
+    if contract["tokenizer"] != tokenizer:
+        raise Problem(Kind.BAD_CONTRACT, "the contract names another tokenizer")
+    if contract["rule"] not in rules:
+        raise Problem(Kind.BAD_CONTRACT, f"acceptance rule {contract['rule']} is not supported")
+    if contract["m_max"] == 0:
+        raise Problem(Kind.BAD_CONTRACT, "m_max is 0, which leaves no legal m_cap")
+    if contract["rule"] == Rule.COUPLED and "seed" not in contract.get("sampling", {}):
+        raise Problem(Kind.BAD_CONTRACT, "rule 192 needs a seed in the contract")
+
+
+def check_tokens(tokens: Sequence[int], vocab: int, what: str, kind: Kind) -> None:
+    if tokens and max(tokens) >= vocab:
+        raise Problem(kind, f"{what} holds token {max(tokens)}, but ids end at {vocab - 1}")
+
+
+def check_options(options: Options, vocab: int) -> None:
+    tokens = options.get("bias_tokens", [])
+    check_tokens(tokens, vocab, "bias_tokens", Kind.BAD_CONTRACT)
+    if len(tokens) != len(options.get("bias_milli", [])):
+        raise Problem(Kind.BAD_CONTRACT, "bias_tokens and bias_milli differ in length")
+    if options.get("logprobs", 0) > MAX_TOP_LOGPROBS:
+        raise Problem(Kind.BAD_CONTRACT, f"logprobs is over {MAX_TOP_LOGPROBS}")
+
+
+def is_complete(contract: Contract, output: Sequence[int]) -> bool:
+    return len(output) >= contract["max_new"] or (bool(output) and output[-1] in contract["stop"])
+
+
+def first_cap(contract: Contract, m_init: int) -> int:
+    return max(1, min(m_init, contract["m_max"]))
+
+
+def profile_of(sampling: Sampling) -> Profile:
+    return Profile(
+        sampling.get("temperature_milli", 1000),
+        sampling.get("top_k", 0),
+        sampling.get("top_p_milli", 1000),
+    )

@@ -1,0 +1,69 @@
+"""Reading a commit log (section 6.8)."""
+
+from dataclasses import dataclass, field
+
+from sdcp._native import wire
+from sdcp.errors import SdcpError
+from sdcp.protocol.codes import Action
+from sdcp.protocol.messages import Record
+
+
+class BrokenLog(SdcpError):
+    pass
+
+
+@dataclass
+class History:
+    """What a log says of its session."""
+
+    digest: bytes
+    epoch: int = 0
+    round: int = 0
+    tokens: list[int] = field(default_factory=list)
+    origins: bytearray = field(default_factory=bytearray)
+    logprobs: list[bytes] = field(default_factory=list)
+    last_commit: Record | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.last_commit is not None and self.last_commit.get("x_action") == Action.FAIL
+
+    def add(self, commit: Record) -> None:
+        self.round = commit["round"]
+        self.digest = commit["digest"]
+        self.tokens += commit["emitted"]
+        self.origins += commit.get("x_origins", b"")
+        self.logprobs += commit.get("x_logprobs", ())
+        self.last_commit = commit
+
+
+def parse(log: bytes) -> list[Record]:
+    try:
+        return wire.decode_sequence("record", log)
+    except wire.DecodeError as error:
+        raise BrokenLog(f"the commit log cannot be read: {error}") from error
+
+
+def replay(log: bytes, start_digest: bytes) -> History:
+    """Checks the whole chain from d[0].
+
+    The last record is not enough: a cache that does not enforce fences may keep a deposed
+    verifier's commit behind the fence.
+    """
+    history = History(start_digest)
+    for record in parse(log):
+        if record["epoch"] < history.epoch:
+            continue
+        history.epoch = record["epoch"]
+        if "round" not in record:
+            continue
+        emitted = record["emitted"]
+        if (
+            record["round"] != history.round + 1
+            or record["committed"] != len(history.tokens) + len(emitted)
+            or max(emitted, default=0) >= 2**32
+            or record["digest"] != wire.chain_extend(history.digest, emitted)
+        ):
+            raise BrokenLog(f"the commit log does not follow on after round {history.round}")
+        history.add(record)
+    return history

@@ -1,0 +1,106 @@
+"""Errors on the wire: RFC 9457 documents with the types of section 7."""
+
+import json
+from enum import StrEnum
+from http import HTTPStatus
+from typing import Any
+
+import cbor2
+
+from sdcp.protocol.messages import SessionState
+from sdcp.protocol.refs import base64url, from_base64url
+
+MEDIA_TYPE = "application/problem+json"
+TYPE_PREFIX = "https://iana.org/assignments/sdcp#"
+
+
+class Kind(StrEnum):
+    STALE_EPOCH = "sdcp-stale-epoch"
+    STALE_BASE = "sdcp-stale-base"
+    Q_UNAVAILABLE = "sdcp-q-unavailable"
+    BAD_CONTRACT = "sdcp-bad-contract"
+    LIMIT = "sdcp-limit"
+    SESSION_CLOSED = "sdcp-session-closed"
+    BAD_PROPOSAL = "sdcp-bad-proposal"
+    NOT_ASSIGNED = "sdcp-not-assigned"
+
+
+_STATUS_AND_TITLE = {
+    Kind.STALE_EPOCH: (409, "Wrong epoch"),
+    Kind.STALE_BASE: (409, "Wrong base"),
+    Kind.Q_UNAVAILABLE: (409, "No draft rows"),
+    Kind.BAD_CONTRACT: (422, "Bad contract"),
+    Kind.LIMIT: (422, "Too many tokens"),
+    Kind.SESSION_CLOSED: (410, "Session ended"),
+    Kind.BAD_PROPOSAL: (422, "Bad proposal"),
+    Kind.NOT_ASSIGNED: (403, "Not this session's drafter"),
+}
+_KIND_BY_TYPE = {TYPE_PREFIX + kind: kind for kind in Kind}
+
+
+class Problem(Exception):
+    """A refusal: one of the draft's kinds, or a bare HTTP status."""
+
+    def __init__(
+        self,
+        what: Kind | int,
+        detail: str,
+        *,
+        state: SessionState | None = None,
+        m_cap: int | None = None,
+    ) -> None:
+        super().__init__(detail)
+        self.kind = what if isinstance(what, Kind) else None
+        self.status = _STATUS_AND_TITLE[what][0] if isinstance(what, Kind) else what
+        self.detail = detail
+        self.state = state
+        self.m_cap = m_cap
+
+    @property
+    def passing(self) -> bool:
+        """Whether the same request may succeed later."""
+        return self.status == 429 or self.status >= 500
+
+    def document(self) -> bytes:
+        members: dict[str, object] = {"status": self.status, "detail": self.detail}
+        if self.kind is None:
+            members |= {"type": "about:blank", "title": HTTPStatus(self.status).phrase}
+        else:
+            members |= {"type": TYPE_PREFIX + self.kind, "title": _STATUS_AND_TITLE[self.kind][1]}
+        if self.state is not None:
+            members["session_state"] = self.state
+        if self.m_cap is not None:
+            members["x_m_cap"] = self.m_cap
+        return json.dumps(members, default=base64url).encode()
+
+    @classmethod
+    def parse(cls, status: int, body: bytes) -> "Problem":
+        """Reads a peer's refusal, in JSON or CBOR. What cannot be read leaves the bare status."""
+        try:
+            members = json.loads(body) if body.lstrip()[:1] == b"{" else cbor2.loads(body)
+            kind = _KIND_BY_TYPE.get(members.get("type"))
+            m_cap = members.get("x_m_cap")
+            return cls(
+                kind or status,
+                str(members.get("detail") or kind or f"status {status}")[:500],
+                state=_parse_state(members.get("session_state")),
+                m_cap=m_cap if isinstance(m_cap, int) else None,
+            )
+        except (ValueError, TypeError, AttributeError, RecursionError, cbor2.CBORError):
+            return cls(status, f"status {status}")
+
+
+def _parse_state(members: Any) -> SessionState | None:
+    def octets(value: object) -> bytes:
+        return value if isinstance(value, bytes) else from_base64url(str(value))
+
+    try:
+        return {
+            "session": octets(members["session"]),
+            "epoch": int(members["epoch"]),
+            "round": int(members["round"]),
+            "committed": int(members["committed"]),
+            "digest": octets(members["digest"]),
+        }
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None

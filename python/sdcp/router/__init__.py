@@ -1,0 +1,1 @@
+"""The router: admits requests, places sessions and recovers them. Never imports torch."""

@@ -1,0 +1,153 @@
+"""Who is alive, and who should get a session (section 6.1). No I/O."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from sdcp.protocol.codes import Feature, Rule, StatusRole
+from sdcp.protocol.messages import Contract, Status
+from sdcp.protocol.problems import Problem
+from sdcp.router.request import Target
+from sdcp.transport.base import Identity
+
+MAX_INSTANCES = 10_000
+_FORGET_S = 600.0
+_LONGEST_TTL_S = 3600.0
+
+
+@dataclass(frozen=True)
+class Peer:
+    """What the operator says of an instance."""
+
+    uri: str
+    trusted: bool = False  # a drafter that may take rule 2 sessions (section 9)
+    model: bytes | None = None  # for an instance whose status does not carry it
+    name: str | None = None
+
+
+@dataclass(eq=False)
+class Instance:
+    """One run of a drafter or verifier. Once lost it stays lost; a later report makes a new one."""
+
+    identity: Identity
+    peer: Peer
+    status: Status
+    expires_at: float
+    lost: bool = False
+    sessions: int = 0  # placed here by this router
+
+    @property
+    def uri(self) -> str:
+        return self.identity.uri
+
+    @property
+    def model(self) -> bytes | None:
+        return self.peer.model or self.status.get("x_model")
+
+    @property
+    def name(self) -> str | None:
+        return self.peer.name or self.status.get("x_name")
+
+    @property
+    def rules(self) -> Collection[int]:
+        return self.status.get("x_rules", (Rule.GREEDY, Rule.SPECULATIVE))
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.status.get("x_features", ())
+
+    def shares(self, tokenizer: bytes) -> bool:
+        """True also when unknown: the instance itself refuses a contract with another one."""
+        return self.status.get("x_tokenizer", tokenizer) == tokenizer
+
+    @property
+    def burden(self) -> float:
+        """Reports lag, so sessions placed since the last one count too."""
+        return self.sessions + self.status["queue"] + self.status["load"] / 25
+
+
+class Registry:
+    def __init__(self, peers: Iterable[Peer]) -> None:
+        self._peers = {peer.uri: peer for peer in peers}
+        self.instances: dict[str, Instance] = {}
+
+    def report(self, identity: Identity, status: Status, now: float) -> Instance:
+        self._check_report(identity, status)
+        expires_at = now + min(status["ttl_ms"] / 1000, _LONGEST_TTL_S)
+        known = self.instances.get(identity.uri)
+        if known is not None and not known.lost:
+            if known.identity == identity and known.status.get("x_boot") == status.get("x_boot"):
+                known.status, known.expires_at = status, expires_at
+                return known
+            known.lost = True
+        if known is None and len(self.instances) >= MAX_INSTANCES:
+            raise Problem(503, f"the router tracks at most {MAX_INSTANCES} instances")
+        peer = self._peers.get(identity.uri, Peer(identity.uri))
+        instance = self.instances[identity.uri] = Instance(identity, peer, status, expires_at)
+        return instance
+
+    def _check_report(self, identity: Identity, status: Status) -> None:
+        if StatusRole(status["role"]).name.lower() != identity.role:
+            raise Problem(403, f"a {identity.role} may not report in another role")
+        label = status["instance"]
+        if label == identity.uri:
+            about_another = False
+        elif "://" in label:
+            about_another = label.rstrip("/") != identity.uri
+        else:
+            about_another = any(
+                other.status["instance"] == label and other.uri != identity.uri and not other.lost
+                for other in self.instances.values()
+            )
+        if about_another or status.get("x_uri", identity.uri) != identity.uri:
+            raise Problem(403, "an instance may report only on itself")
+
+    def expire(self, now: float) -> list[Instance]:
+        """Marks and returns the instances whose status has just lapsed."""
+        lapsed = [i for i in self.instances.values() if not i.lost and now >= i.expires_at]
+        for instance in lapsed:
+            instance.lost = True
+        for uri in [u for u, i in self.instances.items() if now >= i.expires_at + _FORGET_S]:
+            del self.instances[uri]
+        return lapsed
+
+    def alive(self, role: str, tokenizer: bytes, now: float) -> list[Instance]:
+        return [
+            instance
+            for instance in self.instances.values()
+            if instance.identity.role == role
+            and not instance.lost
+            and now < instance.expires_at
+            and instance.shares(tokenizer)
+        ]
+
+    def verifiers(self, target: Target, now: float) -> list[Instance]:
+        """Those that serve the target, the least burdened first."""
+
+        def serves(verifier: Instance) -> bool:
+            if target.weights is None:
+                return verifier.model is not None and verifier.name == target.name
+            return verifier.model in (None, target.weights)
+
+        alive = self.alive("verifier", target.tokenizer, now)
+        return sorted(filter(serves, alive), key=lambda verifier: verifier.burden)
+
+    def choose_drafter(
+        self, contract: Contract, now: float, barred: Collection[Instance], leaving: Instance | None
+    ) -> Instance | None:
+        """After a switch: another model if there is one, else another instance, else the same."""
+
+        def rank(drafter: Instance) -> tuple[bool, bool, float]:
+            same_model = leaving is not None and drafter.model == leaving.model
+            acceptance = drafter.status.get("accept_milli", 500) / 1000
+            return same_model, drafter is leaving, (1 + drafter.burden) / (0.1 + acceptance)
+
+        alive = self.alive("drafter", contract["tokenizer"], now)
+        fit = [d for d in alive if d not in barred and may_draft(d, contract)]
+        return min(fit, key=rank, default=None)
+
+
+def may_draft(drafter: Instance, contract: Contract) -> bool:
+    return (
+        contract["rule"] in drafter.rules
+        and (contract["rule"] != Rule.SPECULATIVE or drafter.peer.trusted)
+        and ("drafters" not in contract or drafter.model in contract["drafters"])
+    )

@@ -1,0 +1,67 @@
+"""What a front end asks of the router, and what it gets back."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from sdcp.errors import SdcpError
+from sdcp.protocol.codes import Action
+from sdcp.protocol.messages import Options, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class BadRequest(SdcpError):
+    """The request cannot be served as it is."""
+
+
+class Overloaded(SdcpError):
+    """Too many sessions at the moment."""
+
+
+class NotReady(SdcpError):
+    """No verifier serves the model, or the commit log cannot be reached."""
+
+
+class GenerationFailed(SdcpError):
+    """The session ended early. The tokens delivered before stand."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A target model. `vocab` and `context` stand in where a verifier does not report its own."""
+
+    name: str
+    tokenizer: bytes
+    vocab: int
+    context: int
+    weights: bytes | None = None  # None: those of a verifier that reports this name
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Overrides of the router's choices. None leaves the choice to it."""
+
+    drafters: tuple[str, ...] | None = None  # model names or digests in hex; () for no drafter
+    rule: int | None = None
+    m_max: int | None = None
+    ladder: tuple[Action, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Target
+    prompt: list[int]
+    max_tokens: int | None = None  # cut to what the context holds; None fills it
+    stop_tokens: tuple[int, ...] = ()
+    sampling: Sampling = field(default_factory=lambda: Sampling(temperature_milli=0))
+    options: Options = field(default_factory=Options)
+    speculation: Speculation = Speculation()
+
+
+class Chunk(NamedTuple):
+    """Committed tokens, in order. A stop token is delivered like any other."""
+
+    tokens: list[int]
+    origins: bytes | None  # see sdcp.protocol.origins; None from a verifier without extensions
+    logprobs: list[bytes] | None  # see sdcp._native.sampling.logprobs; None unless asked for
+    finish: FinishReason | None  # set on the last chunk, which may hold no tokens

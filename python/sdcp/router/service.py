@@ -1,0 +1,143 @@
+"""The router as a service: its resources, its timer, and the entry point for front ends."""
+
+import asyncio
+from typing import cast
+from urllib.parse import unquote
+
+from prometheus_client import CollectorRegistry, Gauge
+
+from sdcp.protocol.codes import Feature
+from sdcp.protocol.messages import Event, Status
+from sdcp.protocol.problems import Problem
+from sdcp.protocol.refs import base64url
+from sdcp.router import terms
+from sdcp.router.generation import Generation
+from sdcp.router.journal import Journal
+from sdcp.router.registry import Instance, Registry
+from sdcp.router.request import NotReady, Overloaded, Request, Target
+from sdcp.router.session import Cluster, RouterOptions, Session
+from sdcp.service.host import Host
+from sdcp.service.routes import Call, Route, Routes
+from sdcp.service.status import WATCH_S
+from sdcp.transport.base import NoResponse, Unreachable
+
+_REVIEW_S = 0.25
+
+
+class Router:
+    def __init__(self, host: Host, options: RouterOptions) -> None:
+        self.host = host
+        self.metrics = CollectorRegistry()
+        self.journal = Journal(self.metrics)
+        self.registry = Registry(options.peers)
+        self.generations: dict[str, Generation] = {}  # by id, until cleaned up
+        self._cluster = Cluster(host, options, self.registry, self.journal)
+        self._runs: set[asyncio.Task[None]] = set()
+        Gauge("sdcp_sessions", "Sessions in progress.", registry=self.metrics).set_function(
+            lambda: len(self.generations)
+        )
+        routes = [
+            Route("PUT", "instances/{}/status", ("drafter", "verifier"), "status", self._status),
+            Route("POST", "events", ("verifier",), "event", self._event),
+        ]
+        if host.extensions:
+            routes.append(Route("POST", "x-outputs", ("verifier",), "outputs", self._outputs))
+        self.handle = Routes(routes).handle
+
+    def start(self) -> None:
+        self._cluster.tasks.spawn(self._review_forever())
+
+    async def close(self) -> None:
+        for generation in self.generations.values():
+            generation.cancel()
+        if self._runs:
+            await asyncio.wait(self._runs, timeout=2.0)
+        await self._cluster.tasks.close()
+
+    def ready(self, target: Target) -> bool:
+        return bool(self.registry.verifiers(target, self.host.now()))
+
+    async def generate(self, request: Request) -> Generation:
+        """Returns once a verifier holds the session. Raises BadRequest, Overloaded or NotReady."""
+        limit = self._cluster.options.max_sessions
+        if len(self.generations) >= limit:
+            raise Overloaded(f"the router is at its limit of {limit} sessions")
+        now = self.host.now()
+        verifiers = self.registry.verifiers(request.target, now)
+        if not verifiers:
+            raise NotReady(f"no verifier is serving {request.target.name}")
+        verifier = min(verifiers, key=lambda v: bool(request.options) > v.has(Feature.OPTIONS))
+        drafters = self.registry.alive("drafter", request.target.tokenizer, now)
+        contract = terms.draw_up(request, verifier, drafters, self.host.entropy)
+        generation = Generation(Session(self._cluster, request, contract))
+        self.generations[generation.id] = generation
+        run = self._cluster.tasks.spawn(self._run(generation, verifier))
+        self._runs.add(run)
+        run.add_done_callback(self._runs.discard)
+        try:
+            await asyncio.sleep(0)  # lets the run claim its verifier before the next request picks
+            await generation.admission()
+        except asyncio.CancelledError:
+            generation.cancel()
+            raise
+        return generation
+
+    async def _run(self, generation: Generation, verifier: Instance) -> None:
+        try:
+            await generation.run(verifier)
+        finally:
+            del self.generations[generation.id]
+
+    async def _review_forever(self) -> None:
+        while True:
+            for instance in self.registry.expire(self.host.now()):
+                self.journal.note_loss(instance, "its status lapsed")
+            for generation in self.generations.values():
+                generation.review()
+            await self._cluster.changed.wait(_REVIEW_S)
+
+    async def _status(self, call: Call) -> None:
+        status: Status = call.message
+        if unquote(call.segment) != status["instance"]:
+            raise Problem(400, "the path and the body name different instances")
+        if not self.host.extensions:
+            status = cast(Status, {k: v for k, v in status.items() if not k.startswith("x_")})
+        before = self.registry.instances.get(call.peer.uri)
+        was_alive = before is not None and not before.lost
+        instance = self.registry.report(call.peer, status, self.host.now())
+        if instance is before:
+            return
+        if was_alive:
+            self.journal.note_loss(instance, "it restarted")
+        if instance.has(Feature.WATCH):
+            self._cluster.tasks.spawn(self._watch(instance))
+        self._cluster.changed.notify()
+
+    async def _watch(self, instance: Instance) -> None:
+        url = f"{instance.uri}/x-watch"
+        while not instance.lost:
+            try:
+                await self.host.call(instance.identity.role, "GET", url, timeout_s=2 * WATCH_S)
+            except Unreachable as error:
+                self._cluster.lose(instance, str(error))
+            except (NoResponse, Problem):
+                await asyncio.sleep(1.0)
+            else:
+                await asyncio.sleep(0.01)
+
+    async def _event(self, call: Call) -> None:
+        event: Event = call.message
+        generation = self.generations.get(base64url(event["session"]))
+        tenure = generation.tenure if generation is not None else None
+        if tenure is None or event["epoch"] < tenure.epoch:
+            return
+        if call.peer.uri != tenure.verifier.uri or event["epoch"] != tenure.epoch:
+            raise Problem(403, "only the session's current verifier may send its events")
+        tenure.on_event(event)
+
+    async def _outputs(self, call: Call) -> None:
+        for output in call.message:
+            generation = self.generations.get(base64url(output["session"]))
+            tenure = generation.tenure if generation is not None else None
+            if tenure and (call.peer.uri, output["epoch"]) == (tenure.verifier.uri, tenure.epoch):
+                tenure.on_output(output)

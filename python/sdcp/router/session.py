@@ -1,0 +1,81 @@
+"""What the router knows of a session, across its verifiers, and what it shares with them all."""
+
+from dataclasses import dataclass, field
+
+from sdcp._native import wire
+from sdcp.protocol.messages import Contract, Output
+from sdcp.protocol.policies import PolicySchedule
+from sdcp.protocol.refs import base64url, session_url
+from sdcp.router.journal import Journal
+from sdcp.router.registry import Instance, Peer, Registry
+from sdcp.router.request import Request
+from sdcp.router.transcript import Transcript
+from sdcp.service.host import Host
+from sdcp.service.tasks import Signal, Tasks
+
+_TOKENS_LEASE_MS = 120_000
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    peers: tuple[Peer, ...] = ()
+    max_sessions: int = 1024
+    always_speculate: bool = False  # even where the verifier finds that it does not pay
+    recovery_s: float = 120.0  # how long a session waits for a verifier or for its log
+    stall_s: float = 45.0  # without a token for this long, a session gets a drafter afresh
+    give_up_s: float = 1800.0  # without a token for this long, it fails
+
+
+@dataclass
+class Cluster:
+    """The router's parts that every session uses."""
+
+    host: Host
+    options: RouterOptions
+    registry: Registry
+    journal: Journal
+    tasks: Tasks = field(default_factory=Tasks)
+    changed: Signal = field(default_factory=Signal)  # an instance came or went
+
+    def lose(self, instance: Instance, reason: str) -> None:
+        if not instance.lost:
+            instance.lost = True
+            self.journal.note_loss(instance, reason)
+            self.changed.notify()
+
+
+class Session:
+    def __init__(self, cluster: Cluster, request: Request, contract: Contract) -> None:
+        self.cluster = cluster
+        self.id = cluster.host.entropy(16)
+        self.label = base64url(self.id)
+        self.request = request
+        self.contract = contract
+        self.start_digest = wire.chain_start(wire.contract_digest(contract), request.prompt)
+        self.transcript = Transcript(contract, self.start_digest, "logprobs" in request.options)
+        self.policies = PolicySchedule(contract.get("sampling", {}))
+        self.round = 0  # the latest that the router has heard of
+        self.progress = Signal()
+        self.progress_at = cluster.host.now()
+        self.folder = session_url(cluster.host.cache.uri, self.id)
+        self.log_ref = f"{self.folder}/log"
+        self.objects: set[str] = set()
+
+    def take(self, output: Output) -> None:
+        before = len(self.transcript.tokens)
+        self.transcript.take(output)
+        if len(self.transcript.tokens) > before or self.transcript.ended:
+            self.progress_at = self.cluster.host.now()
+            self.progress.notify()
+
+    def fail(self, reason: str) -> None:
+        self.transcript.fail(reason)
+        self.progress.notify()
+
+    async def publish_tokens(self, count: int) -> str:
+        """Puts the first `count` output tokens in the cache, and returns the reference."""
+        ref = f"{self.folder}/tokens-{count}"
+        self.objects.add(ref)
+        data = wire.encode(self.transcript.tokens[:count])
+        await self.cluster.host.cache.put(ref, data, _TOKENS_LEASE_MS)
+        return ref

@@ -1,0 +1,209 @@
+"""Keeps a drafter on a session while one verifier holds it (sections 6.1, 6.5.2 and 6.9)."""
+
+import asyncio
+import contextlib
+
+from sdcp._native import wire
+from sdcp.protocol.codes import SELF_DECODING_ENDED, Feature, known_action
+from sdcp.protocol.messages import Assignment, Event, SessionState
+from sdcp.protocol.problems import Problem
+from sdcp.protocol.refs import base64url, session_url
+from sdcp.router.registry import Instance
+from sdcp.router.session import Session
+from sdcp.router.transcript import BadOutput
+from sdcp.transport.base import NoResponse, Unreachable
+
+ROUND_S = 600.0  # a verifier answers some calls only once the round in progress is over
+_BUSY_DRAFTER_S = 2.0
+
+
+class Steering:
+    """`review` says cheaply whether anything is due; `act` does it. Acts never overlap."""
+
+    def __init__(self, session: Session, verifier: Instance, epoch: int) -> None:
+        self._session = session
+        self._cluster = session.cluster
+        self._host = session.cluster.host
+        self._verifier = verifier
+        self._epoch = epoch
+        self._url = f"{session_url(verifier.uri, session.id)}/drafter"
+        self._seq = 0
+        self._drafter: Instance | None = None
+        self._leaving: Instance | None = None
+        self._barred_until: dict[Instance, float] = {}
+        self._due = True
+        self._acted_at = self._host.now()
+        self._seen: tuple[int, int] | None = None
+        self._policy_check_at: int | None = None
+
+    def choose(self) -> Instance | None:
+        if self._session.request.speculation.drafters == () or not self._pays():
+            return None
+        now = self._host.now()
+        barred = [drafter for drafter, until in self._barred_until.items() if now < until]
+        contract = self._session.contract
+        return self._cluster.registry.choose_drafter(contract, now, barred, self._leaving)
+
+    def _pays(self) -> bool:
+        if self._cluster.options.always_speculate or self._session.request.speculation.drafters:
+            return True
+        sessions = self._verifier.sessions
+        return sessions <= self._verifier.status.get("x_draft_limit", sessions)
+
+    def on_event(self, event: Event) -> None:
+        kind = known_action(event["kind"])
+        mark = (kind, event["committed"])
+        stale = event["x_seq"] < self._seq if "x_seq" in event else mark == self._seen
+        if stale:
+            return
+        self._seen = mark
+        self._session.round = max(self._session.round, event.get("x_round", 0))
+        reason = event.get("x_reason", "the verifier asked for a drafter")
+        self._cluster.journal.note(
+            "self_decode" if reason == SELF_DECODING_ENDED else "switch",
+            self._session.label,
+            reason,
+        )
+        self._leaving = self._drafter
+        self._due = True
+
+    def on_policy(self) -> None:
+        """A drafter without extensions hears of a profile only through a new assignment."""
+        told = self._drafter is None or (
+            self._drafter.has(Feature.CONTROL) and self._verifier.has(Feature.CONTROL)
+        )
+        if not told:
+            self._policy_check_at = len(self._session.transcript.tokens) + 1
+
+    def review(self) -> bool:
+        drafter = self._drafter
+        if self._due:
+            return True
+        if drafter is None:
+            return self.choose() is not None
+        idle_s = self._host.now() - max(self._acted_at, self._session.progress_at)
+        check_at = self._policy_check_at
+        return (
+            drafter.lost
+            or not self._pays()
+            or idle_s > self._cluster.options.stall_s
+            or (check_at is not None and len(self._session.transcript.tokens) >= check_at)
+        )
+
+    async def act(self) -> None:
+        """Raises what the verifier or the cache raises; a drafter's failure is handled here."""
+        self._due = False
+        self._policy_check_at = None
+        previous, drafter = self._drafter, self.choose()
+        if previous is not drafter:
+            self.dismiss()
+            self._drafter = drafter
+            if drafter is not None:
+                drafter.sessions += 1
+        self._seq += 1
+        try:
+            if drafter is not None:
+                await self._assign(drafter)
+            elif self._seq > 1 and self._verifier.has(Feature.CONTROL):
+                url = f"{self._url}?epoch={self._epoch}&seq={self._seq}"
+                await self._host.call("verifier", "DELETE", url, timeout_s=ROUND_S)
+        except BaseException:
+            self._due = True
+            raise
+        finally:
+            self._acted_at = self._host.now()
+
+    def expect_drafter(self) -> bool:
+        """Asked before the session opens; if none is expected, self-decoding starts at once."""
+        expected = self.choose() is not None
+        self._seq = int(expected)
+        return expected
+
+    async def _assign(self, drafter: Instance) -> None:
+        session = self._session
+        transcript = session.transcript
+        told = await self._assignment(drafter, len(transcript.tokens), transcript.digest)
+        state: SessionState = await self._host.call(
+            "verifier", "PUT", self._url, told, reply="session-state", timeout_s=ROUND_S
+        )
+        session.round = state["round"]
+        committed = state["committed"]
+        while len(transcript.tokens) < committed and not transcript.ended:
+            await session.progress.wait()
+        if transcript.ended:
+            return
+        if (state["round"], committed) != (told["round"], told["committed"]):
+            digest = wire.chain_extend(session.start_digest, transcript.tokens[:committed])
+            if digest != state["digest"]:
+                raise BadOutput("its state does not match its output")
+            told = await self._assignment(drafter, committed, digest)
+        if session.policies.updates and session.policies.updates[-1][0] > session.round + 1:
+            self.on_policy()
+        await self._tell(drafter, self._for_drafter(told, drafter))
+
+    async def _assignment(self, drafter: Instance, committed: int, digest: bytes) -> Assignment:
+        session = self._session
+        assignment: Assignment = {
+            "session": session.id,
+            "epoch": self._epoch,
+            "contract": session.contract,
+            "verifier": self._verifier.uri,
+            "drafter": drafter.uri,
+            "prompt": session.request.prompt,
+            "round": session.round,
+            "committed": committed,
+            "digest": digest,
+            "m_init": session.contract["m_max"],
+        }
+        if (update := session.policies.update_at(session.round + 1)) is not None:
+            assignment["sampling"] = update
+        if committed:
+            assignment["committed_tokens"] = await session.publish_tokens(committed)
+        if self._verifier.has(Feature.CONTROL):
+            assignment["x_seq"] = self._seq
+            assignment["x_features"] = drafter.status.get("x_features", [])
+        return assignment
+
+    def _for_drafter(self, told: Assignment, drafter: Instance) -> Assignment:
+        assignment = told.copy()
+        assignment.pop("x_seq", None)
+        assignment.pop("x_features", None)
+        request, status = self._session.request, self._verifier.status
+        if drafter.has(Feature.CONTROL):
+            assignment["x_seq"] = self._seq
+            assignment["x_features"] = status.get("x_features", [])
+            assignment["x_vocab"] = status.get("x_vocab", request.target.vocab)
+        if drafter.has(Feature.OPTIONS) and request.options:
+            assignment["x_options"] = request.options
+        return assignment
+
+    async def _tell(self, drafter: Instance, assignment: Assignment) -> None:
+        url = f"{drafter.uri}/assignments"
+        try:
+            await self._host.call("drafter", "POST", url, assignment, timeout_s=5.0)
+        except Unreachable as error:
+            self._cluster.lose(drafter, str(error))
+        except (NoResponse, Problem) as error:
+            for_good = isinstance(error, Problem) and not error.passing
+            pause_s = float("inf") if for_good else _BUSY_DRAFTER_S
+            self._barred_until[drafter] = self._host.now() + pause_s
+            self._cluster.journal.note("switch", self._session.label, f"{drafter.uri}: {error}")
+        else:
+            return
+        self._due = True
+
+    def dismiss(self, *, tell: bool = True) -> asyncio.Task[None] | None:
+        """Lets go of the drafter. One that cannot be told learns it from its next proposal."""
+        drafter, self._drafter = self._drafter, None
+        if drafter is None:
+            return None
+        drafter.sessions -= 1
+        if not tell or drafter.lost or not drafter.has(Feature.CONTROL):
+            return None
+        order = f"epoch={self._epoch}&seq={self._seq}"
+        url = f"{drafter.uri}/assignments/{base64url(self._session.id)}?{order}"
+        return self._cluster.tasks.spawn(self._withdraw(url))
+
+    async def _withdraw(self, url: str) -> None:
+        with contextlib.suppress(NoResponse, Problem):
+            await self._host.call("drafter", "DELETE", url, timeout_s=2.0)

@@ -1,0 +1,165 @@
+"""From a request to the contract of its session. No I/O."""
+
+from collections.abc import Callable, Sequence
+
+from sdcp.protocol.codes import M_LIMIT, Action, Feature, Rule
+from sdcp.protocol.contract import check_options, check_tokens
+from sdcp.protocol.messages import Contract, Sampling
+from sdcp.protocol.problems import Kind, Problem
+from sdcp.router.registry import Instance
+from sdcp.router.request import BadRequest, Request
+
+DEFAULT_M_MAX = 24
+_LOW_ROUNDS = 6
+_LOW_ROUNDS_WITHOUT_MODEL = 64  # such a drafter misses most rounds, at no cost
+_SELF_DECODE_TOKENS = 96
+_LOW_PERCENT_WITH_REDUCE = 30  # a shorter proposal cannot cure a round with nothing accepted
+_LADDER_STEPS = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
+
+
+def draw_up(
+    request: Request,
+    verifier: Instance,
+    drafters: Sequence[Instance],
+    entropy: Callable[[int], bytes],
+) -> Contract:
+    _check_fit(request, verifier)
+    wishes = request.speculation
+    if wishes.drafters is not None:
+        drafters = [found for name in wishes.drafters for found in _named(name, drafters)]
+    rule = _rule(request, verifier, drafters)
+    weights = request.target.weights or verifier.model
+    assert weights is not None
+    contract: Contract = {
+        "target": weights,
+        "tokenizer": request.target.tokenizer,
+        "rule": rule,
+        "m_max": DEFAULT_M_MAX if wishes.m_max is None else wishes.m_max,
+        "max_new": _max_new(request, verifier),
+        "stop": sorted(set(request.stop_tokens)),
+        "low_rounds": _LOW_ROUNDS,
+        "fallback": [],
+        "self_load": 100,
+    }
+    if not 1 <= contract["m_max"] <= M_LIMIT:
+        raise BadRequest(f"m_max must be from 1 to {M_LIMIT}, not {contract['m_max']}")
+    if wishes.drafters:
+        contract["drafters"] = sorted({d.model for d in drafters if d.model is not None})
+    if rule != Rule.GREEDY:
+        contract["sampling"] = request.sampling.copy()
+    if rule == Rule.COUPLED:
+        contract["sampling"].setdefault("seed", int.from_bytes(entropy(8)))
+    _add_ladder(contract, wishes.ladder, drafters)
+    return contract
+
+
+def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
+    """Whether a verifier can take over a session that another has begun."""
+    needed = len(request.prompt) + contract["max_new"]
+    return (
+        verifier.model in (None, contract["target"])
+        and contract["rule"] in verifier.rules
+        and (not request.options or verifier.has(Feature.OPTIONS))
+        and needed <= verifier.status.get("x_context", needed)
+    )
+
+
+def check_update(contract: Contract, sampling: Sampling) -> None:
+    if contract["rule"] == Rule.GREEDY and sampling.get("temperature_milli", 1000) > 0:
+        raise BadRequest(
+            "this request runs under the greedy rule, which is fixed for the session, so its "
+            "temperature cannot be raised; start it with rule 2 or 192 to allow that"
+        )
+    seed = contract.get("sampling", {}).get("seed")
+    if contract["rule"] == Rule.COUPLED and sampling.get("seed", seed) != seed:
+        raise BadRequest("the seed of a rule 192 session cannot be changed")
+
+
+def _check_fit(request: Request, verifier: Instance) -> None:
+    if not request.prompt:
+        raise BadRequest("the prompt is empty")
+    if request.options and not verifier.has(Feature.OPTIONS):
+        raise BadRequest(
+            "logprobs, logit_bias, presence_penalty and frequency_penalty need a protocol "
+            "extension that the verifier does not offer"
+        )
+    vocab = verifier.status.get("x_vocab", request.target.vocab)
+    for what, tokens in (
+        ("the prompt", request.prompt),
+        ("the stop list", request.stop_tokens),
+        ("the logit bias", request.options.get("bias_tokens", [])),
+    ):
+        if min(tokens, default=0) < 0:
+            raise BadRequest(f"{what} holds the negative token {min(tokens)}")
+        try:
+            check_tokens(tokens, vocab, what, Kind.BAD_CONTRACT)
+        except Problem as problem:
+            raise BadRequest(problem.detail) from None
+    try:
+        check_options(request.options, vocab)
+    except Problem as problem:
+        raise BadRequest(problem.detail) from None
+
+
+def _max_new(request: Request, verifier: Instance) -> int:
+    context = verifier.status.get("x_context", request.target.context)
+    room = context - len(request.prompt)
+    if room < 1:
+        raise BadRequest(
+            f"the prompt is too long: it has {len(request.prompt)} tokens, and the context of "
+            f"{request.target.name} holds {context}, the answer included"
+        )
+    if request.max_tokens is None:
+        return room
+    if request.max_tokens < 0:
+        raise BadRequest(f"max_tokens must not be negative, but is {request.max_tokens}")
+    return min(request.max_tokens, room)
+
+
+def _named(name: str, drafters: Sequence[Instance]) -> list[Instance]:
+    found = [d for d in drafters if d.model is not None and name in (d.name, d.model.hex())]
+    if not found:
+        names = ", ".join(sorted({d.name for d in drafters if d.name})) or "none"
+        raise BadRequest(f"no drafter runs {name!r}; those running are: {names}")
+    return found
+
+
+def _rule(request: Request, verifier: Instance, drafters: Sequence[Instance]) -> int:
+    sampled = request.sampling.get("temperature_milli", 1000) > 0
+    wanted = request.speculation.rule
+    if wanted is not None:
+        if wanted not in verifier.rules:
+            offered = ", ".join(str(int(rule)) for rule in verifier.rules)
+            raise BadRequest(f"rule {wanted} is not available; the verifier offers {offered}")
+        if wanted == Rule.GREEDY and sampled:
+            raise BadRequest("rule 1 is greedy, so it needs a temperature of 0")
+        return wanted
+    if not sampled:
+        return Rule.GREEDY
+    gains_by_coupling = "seed" in request.sampling or any(
+        Rule.COUPLED in drafter.rules
+        and (not drafter.peer.trusted or drafter.has(Feature.NO_MODEL))
+        for drafter in drafters
+    )
+    if gains_by_coupling and Rule.COUPLED in verifier.rules:
+        return Rule.COUPLED
+    return Rule.SPECULATIVE
+
+
+def _add_ladder(
+    contract: Contract, wanted: Sequence[Action] | None, drafters: Sequence[Instance]
+) -> None:
+    contract["self_max"] = _SELF_DECODE_TOKENS
+    if wanted is not None:
+        if not wanted or any(step not in _LADDER_STEPS for step in wanted):
+            raise BadRequest("a ladder lists one or more of reduce, switch, self_decode and fail")
+        contract["fallback"] = list(wanted)
+        if Action.REDUCE in wanted:
+            contract["low_ratio"] = _LOW_PERCENT_WITH_REDUCE
+        return
+    if drafters and all(drafter.has(Feature.NO_MODEL) for drafter in drafters):
+        contract["low_rounds"] = _LOW_ROUNDS_WITHOUT_MODEL
+    # An entry is used up by no fewer than low_rounds tokens, so this ladder cannot run out.
+    entries = contract["max_new"] // contract["low_rounds"] + 1
+    switches = [Action.SWITCH] * max(0, len({drafter.model for drafter in drafters}) - 1)
+    contract["fallback"] = [*switches, *[Action.SELF_DECODE] * entries]

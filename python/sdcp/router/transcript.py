@@ -1,0 +1,94 @@
+"""A session's output as the router has received it (section 6.7). No I/O."""
+
+from sdcp._native import wire
+from sdcp.protocol.codes import Action, known_action
+from sdcp.protocol.contract import is_complete
+from sdcp.protocol.log import History
+from sdcp.protocol.messages import Contract, Output
+from sdcp.router.request import Chunk, FinishReason
+
+
+class BadOutput(Exception):
+    """The verifier's output contradicts the contract or what it sent before."""
+
+
+class Transcript:
+    def __init__(self, contract: Contract, start_digest: bytes, with_logprobs: bool) -> None:
+        self._contract = contract
+        self._origins: bytearray | None = bytearray()
+        self._logprobs: list[bytes] | None = [] if with_logprobs else None
+        self.tokens: list[int] = []
+        self.digest = start_digest
+        self.epoch = 1
+        self.finish: FinishReason | None = None
+        self.failure: str | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.finish is not None or self.failure is not None
+
+    def fail(self, reason: str) -> None:
+        if not self.ended:
+            self.failure = reason
+
+    def take(self, output: Output) -> None:
+        """Adds what is new. Repeats, gaps and output of an older epoch change nothing."""
+        known = len(self.tokens) - output["from"]
+        if self.ended or output["epoch"] < self.epoch or known < 0:
+            return
+        self.epoch = output["epoch"]
+        tokens = output["tokens"]
+        if self.tokens[output["from"] :][: len(tokens)] != tokens[:known]:
+            raise BadOutput("it changed tokens that it had released")
+        if len(tokens) > known:
+            self._extend(output, known)
+        if is_complete(self._contract, self.tokens):
+            stopped = bool(self.tokens) and self.tokens[-1] in self._contract["stop"]
+            self.finish = "stop" if stopped else "length"
+        elif output["final"] and len(tokens) >= known:
+            if known_action(output.get("finish", Action.FAIL)) == Action.FINISH:
+                raise BadOutput("it finished without a stop token, short of max_new")
+            self.fail(output.get("x_reason", "the verifier failed the session"))
+
+    def _extend(self, output: Output, known: int) -> None:
+        tokens = output["tokens"]
+        fresh = tokens[known:]
+        if max(fresh) >= 2**32 or len(self.tokens) + len(fresh) > self._contract["max_new"]:
+            raise BadOutput("it sent tokens that the contract does not allow")
+        digest = wire.chain_extend(self.digest, fresh)
+        if output.get("x_digest", digest) != digest:
+            raise BadOutput("its digest does not match its tokens")
+        if self._logprobs is not None:
+            if len(output.get("x_logprobs", ())) != len(tokens):
+                raise BadOutput("it left out logprobs")
+            self._logprobs += output["x_logprobs"][known:]
+        if self._origins is not None and len(output.get("x_origins", b"")) == len(tokens):
+            self._origins += output["x_origins"][known:]
+        else:
+            self._origins = None
+        self.tokens += fresh
+        self.digest = digest
+
+    def take_history(self, session: bytes, history: History) -> None:
+        """Catches up with the commit log, which a failed verifier may have been ahead on."""
+        if len(history.tokens) < len(self.tokens):
+            raise BadOutput("its log is shorter than its output")
+        self.take(
+            {
+                "session": session,
+                "epoch": history.epoch,
+                "from": 0,
+                "tokens": history.tokens,
+                "final": history.failed,
+                "x_origins": bytes(history.origins),
+                "x_logprobs": history.logprobs,
+            }
+        )
+
+    def since(self, start: int) -> Chunk:
+        return Chunk(
+            self.tokens[start:],
+            None if self._origins is None else bytes(self._origins[start:]),
+            None if self._logprobs is None else self._logprobs[start:],
+            self.finish,
+        )

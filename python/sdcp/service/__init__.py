@@ -1,0 +1,1 @@
+"""What the three roles have in common as services."""
