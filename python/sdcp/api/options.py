@@ -1,0 +1,29 @@
+"""What an operator can set on the public port."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sdcp.errors import SdcpError
+
+
+@dataclass(frozen=True)
+class ApiOptions:
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # none: anyone who can connect
+    tls_cert: Path | None = None
+    tls_key: Path | None = None  # None if the certificate's file holds the key too
+    allowed_hosts: tuple[str, ...] = ()  # names besides localhost for a keyless loopback port
+    max_body_bytes: int = 8 << 20
+    max_choices: int = 128  # prompts times `n`, in one request
+    body_timeout_s: float = 60.0
+    drain_s: float = 5.0  # how long running requests may go on once the server is closing
+
+    def __post_init__(self) -> None:
+        if isinstance(self.api_keys, str):
+            raise SdcpError("api_keys must be a list of keys, not one string")
+        for key in self.api_keys:
+            if not key or not all("!" <= letter <= "~" for letter in key):
+                raise SdcpError("an API key must be one or more ASCII characters, without spaces")
+        if self.tls_key is not None and self.tls_cert is None:
+            raise SdcpError("a TLS key was given without a certificate")
+        if self.max_body_bytes < 1 or self.max_choices < 1:
+            raise SdcpError("max_body_bytes and max_choices must be at least 1")
