@@ -1,0 +1,143 @@
+"""A role's client for its host's cache daemon."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from sdcp.cache import cache_pb2 as pb
+from sdcp.cache import files, rpc
+from sdcp.cache.base import Append, CacheError, Log, Missing, Unavailable
+from sdcp.cache.connection import Connection
+from sdcp.cache.errors import Full
+from sdcp.transport.base import Role
+
+_RETRY_S = 0.05
+_LOCATE_LEASE_MS = 10_000  # time for the caller to open the path
+_MEASURED_BYTES = 128 << 10  # below this, a put's time is mostly the round trip
+_SMOOTHING = 0.2
+
+
+class GrpcCache:
+    """Implements `Cache`. Make one with `connect`."""
+
+    def __init__(self, path: Path, call_timeout_s: float) -> None:
+        self._path = path
+        self._call_timeout_s = call_timeout_s
+        self._connection: Connection | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._numbers = itertools.count()
+        self._closed = False
+        self._uri = ""
+        self._mbps: float | None = None
+
+    @classmethod
+    async def connect(
+        cls, socket_dir: Path, role: Role, timeout_s: float = 30, *, call_timeout_s: float = 30
+    ) -> "GrpcCache":
+        """Waits up to `timeout_s` for the daemon, then raises Unavailable."""
+        if role not in rpc.SOCKET_ROLES:
+            raise ValueError(f"the cache daemon has no socket for the role {role!r}")
+        cache = cls(rpc.socket_path(Path(socket_dir), role), call_timeout_s)
+        try:
+            async with asyncio.timeout(timeout_s):
+                while True:
+                    with suppress(Unavailable):
+                        await cache._connected()
+                        return cache
+                    await asyncio.sleep(_RETRY_S)
+        except BaseException as error:
+            await cache.close()
+            if isinstance(error, TimeoutError):
+                detail = f"no cache daemon answered at {cache._path} in {timeout_s:g} s"
+                raise Unavailable(detail) from None
+            raise
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._connection:
+            self._connection.close()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @property
+    def uri(self) -> str:
+        return self._uri
+
+    @property
+    def mbps(self) -> int | None:
+        return None if self._mbps is None else max(1, round(self._mbps))
+
+    async def put(self, ref: str, data: bytes | memoryview, lease_ms: int) -> None:
+        view = memoryview(data)
+        view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+        connection, welcome = await self._connected()
+        if len(view) > welcome.max_object_bytes:
+            raise Unavailable(f"no room for {len(view)} bytes in {welcome.max_object_bytes}")
+        started = time.perf_counter()
+        put = pb.Put(ref=ref, staged=next(self._numbers), lease_ms=lease_ms)
+        path = f"{welcome.staging}/{put.staged}"
+        try:
+            await files.write(path, view)
+        except Full:
+            await connection.call(pb.Call(reclaim_bytes=len(view)))
+            await files.write(path, view)
+        try:
+            await connection.call(pb.Call(put=put))
+        except CacheError:
+            files.discard(path)
+            raise
+        if len(view) >= _MEASURED_BYTES:
+            mbps = len(view) * 8e-6 / (time.perf_counter() - started)
+            before = self._mbps or mbps
+            self._mbps = before + _SMOOTHING * (mbps - before)
+
+    async def get(self, ref: str) -> bytes:
+        return await files.read((await self._call(pb.Call(locate=pb.Locate(ref=ref)))).path)
+
+    async def locate(self, ref: str) -> str:
+        locate = pb.Locate(ref=ref, lease_ms=_LOCATE_LEASE_MS)
+        return (await self._call(pb.Call(locate=locate))).path
+
+    async def delete(self, ref: str) -> None:
+        """Succeeds if it is gone already, so that clean-up can be repeated."""
+        with suppress(Missing):
+            await self._call(pb.Call(delete=ref))
+
+    async def create_log(self, ref: str) -> str:
+        return (await self._call(pb.Call(create_log=ref))).etags[0]
+
+    async def read_log(self, ref: str) -> Log:
+        reply = await self._call(pb.Call(read_log=ref))
+        return Log(reply.records, reply.etags[0])
+
+    async def append(self, appends: Sequence[Append]) -> list[str | CacheError]:
+        if not appends:
+            return []
+        refs, records, etags = zip(*appends, strict=True)
+        call = pb.Call(append=pb.Appends(refs=refs, records=records, etags=etags))
+        try:
+            reply = await self._call(call)
+        except CacheError as error:
+            return [error] * len(appends)
+        results: list[str | CacheError] = [*reply.etags[:]]
+        for index, failure in reply.refused.items():
+            results[index] = rpc.from_failure(failure)
+        return results
+
+    async def _call(self, call: pb.Call) -> pb.Reply:
+        connection, _ = await self._connected()
+        return await connection.call(call)
+
+    async def _connected(self) -> tuple[Connection, pb.Welcome]:
+        if self._closed:
+            raise Unavailable("the cache client is closed")
+        connection = self._connection
+        if connection is None or connection.broken:
+            connection = self._connection = Connection(self._path, self._call_timeout_s)
+            self._tasks.add(connection.task)
+            connection.task.add_done_callback(self._tasks.discard)
+        welcome = await connection.welcome()
+        self._uri = welcome.uri
+        return connection, welcome

@@ -1,0 +1,58 @@
+"""Parses references, and admits only those of listed caches (section 9)."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from sdcp.cache.base import Denied
+from sdcp.cache.errors import Malformed
+from sdcp.transport.uris import below
+
+LOG = "log"
+MAX_REF_CHARS = 1024
+
+# No percent signs and no dot segments, so that an object has one spelling.
+_SEGMENT = r"(?!\.\.?(?:/|\Z))[A-Za-z0-9._~:@+=,-]+"
+_PATH = re.compile(rf"((?:sessions|scopes)/{_SEGMENT})(?:/({_SEGMENT}(?:/{_SEGMENT})*))?")
+
+
+class Ref(NamedTuple):
+    peer: str  # the base URI of another cache; empty for this one
+    space: str  # `sessions/{id}` or `scopes/{scope}`
+    name: str  # empty for the space as a whole
+
+    def __str__(self) -> str:
+        return "/".join(part for part in self if part)
+
+
+def parse_path(path: str, peer: str = "") -> Ref:
+    match = _PATH.fullmatch(path) if len(path) <= MAX_REF_CHARS else None
+    if match is None:
+        raise Malformed(f"{path[:200]!r} is not sessions/ID/NAME or scopes/SCOPE/NAME")
+    ref = Ref(peer, match[1], match[2] or "")
+    if ref.name == LOG and ref.space.startswith("scopes/"):
+        raise Malformed("a commit log belongs to a session, not to a scope")
+    return ref
+
+
+class Directory:
+    """The caches that a daemon may name: itself and its peers, by normalised base URI."""
+
+    def __init__(self, uri: str, peers: Sequence[str]) -> None:
+        self._uri = uri
+        # Longest first, since one base URI can lie below another.
+        self._bases = sorted({uri, *peers}, key=len, reverse=True)
+        # Every round of a session names the same log.
+        self.resolve = lru_cache(maxsize=16384)(self._resolve)
+
+    def _resolve(self, ref: str) -> Ref:
+        if len(ref) > MAX_REF_CHARS:
+            raise Malformed(f"a reference has at most {MAX_REF_CHARS} characters")
+        if "?" in ref:
+            raise Malformed("a cache reference has no query")
+        for base in self._bases:
+            path = below(base, ref)
+            if path is not None:
+                return parse_path(path, "" if base == self._uri else base)
+        raise Denied(f"{ref[:200]!r} is not a plain reference to this cache or a listed peer")
