@@ -1,0 +1,74 @@
+"""The digest of a checkpoint's weights (4.1), remembered between starts."""
+
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import cbor2
+
+from sdcp.models.folder import ModelError, weight_files
+
+_VERSION = 1
+
+
+def weights_digest(folder: Path) -> bytes:
+    """SHA-256 of the one file, or of the CBOR list of each shard's [name, SHA-256]."""
+    paths = weight_files(folder)
+    with ThreadPoolExecutor(max_workers=4) as threads:
+        digests = list(threads.map(_file_digest, paths))
+    if len(paths) == 1:
+        return digests[0]
+    listing = [[path.name, digest] for path, digest in zip(paths, digests, strict=True)]
+    return hashlib.sha256(cbor2.dumps(listing, canonical=True)).digest()
+
+
+def encode_entry(stamp: list[str | int], digest: bytes) -> bytes:
+    entry = {"version": _VERSION, "file": stamp, "sha256": digest.hex()}
+    return json.dumps(entry | {"crc32": zlib.crc32(digest)}).encode() + b"\n"
+
+
+def decode_entry(stored: bytes, stamp: list[str | int]) -> bytes | None:
+    """None unless the entry is intact, of this version and about this very file."""
+    try:
+        digest = bytes.fromhex(json.loads(stored)["sha256"])
+    except (ValueError, TypeError, KeyError):
+        return None
+    return digest if stored == encode_entry(stamp, digest) else None
+
+
+def _file_digest(path: Path) -> bytes:
+    try:
+        real = path.resolve()
+        stamp = _stamp(real)
+        entry = _entry_path(real)
+        with suppress(OSError):
+            if digest := decode_entry(entry.read_bytes(), stamp):
+                return digest
+        with real.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").digest()
+        if _stamp(real) != stamp:
+            raise ModelError(f"{path} changed while it was being read")
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    with suppress(OSError):  # without a cache the next start is only slower
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.parent) as private:
+            staged = Path(private, entry.name)
+            staged.write_bytes(encode_entry(stamp, digest))
+            staged.replace(entry)
+    return digest
+
+
+def _stamp(path: Path) -> list[str | int]:
+    status = path.stat()
+    return [str(path), status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def _entry_path(real: Path) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "sdcp", "digests", hashlib.sha256(os.fsencode(real)).hexdigest() + ".json")

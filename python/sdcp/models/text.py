@@ -1,0 +1,49 @@
+"""Turns generated tokens into text as they come, and ends it at a stop string."""
+
+import codecs
+from collections.abc import Iterable
+
+from sdcp.models.tokenizer import Tokenizer
+
+
+class TextStream:
+    """The joined pieces are the text that the tokens add to the prompt, up to the first stop."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Iterable[int], stop: str | Iterable[str] = ()
+    ) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._first = not any(map(tokenizer.is_text, prompt))
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""  # the beginning of a stop string, so always shorter than one
+
+    def push(self, token: int) -> str:
+        """The text that is now safe to show. Nothing, once stopped."""
+        if self.stopped or not self._tokenizer.is_text(token):
+            return ""
+        data = self._tokenizer.token_bytes(token, self._first)
+        self._first = False
+        return self._release(self._utf8.decode(data))
+
+    def flush(self) -> str:
+        """What was held back, when no more tokens will come."""
+        if self.stopped:
+            return ""
+        text = self._release(self._utf8.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _release(self, new: str) -> str:
+        if not self._stops:
+            return new
+        text = self._held + new
+        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = 0
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]

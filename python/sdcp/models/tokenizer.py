@@ -1,0 +1,119 @@
+"""Text to tokens and back."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import cbor2
+
+from sdcp.errors import SdcpError
+from sdcp.models.chat import Json, read_templates, render
+from sdcp.models.folder import CONFIG, ModelError, one_line, read_json
+from sdcp.models.vocabulary import Speller, load_backend
+
+_LONG_TEXT_CHARS = 4096
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    size: int  # one more than the highest id; a model's logits may be wider
+    stop_tokens: tuple[int, ...]  # every end-of-sequence id that the model's files name, ascending
+
+    @classmethod
+    def load(cls, folder: Path | str) -> "Tokenizer":
+        try:
+            return cls(Path(folder))
+        except SdcpError:
+            raise
+        except Exception as error:  # `tokenizers` raises nothing more specific
+            raise ModelError(f"cannot use the tokenizer in {folder}: {one_line(error)}") from None
+
+    def __init__(self, folder: Path) -> None:
+        config = read_json(folder / CONFIG)
+        settings = read_json(folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in settings:  # the older layout
+            settings |= read_json(folder / "special_tokens_map.json")
+        self._backend = load_backend(folder, settings, config.get("model_type"))
+        self._speller = Speller(self._backend)
+        self._templates = read_templates(folder, settings)
+
+        self._named: dict[str, str] = {}
+        for name, value in settings.items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(content, str):
+                self._named[name] = content
+        added = self._backend.get_added_tokens_decoder()
+        known = {token.content for token in added.values()}
+        self._backend.add_special_tokens(sorted(set(self._named.values()) - known))
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {token for token, entry in added.items() if entry.special}
+
+        self._pieces: dict[int, str] = {
+            token: piece for piece, token in self._backend.get_vocab(False).items()
+        } | {token: entry.content for token, entry in added.items()}
+        self.size = max(self._pieces) + 1
+        for name in ("bos_token", "eos_token"):
+            if name not in settings and (ids := _ids(config.get(f"{name}_id"))):
+                self._named[name] = self._pieces.get(ids[0], "")
+
+        sources = (read_json(folder / "generation_config.json"), config, config.get("text_config"))
+        stops = {
+            token for source in sources if source for token in _ids(source.get("eos_token_id"))
+        }
+        stops.update(_ids(self._backend.token_to_id(self._named.get("eos_token", ""))))
+        # A small model made from a large one's configuration can name an id that it lacks.
+        width = max([self.size, *_ids(config.get("vocab_size"))])
+        self.stop_tokens = tuple(sorted(token for token in stops if token < width))
+
+    @cached_property
+    def digest(self) -> bytes:
+        """SHA-256 of the CBOR array of tokens by id (null for a gap), whatever the file layout."""
+        table = [self._pieces.get(token) for token in range(self.size)]
+        return hashlib.sha256(cbor2.dumps(table, canonical=True)).digest()
+
+    @property
+    def has_chat_template(self) -> bool:
+        return "default" in self._templates
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """`special` adds what the model expects around a plain prompt, such as its BOS token."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            surrogate = f"U+{ord(text[error.start]):04X}"
+            raise SdcpError(f"the text is not valid Unicode: lone surrogate {surrogate}") from None
+        try:
+            if len(text) < _LONG_TEXT_CHARS:
+                return list(self._backend.encode(text, add_special_tokens=special).ids)
+            # Only the batch calls release the GIL.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
+        except Exception as error:
+            raise SdcpError(f"the text cannot be tokenized: {one_line(error)}") from None
+
+    def encode_chat(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None = None
+    ) -> list[int]:
+        return self.encode(render(self._templates, self._named, messages, tools), special=False)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Leaves out special tokens and unknown ids. Invalid UTF-8 becomes U+FFFD."""
+        shown = filter(self.is_text, tokens)
+        parts = [self.token_bytes(token, first=not index) for index, token in enumerate(shown)]
+        return b"".join(parts).decode(errors="replace")
+
+    def is_text(self, token: int) -> bool:
+        return token in self._pieces and token not in self._special
+
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
+        """A token inside a text, or `first` in one. A special token gives its name."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            return b""
+        return piece.encode() if token in self._special else self._speller.spell(piece, first)
+
+
+def _ids(value: object) -> list[int]:
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if type(each) is int and each >= 0]
