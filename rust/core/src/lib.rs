@@ -2,3 +2,5 @@
 
 pub mod codec;
 pub mod digest;
+pub mod sampling;
+pub mod suffix;

@@ -1,0 +1,80 @@
+//! Rule 192: the token is the argmax of log p plus Gumbel noise that both sides can compute.
+//!
+//! A token's noise is -ln E, for independent unit exponentials E. The least E of a group is drawn
+//! first, and the others lie an exponential above it, since exponentials have no memory. That
+//! bounds a whole group's scores, so the noise of most groups is never generated.
+
+use chacha20::ChaCha20;
+use chacha20::cipher::{KeyIvInit, StreamCipher};
+use hmac::Mac;
+
+use super::BLOCK;
+use super::draws::seeded_mac;
+use super::profile::Support;
+use crate::digest::prompt_hash;
+
+/// Part of the rule's definition, unlike the block size that it must equal here.
+const GROUP: usize = 256;
+const _: () = assert!(GROUP == BLOCK);
+
+pub type CoupledKey = [u8; 32];
+type Word = [u8; 8];
+
+pub fn coupled_key(seed: u64, prompt: &[u32]) -> CoupledKey {
+    let mac = seeded_mac(seed, b"SDCP-COUPLED-1\0").chain_update(prompt_hash(prompt));
+    mac.finalize().into_bytes().into()
+}
+
+fn keystream(key: &CoupledKey, index: u64, stream: u32, words: &mut [Word]) {
+    let mut nonce = [0; 12];
+    nonce[..4].copy_from_slice(&stream.to_be_bytes());
+    nonce[4..].copy_from_slice(&index.to_be_bytes());
+    ChaCha20::new(key.into(), &nonce.into()).write_keystream(words.as_flattened_mut());
+}
+
+/// From the top 52 bits, centred so that the uniform is strictly inside 0..1.
+fn exponential(word: Word) -> f64 {
+    -(((u64::from_le_bytes(word) >> 12) as f64 + 0.5) / (1u64 << 52) as f64).ln()
+}
+
+/// The token at output index `index`.
+pub fn choose(support: &Support, key: &CoupledKey, index: u64) -> usize {
+    let logits = support.logits;
+    let log_weight =
+        |logit: f32| (f64::from(logit) - f64::from(logits.max)) * support.inverse_temperature;
+    let mut heads = vec![[0; 8]; logits.block_max.len()];
+    keystream(key, index, 0, &mut heads);
+
+    let (mut best, mut best_score) = (0, f64::NEG_INFINITY);
+    let mut words = [[0; 8]; GROUP];
+    // The likeliest token's group goes first, because its score rules out the most.
+    let first = logits.argmax() / GROUP;
+    for group in (first..heads.len()).chain(0..first) {
+        if logits.block_max[group] < support.floor {
+            continue;
+        }
+        let least = exponential(heads[group]) / GROUP as f64;
+        let most_noise = -least.ln();
+        if log_weight(logits.block_max[group]) + most_noise < best_score {
+            continue;
+        }
+        keystream(key, index, group as u32 + 1, &mut words);
+        let leader = usize::from(heads[group][0]);
+        for (member, token) in logits.block(group).enumerate() {
+            let log_weight = log_weight(logits.values[token]);
+            if log_weight + most_noise < best_score || !support.contains(token) {
+                continue;
+            }
+            let above = if member == leader {
+                0.0
+            } else {
+                exponential(words[member])
+            };
+            let score = log_weight - (least + above).ln();
+            if score > best_score || score == best_score && token < best {
+                (best, best_score) = (token, score);
+            }
+        }
+    }
+    best
+}
