@@ -56,15 +56,27 @@ async def test_a_damaged_file_is_named(path):
         await EmbeddedLogs.open(path)
 
 
-def test_retention_runs_from_the_last_write_and_leaves_nothing(path):
+def test_retention_runs_from_the_last_write(path):
     with closing(LogFile(path)) as file, file.transaction():
         add(file, "sessions/other", commit(1, 2))
     with closing(LogFile(path)) as file, file.transaction():
         file.expire(600)
         assert len(file) == 1
         assert file.read("sessions/other").records == commit(1) + commit(1, 2)
-        file.delete("sessions/other")
-    assert commit(1) not in path.read_bytes()
+
+
+def test_a_deleted_record_is_in_no_file_after_the_next_expiry(path):
+    def on_disk():
+        return any(commit(1, 77) in file.read_bytes() for file in path.parent.iterdir())
+
+    with closing(LogFile(path)) as file:
+        with file.transaction():
+            add(file, "sessions/other", commit(1, 77))
+        assert on_disk()
+        with file.transaction():
+            file.delete("sessions/other")
+            file.expire(float("inf"))
+        assert not on_disk()
 
 
 def test_logs_are_bounded_in_size_and_number(path, monkeypatch):

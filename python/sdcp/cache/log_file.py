@@ -10,7 +10,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,8 +83,11 @@ class LogFile:
     def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
         self._db = sqlite3.connect(
-            path, isolation_level=None, check_same_thread=False, cached_statements=32
+            path, timeout=0.1, isolation_level=None, check_same_thread=False, cached_statements=32
         )
+        # Deleted records linger in the write-ahead log until it is truncated.
+        self._lingering = True
+        self._truncate_due = False
         try:
             self._prepare(path)
             self._load()
@@ -130,6 +133,11 @@ class LogFile:
         yield
         self._db.execute("COMMIT")
         self._in_step = True
+        if self._truncate_due:
+            self._truncate_due = False
+            with suppress(sqlite3.Error):  # The commit stands, and the next expiry tries again.
+                (busy, _, _) = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+                self._lingering = bool(busy)
 
     def create(self, space: str) -> str:
         if space in self._heads:
@@ -183,11 +191,13 @@ class LogFile:
         self._db.execute(_CHAIN + "DELETE FROM records WHERE id IN chain", (head.last,))
         self._db.execute("DELETE FROM logs WHERE id = ?", (head.id,))
         del self._heads[space]
+        self._lingering = True
 
     def expire(self, age_s: float) -> None:
         cutoff = time.time() - age_s
         for space in [space for space, head in self._heads.items() if head.written_s <= cutoff]:
             self.delete(space)
+        self._truncate_due = self._lingering
 
     def close(self) -> None:
         self._db.close()
