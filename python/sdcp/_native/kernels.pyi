@@ -1,1 +1,61 @@
-"""CPU kernels."""
+"""CPU kernels. Calls release the GIL and take turns on one process-wide pool of threads.
+
+A dtype is "float32", "float16", "bfloat16" or, for packed weights only, "int8".
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp.engine.llama_config import LlamaConfig
+from sdcp.engine.llama_weights import Weights
+
+BLOCK_TOKENS: Final[int]
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+
+@final
+class Cpu:
+    """By default every core that the process may use, and the fastest instruction set."""
+
+    def __new__(cls, threads: int = 0, instruction_set: str | None = None) -> Cpu: ...
+    @property
+    def threads(self) -> int: ...
+
+@final
+class Matrix:
+    """The weights of a linear layer, packed as `dtype`."""
+
+    @staticmethod
+    def read(
+        cpu: Cpu, parts: Sequence[tuple[Path, int, str, int]], inputs: int, dtype: str
+    ) -> Matrix:
+        """Stacks row-major parts, each given as file, byte offset, stored dtype and rows."""
+    @staticmethod
+    def pack(cpu: Cpu, rows: NDArray[np.uint8], stored: str, dtype: str) -> Matrix:
+        """`rows` holds the bytes of each output's weights."""
+    def apply(self, cpu: Cpu, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`rows @ weights.T`."""
+    def look_up(self, outputs: Sequence[int]) -> NDArray[np.float32]:
+        """`weights[outputs]`."""
+
+@final
+class Kv:
+    """Blocks of keys and values. Memory is committed as blocks are first written."""
+
+@final
+class Llama:
+    def __new__(
+        cls, config: LlamaConfig, weights: Weights[Matrix, NDArray[np.float32]]
+    ) -> Llama: ...
+    @property
+    def block_bytes(self) -> int: ...
+    def new_kv(self, blocks: int) -> Kv: ...
+    def score(
+        self, cpu: Cpu, kv: Kv, jobs: Sequence[tuple[Sequence[int], int, Sequence[int], int]]
+    ) -> NDArray[np.float32]:
+        """One forward pass. A job is its blocks, first position, tokens and wanted rows."""

@@ -1,0 +1,58 @@
+"""The built-in engine: chooses a device and a path for a checkpoint.
+
+torch and transformers take seconds to import, so only the paths that need them do.
+"""
+
+import ctypes
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from sdcp._native import kernels
+from sdcp.engine import fused_cpu
+from sdcp.engine.base import EngineOptions, Scorer, UnsupportedModel
+from sdcp.engine.checkpoint import Checkpoint
+from sdcp.engine.llama_config import NotFused
+
+DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
+
+
+def load(folder: Path, options: EngineOptions) -> Scorer:
+    if options.dtype not in DTYPES:
+        raise UnsupportedModel(f"dtype {options.dtype} is none of {', '.join(DTYPES)}")
+    if options.threads < 0 or options.kv_tokens < 0:
+        raise UnsupportedModel("the numbers of threads and of KV tokens cannot be negative")
+    device = _choose_device(options.device)
+    checkpoint = Checkpoint(folder)
+    if checkpoint.config.get("quantization_config"):
+        raise UnsupportedModel(f"{folder} is quantised; use its 16-bit or 32-bit original")
+    cpu = kernels.Cpu(options.threads) if device == "cpu" else None
+    with suppress(NotFused):
+        if cpu:
+            return fused_cpu.load(checkpoint, options, cpu)
+        from sdcp.engine import fused_torch
+
+        return fused_torch.load(checkpoint, options, device)
+    from sdcp.engine import general
+
+    return general.load(checkpoint, options, device, cpu)
+
+
+def _choose_device(asked: str) -> str:
+    if asked == "auto":
+        return "cuda" if _cuda_devices() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", asked):
+        raise UnsupportedModel(f"device {asked} is none of auto, cpu, cuda, cuda:N")
+    if asked != "cpu" and int(asked.partition(":")[2] or 0) >= (count := _cuda_devices()):
+        raise UnsupportedModel(f"there is no device {asked}: torch sees {count} CUDA devices")
+    return asked
+
+
+def _cuda_devices() -> int:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0

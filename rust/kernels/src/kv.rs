@@ -1,0 +1,133 @@
+//! Paged keys and values. The caller decides which blocks a sequence holds.
+//!
+//! A block is one contiguous run of memory for all layers, so it is committed, and can be copied,
+//! as a whole. In it, each layer's each head has a *page*: its keys, then its values. Both are
+//! laid out as weights are. A line of keys is one dimension of the sixteen positions; a line of
+//! values is sixteen dimensions of one position.
+
+use std::ops::Range;
+
+use crate::formats::{F16Line, Line};
+use crate::memory::Buffer;
+use crate::simd::{LANES, Lanes};
+use crate::{Error, require};
+
+pub const BLOCK_TOKENS: usize = LANES;
+
+/// One sequence's part of a pass.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    /// Covers every position up to the last token.
+    pub blocks: &'a [u32],
+    /// The position of the first token.
+    pub start: usize,
+    pub tokens: &'a [u32],
+    /// How many of the last tokens need logits.
+    pub rows: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct KvShape {
+    pub layers: usize,
+    pub heads: usize,
+    pub head_size: usize,
+    /// Float16 instead of float32.
+    pub half: bool,
+}
+
+impl KvShape {
+    /// Units of keys in a page, and as many of values.
+    pub(crate) fn head_units(self) -> usize {
+        self.head_size.div_ceil(LANES)
+    }
+
+    /// Odd, or one head's pages in successive blocks would compete for the same cache sets.
+    fn block_pages(self) -> usize {
+        (self.layers * self.heads) | 1
+    }
+
+    pub fn block_bytes(self) -> usize {
+        let line_bytes = if self.half {
+            size_of::<F16Line>()
+        } else {
+            size_of::<Lanes>()
+        };
+        self.block_pages() * 2 * self.head_units() * LANES * line_bytes
+    }
+
+    /// Counted in units.
+    #[inline(always)]
+    pub(crate) fn page(self, block: u32, layer: usize, head: usize) -> Range<usize> {
+        let page = block as usize * self.block_pages() + layer * self.heads + head;
+        page * 2 * self.head_units()..(page + 1) * 2 * self.head_units()
+    }
+}
+
+pub struct Kv {
+    pub(crate) pages: Buffer,
+    pub(crate) shape: KvShape,
+    blocks: usize,
+}
+
+impl Kv {
+    pub fn new(shape: KvShape, blocks: usize) -> Result<Self, Error> {
+        let bytes = blocks.checked_mul(shape.block_bytes());
+        let pages = Buffer::zeroed(bytes.ok_or(Error::Invalid("too many blocks of KV"))?)?;
+        Ok(Self {
+            pages,
+            shape,
+            blocks,
+        })
+    }
+
+    pub(crate) fn check(&self, job: &Job) -> Result<(), Error> {
+        require(
+            job.rows <= job.tokens.len(),
+            "a job wants more rows than it has tokens",
+        )?;
+        let end = job.start.saturating_add(job.tokens.len());
+        require(
+            end <= job.blocks.len() * BLOCK_TOKENS,
+            "a job has too few blocks",
+        )?;
+        let known = job
+            .blocks
+            .iter()
+            .all(|&block| (block as usize) < self.blocks);
+        require(known, "a job names a block that does not exist")
+    }
+}
+
+/// A line that KV can be kept in.
+pub(crate) trait KvLine: Line {
+    /// Replaces one lane, in a way that keeps a finite value finite.
+    fn set(&mut self, lane: usize, value: f32);
+}
+
+impl KvLine for Lanes {
+    #[inline(always)]
+    fn set(&mut self, lane: usize, value: f32) {
+        self[lane] = value;
+    }
+}
+
+impl KvLine for F16Line {
+    #[inline(always)]
+    fn set(&mut self, lane: usize, value: f32) {
+        let limit = half::f16::MAX.to_f32_const();
+        self[lane] = half::f16::from_f32(value.clamp(-limit, limit));
+    }
+}
+
+#[inline(always)]
+pub(crate) fn write<L: KvLine>(page: &mut [[L; LANES]], slot: usize, key: &[f32], value: &[f32]) {
+    let (keys, values) = page.split_at_mut(page.len() / 2);
+    for (line, key) in keys.as_flattened_mut().iter_mut().zip(key) {
+        line.set(slot, *key);
+    }
+    for (unit, values) in values.iter_mut().zip(value.chunks(LANES)) {
+        for (lane, value) in values.iter().enumerate() {
+            unit[slot].set(lane, *value);
+        }
+    }
+}
