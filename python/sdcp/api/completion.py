@@ -43,6 +43,7 @@ class Delta(NamedTuple):
     origins: list[Origin] | None  # None from a verifier without extensions
     logprobs: list[Logprob] | None  # None unless asked for
     finish_reason: FinishReason | None  # set on the last delta
+    rejected: int = 0  # draft tokens that these rounds threw away
 
 
 class Completion:
@@ -181,17 +182,22 @@ class Completion:
         self._texts.append(text)
         self.token_ids += chunk.tokens[:count]
         names = logprobs = None
+        rejected = 0
         if chunk.origins is None or self._origins is None:
             self._origins = None
         else:
             self._origins += chunk.origins[:count]
             names = [origins.name(origin) for origin in chunk.origins[:count]]
+            tally = origins.tally(chunk.origins[:count])
+            rejected = tally.drafted - tally.accepted
         if chunk.logprobs is not None and self.logprobs is not None:
             logprobs = [_read_logprob(entry) for entry in chunk.logprobs[:count]]
             self.logprobs += logprobs
         if count:
             self._time()
-        return Delta(text, chunk.tokens[:count], pieces, names, logprobs, self.finish_reason)
+        return Delta(
+            text, chunk.tokens[:count], pieces, names, logprobs, self.finish_reason, rejected
+        )
 
     def _time(self) -> None:
         elapsed_s = time.monotonic() - self._started_at

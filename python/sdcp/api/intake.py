@@ -1,0 +1,117 @@
+"""From the bytes of a request to prompts and parameters, without stalling the running streams."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from sdcp.api.completion import ServedModel
+from sdcp.api.errors import ApiError
+from sdcp.api.options import ApiOptions
+from sdcp.api.params import BadParameter, Params
+from sdcp.api.schema import ChatBody, Generate
+from sdcp.router.request import Overloaded
+from sdcp.router.service import Router
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
+_LARGE_BYTES = 256 << 10
+
+
+class Order(NamedTuple):
+    body: Generate
+    model: ServedModel
+    prompts: list[list[int]]
+    params: Params
+
+
+class _Lane:
+    """One thread, and a bounded line for it."""
+
+    def __init__(self, most_waiting: int) -> None:
+        self.thread = ThreadPoolExecutor(1, "sdcp-intake")
+        self._room = most_waiting
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if not self._room:
+            raise Overloaded("too many long prompts are waiting to be tokenized")
+        self._room -= 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self.thread, work)
+        finally:
+            self._room += 1
+
+
+class Intake:
+    def __init__(self, router: Router, models: Sequence[ServedModel], options: ApiOptions) -> None:
+        self._router = router
+        self._models = {model.target.name: model for model in models}
+        self._options = options
+        # Two, so that an ordinary prompt never waits behind a huge one.
+        self._ordinary, self._large = _Lane(1024), _Lane(32)
+
+    def close(self) -> None:
+        for lane in (self._ordinary, self._large):
+            lane.thread.shutdown(wait=False, cancel_futures=True)
+
+    def model(self, name: str) -> ServedModel:
+        """No name means the first."""
+        model = self._models.get(name or next(iter(self._models)))
+        if model is None:
+            served = ", ".join(self._models)
+            message = f"the model {name[:200]!r} does not exist; this server has: {served}"
+            raise ApiError(404, message, "model_not_found", "model")
+        return model
+
+    def context(self, model: ServedModel) -> int:
+        """The longest that any verifier offers."""
+        target = model.target
+        verifiers = self._router.registry.verifiers(target, self._router.host.now())
+        reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
+        return max(reported, default=target.context)
+
+    async def read(self, request: Request) -> bytes:
+        limit = self._options.max_body_bytes
+        too_large = ApiError(413, f"the body is over {limit} bytes", "request_too_large")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        data = bytearray()
+        try:
+            async with asyncio.timeout(self._options.body_timeout_s):
+                async for part in request.stream():
+                    data += part
+                    if len(data) > limit:
+                        raise too_large
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(408, "the body did not arrive in time") from None
+        return bytes(data)
+
+    async def order(self, kind: type[Generate], data: bytes) -> Order:
+        if len(data) <= _INLINE_BYTES:
+            order = self._prepare(kind, data)
+        else:
+            lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
+            order = await lane.run(lambda: self._prepare(kind, data))
+        longest, context = max(map(len, order.prompts)), self.context(order.model)
+        if longest >= context:
+            raise ApiError(
+                400,
+                f"the prompt is too long: it has {longest} tokens, and the model's maximum "
+                f"context length is {context} tokens, the answer included",
+                "context_length_exceeded",
+                "messages" if kind is ChatBody else "prompt",
+            )
+        return order
+
+    def _prepare(self, kind: type[Generate], data: bytes) -> Order:
+        body = kind.parse(data)
+        model = self.model(body.model)
+        params = body.params()
+        if body.n * body.prompt_count > self._options.max_choices:
+            raise BadParameter(
+                "n", f"times the number of prompts may be at most {self._options.max_choices}"
+            )
+        return Order(body, model, body.prompts(model.tokenizer), params)

@@ -1,0 +1,99 @@
+"""What clients experience, as Prometheus metrics."""
+
+import time
+from collections import Counter as Counts
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from sdcp.api.completion import Delta
+
+_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_REQUEST_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_TOTALS = (
+    "requests",
+    "prompt_tokens",
+    "output_tokens",
+    "accepted",
+    "correction",
+    "self_decoded",
+    "rejected",
+)
+
+
+class RequestMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.totals = Counts(dict.fromkeys(_TOTALS, 0))  # over all models, for the status route
+        self._registry = registry
+        self._owned: list[Counter | Histogram] = []
+        self.requests = self._counter("requests", "Requests admitted.")
+        self.choices = self._counter("choices", "Choices that have ended.", "outcome")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens admitted.")
+        self.output_tokens = self._counter("generation_tokens", "Tokens delivered.", "origin")
+        self.errors = Counter("sdcp_http_errors", "Error replies.", ["status"], registry=registry)
+        self._owned.append(self.errors)
+        self.first_token = self._histogram(
+            "time_to_first_token", "From a request's arrival.", _REQUEST_BUCKETS_S
+        )
+        self.inter_token = self._histogram(
+            "inter_token_latency", "A round's time, shared among its tokens.", _TOKEN_BUCKETS_S
+        )
+        self.duration = self._histogram(
+            "e2e_request_latency", "From arrival to a choice's last token.", _REQUEST_BUCKETS_S
+        )
+
+    def close(self) -> None:
+        while self._owned:
+            self._registry.unregister(self._owned.pop())
+
+    def admit(self, model: str, prompt_tokens: int) -> None:
+        self.requests.labels(model).inc()
+        self.prompt_tokens.labels(model).inc(prompt_tokens)
+        self.totals.update(requests=1, prompt_tokens=prompt_tokens)
+
+    def meter(self, model: str, arrived_at: float) -> "Meter":
+        return Meter(self, model, arrived_at)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        counter = Counter(f"sdcp_{name}", meaning, ["model", *labels], registry=self._registry)
+        self._owned.append(counter)
+        return counter
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+        histogram = Histogram(
+            f"sdcp_{name}_seconds", meaning, ["model"], buckets=buckets, registry=self._registry
+        )
+        self._owned.append(histogram)
+        return histogram
+
+
+class Meter:
+    """Measures one choice."""
+
+    def __init__(self, metrics: RequestMetrics, model: str, arrived_at: float) -> None:
+        self._metrics = metrics
+        self._model = model
+        self._arrived_at = arrived_at
+        self._last_at: float | None = None
+        self._inter_token = metrics.inter_token.labels(model)
+
+    def take(self, delta: Delta) -> None:
+        count, now = len(delta.token_ids), time.monotonic()
+        if not count:
+            return
+        metrics = self._metrics
+        if self._last_at is None:
+            metrics.first_token.labels(self._model).observe(now - self._arrived_at)
+        else:
+            for _ in range(count):
+                self._inter_token.observe((now - self._last_at) / count)
+        self._last_at = now
+        metrics.totals.update(output_tokens=count, rejected=delta.rejected)
+        metrics.totals.update(delta.origins or ())
+        by_origin = Counts(delta.origins) if delta.origins else {"unknown": count}
+        for origin, tokens in by_origin.items():
+            metrics.output_tokens.labels(self._model, origin).inc(tokens)
+
+    def finish(self, outcome: str) -> None:
+        self._metrics.choices.labels(self._model, outcome).inc()
+        if outcome in ("stop", "length"):
+            self._metrics.duration.labels(self._model).observe(time.monotonic() - self._arrived_at)

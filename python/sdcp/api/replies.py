@@ -1,0 +1,197 @@
+"""The documents that the two completion routes send back. No I/O."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from sdcp.api.completion import Completion, Delta, Logprob
+from sdcp.api.intake import Order
+
+Json = dict[str, Any]
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
+
+
+class Reply:
+    """Takes each choice's deltas, and gives stream events or, at the end, the whole document."""
+
+    prefix: ClassVar[str]
+    kind: ClassVar[str]
+    event_kind: ClassVar[str]
+
+    def __init__(self, order: Order, completions: Sequence[Completion]) -> None:
+        self.id = f"{self.prefix}-{completions[0].id}"
+        self._order = order
+        self._completions = completions
+        self._created = int(time.time())
+        self._logprobs: list[Json] = [{} for _ in completions]
+        self._tokens: list[list[Json]] = [[] for _ in completions]
+
+    def opening(self) -> list[Json]:
+        """The events that go out before any token."""
+        return []
+
+    def event(self, index: int, delta: Delta) -> Json | None:
+        """None if the delta has nothing to show."""
+        choice = {
+            "index": index,
+            **self._text(delta.text, whole=False),
+            "logprobs": self._spell(index, delta.logprobs) if delta.logprobs else None,
+            "finish_reason": delta.finish_reason,
+        }
+        extra = {} if delta.finish_reason is None else self._summary(index)
+        if self._order.body.sdcp.tokens:
+            extra["tokens"] = _tokens(delta)
+        if extra:
+            choice["sdcp"] = extra
+        return self._event([choice]) if delta.text or delta.logprobs or extra else None
+
+    def closing(self) -> list[Json]:
+        if not self._order.body.stream_options.include_usage:
+            return []
+        return [self._event([]) | {"usage": self._usage()}]
+
+    def keep(self, index: int, delta: Delta) -> None:
+        """Spells logprobs as they come, since a long answer's would hold up the loop at its end."""
+        if delta.logprobs is not None:
+            for key, entries in self._spell(index, delta.logprobs).items():
+                self._logprobs[index].setdefault(key, []).extend(entries)
+        if self._order.body.sdcp.tokens:
+            self._tokens[index] += _tokens(delta)
+
+    def whole(self) -> Json:
+        choices = [
+            {
+                "index": index,
+                **self._text(completion.text, whole=True),
+                "logprobs": self._logprobs[index] or None,
+                "finish_reason": completion.finish_reason,
+                "sdcp": self._summary(index)
+                | ({"tokens": self._tokens[index]} if self._order.body.sdcp.tokens else {}),
+            }
+            for index, completion in enumerate(self._completions)
+        ]
+        return self._event(choices) | {"object": self.kind, "usage": self._usage()}
+
+    def _event(self, choices: list[Json]) -> Json:
+        event: Json = {
+            "id": self.id,
+            "object": self.event_kind,
+            "created": self._created,
+            "model": self._order.model.target.name,
+            "choices": choices,
+        }
+        if self._order.body.stream_options.include_usage:
+            event["usage"] = None
+        return event
+
+    def _summary(self, index: int) -> Json:
+        completion = self._completions[index]
+        tally = completion.tally
+        counts = {} if tally is None else tally._asdict()
+        return {"session": completion.id, "rule": completion.rule, **counts}
+
+    def _usage(self) -> Json:
+        prompt = sum(map(len, self._order.prompts))
+        output = sum(len(completion.token_ids) for completion in self._completions)
+        usage: Json = {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+        }
+        tallies = [tally for c in self._completions if (tally := c.tally) is not None]
+        if len(tallies) == len(self._completions):
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": sum(t.accepted for t in tallies),
+                "rejected_prediction_tokens": sum(t.drafted - t.accepted for t in tallies),
+            }
+        return usage
+
+    def _bytes(self, token: int) -> bytes:
+        return self._order.model.tokenizer.token_bytes(token)
+
+    def _text(self, text: str, whole: bool) -> Json:
+        raise NotImplementedError
+
+    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
+        """Every member is a list with an entry for each token."""
+        raise NotImplementedError
+
+
+class ChatReply(Reply):
+    prefix, kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def opening(self) -> list[Json]:
+        delta = {"role": "assistant", "content": ""}
+        return [
+            self._event([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
+            for index in range(len(self._completions))
+        ]
+
+    def _text(self, text: str, whole: bool) -> Json:
+        if whole:
+            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        return {"delta": {"content": text}}
+
+    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
+        content = [
+            self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in top]}
+            for token, logprob, top in logprobs
+        ]
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        data = self._bytes(token)
+        return {
+            "token": data.decode(errors="replace"),
+            "logprob": _finite(logprob),
+            "bytes": list(data),
+        }
+
+
+class TextReply(Reply):
+    prefix, kind, event_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, order: Order, completions: Sequence[Completion]) -> None:
+        super().__init__(order, completions)
+        self._offsets = [0] * len(completions)
+
+    def _text(self, text: str, whole: bool) -> Json:
+        return {"text": text}
+
+    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
+        offsets = []
+        for entry in logprobs:
+            offsets.append(self._offsets[index])
+            if self._order.model.tokenizer.is_text(entry.token):
+                # Counts the bytes that begin a character.
+                self._offsets[index] += sum(b & 0xC0 != 0x80 for b in self._bytes(entry.token))
+        return {
+            "tokens": [self._name(entry.token) for entry in logprobs],
+            "token_logprobs": [_finite(entry.logprob) for entry in logprobs],
+            "top_logprobs": [
+                {self._name(other): _finite(value) for other, value in [*top, (token, logprob)]}
+                for token, logprob, top in logprobs
+            ],
+            "text_offset": offsets,
+        }
+
+    def _name(self, token: int) -> str:
+        """Names are keys here, so parts of characters must not all become U+FFFD."""
+        data = self._bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+def _tokens(delta: Delta) -> list[Json]:
+    origins = delta.origins if delta.origins else (None,) * len(delta.token_ids)
+    return [
+        {"id": token, "text": text, "origin": origin}
+        for token, text, origin in zip(delta.token_ids, delta.pieces, origins, strict=True)
+    ]

@@ -1,0 +1,297 @@
+"""The bodies that clients send. A key is honoured, known to change nothing, or refused by name."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from sdcp.api.errors import ApiError
+from sdcp.api.params import BadParameter, Params, check_integer
+from sdcp.models import Tokenizer
+from sdcp.protocol.codes import M_LIMIT, Action, Rule
+from sdcp.protocol.contract import MAX_TOP_LOGPROBS
+from sdcp.router.request import Speculation
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+# What we do not implement, with the values that ask for nothing. Null is one for every key.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "add_generation_prompt": (True,),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "grammar": ("",),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "mirostat": (0,),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "repeat_penalty": (1,),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "return_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+}
+_HARMLESS = (
+    "cache_prompt",
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "priority",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+)
+_RULES = {rule.name.lower(): rule for rule in Rule}
+
+
+class _Refused(ValueError):
+    def __init__(self, key: str, neutral: tuple[object, ...]) -> None:
+        leave = f"; leave it out or send {json.dumps(neutral[0])}" if neutral else ""
+        super().__init__(f"is not supported{leave}")
+        self.key = key
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    harmless: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, members: object) -> object:
+        if not isinstance(members, dict):
+            raise ValueError("must be a JSON object")
+        known = cls.model_fields
+        for key, value in members.items():
+            if value is not None and key not in known and key not in cls.harmless:
+                neutral = cls.unsupported.get(key, ())
+                if value not in neutral:
+                    raise _Refused(key, neutral)
+        return {
+            key: value
+            for key, value in members.items()
+            if key in known and (value is not None or key == "max_tokens")
+        }
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            members = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
+        try:
+            return cls.model_validate(members)
+        except ValidationError as errors:
+            raise _explain(errors) from None  # its own text quotes the prompt
+
+
+def _explain(errors: ValidationError) -> ApiError:
+    first = errors.errors(include_input=False)[0]
+    steps, code = list(first["loc"]), "invalid_value"
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, _Refused):
+        steps, code = [*steps, cause.key], "unsupported_parameter"
+    if first["type"] == "missing":
+        cause, code = "is required", "missing_required_parameter"
+    complaint = cause or first["msg"].replace("Input should", "must")
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
+    return ApiError(400, f"{path or 'the body'} {complaint}", code, path or None)
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _rule_number(value: object) -> object:
+    if isinstance(value, str) and value not in _RULES:
+        raise ValueError(f"must be a rule's number or one of {', '.join(_RULES)}")
+    return _RULES[value].value if isinstance(value, str) else value
+
+
+class Control(Body):
+    """The `sdcp` member."""
+
+    drafters: Annotated[Items[str] | None, BeforeValidator(_listed), Field(max_length=64)] = None
+    rule: Annotated[int | None, BeforeValidator(_rule_number)] = None
+    m_max: Annotated[int | None, Field(ge=1, le=M_LIMIT)] = None
+    ladder: Annotated[
+        Items[Literal["reduce", "switch", "self_decode", "fail"]] | None,
+        Field(min_length=1, max_length=64),
+    ] = None
+    tokens: bool = False  # report each token's id, text and origin
+
+    def speculation(self) -> Speculation:
+        return Speculation(
+            None if self.drafters is None else tuple(d for d in self.drafters if d != "none"),
+            self.rule,
+            self.m_max,
+            None if self.ladder is None else tuple(Action[step.upper()] for step in self.ladder),
+        )
+
+
+class StreamOptions(Body):
+    harmless = ("include_obfuscation", "continuous_usage_stats")
+
+    include_usage: bool = False
+
+
+class SamplingUpdate(Body):
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+
+class Generate(Body):
+    """What the two completion routes share."""
+
+    unsupported = _UNSUPPORTED
+    harmless = _HARMLESS
+
+    model: str = ""
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    stop: Annotated[Items[str], BeforeValidator(_listed)] = []
+    stop_token_ids: Items[int] = []
+    ignore_eos: bool = False
+    n: Annotated[int, Field(ge=1)] = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[str, Any] = {}
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    sdcp: Control = Control()
+
+    def params(self) -> Params:
+        if self.max_completion_tokens is not None:
+            check_integer("max_completion_tokens", self.max_completion_tokens, 1)
+        try:
+            bias = {int(token): value for token, value in self.logit_bias.items()}
+        except ValueError:
+            raise BadParameter("logit_bias", "must have token ids as its keys") from None
+        return Params(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            seed=self.seed,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=bias,
+            logprobs=self._alternatives(),
+            speculation=self.sdcp.speculation(),
+        )
+
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
+    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
+        raise NotImplementedError
+
+    def _alternatives(self) -> int | None:
+        raise NotImplementedError
+
+
+def _prompt_list(value: object) -> list[object]:
+    def is_tokens(item: object) -> bool:
+        return isinstance(item, list) and all(type(token) is int for token in item)
+
+    if isinstance(value, str) or is_tokens(value):
+        return [value]
+    if isinstance(value, list) and all(isinstance(p, str) or is_tokens(p) for p in value):
+        return value
+    raise ValueError("must be a string, a list of token ids, or a list of either")
+
+
+class TextBody(Generate):
+    prompt: Annotated[list[Any], BeforeValidator(_prompt_list)]
+    max_tokens: int | None = 16  # null fills the context
+    logprobs: int | None = None
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.prompt)
+
+    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
+        # Checked before encoding, which may add a BOS token.
+        if not all(self.prompt):
+            raise BadParameter("prompt", "is empty")
+        return [tokenizer.encode(p) if isinstance(p, str) else p for p in self.prompt]
+
+    def _alternatives(self) -> int | None:
+        return self.logprobs
+
+
+class _Part(Body):
+    harmless = ("cache_control",)
+
+    type: Literal["text"]
+    text: str
+
+
+def _parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class _Message(Body):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"tool_calls": ([],)}
+    harmless = ("annotations", "cache_control")
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[Items[_Part], BeforeValidator(_parts)]
+    name: str | None = None
+
+    def turn(self) -> dict[str, str | None]:
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content),
+            "name": self.name,
+        }
+
+
+class ChatBody(Generate):
+    messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
+        return [tokenizer.encode_chat([message.turn() for message in self.messages])]
+
+    def _alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise BadParameter("top_logprobs", "needs logprobs to be true")
+        return self.top_logprobs if self.logprobs else None

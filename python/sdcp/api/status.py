@@ -1,0 +1,54 @@
+"""The document behind the dashboard and `sdcp status`."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from sdcp.api.completion import ServedModel
+from sdcp.api.replies import Json
+from sdcp.router.registry import Instance
+from sdcp.router.service import Router
+
+VERSION = 1
+
+
+def describe(
+    router: Router, models: Sequence[ServedModel], totals: Mapping[str, int], uptime_s: float
+) -> Json:
+    instances = sorted(
+        router.registry.instances.values(), key=lambda i: (i.identity.role != "verifier", i.uri)
+    )
+    failovers = router.metrics.get_sample_value("sdcp_failovers_total") or 0
+    return {
+        "version": VERSION,
+        "router": router.host.uri,
+        "unix_s": time.time(),
+        "uptime_s": round(uptime_s, 3),
+        "sessions": len(router.generations),
+        "models": [
+            {
+                "name": model.target.name,
+                "ready": router.ready(model.target),
+                "chat": model.tokenizer.has_chat_template,
+            }
+            for model in models
+        ],
+        "instances": [_instance(instance) for instance in instances],
+        "counters": {**totals, "failovers": int(failovers)},
+        "incidents": [incident._asdict() for incident in router.journal.recent],
+    }
+
+
+def _instance(instance: Instance) -> Json:
+    accept_milli = instance.status.get("accept_milli")
+    return {
+        "role": instance.identity.role,
+        "uri": instance.uri,
+        "name": instance.name,
+        "model": None if instance.model is None else instance.model.hex(),
+        "alive": not instance.lost,
+        "trusted": instance.peer.trusted,
+        "load": instance.status["load"],
+        "queue": instance.status["queue"],
+        "sessions": instance.sessions,
+        "acceptance": None if accept_milli is None else accept_milli / 1000,
+    }
