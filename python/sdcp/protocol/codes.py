@@ -43,4 +43,5 @@ class Feature(StrEnum):
     BATCH = "batch"  # POST x-proposals
     PUSH = "push"  # POST x-outputs
     WATCH = "watch"  # GET x-watch
+    METRICS = "metrics"  # GET x-metrics
     NO_MODEL = "no-model"  # a drafter whose rounds cost next to nothing

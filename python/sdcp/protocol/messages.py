@@ -3,7 +3,14 @@
 Members that start with `x_` are our extensions, described in docs/protocol.md.
 """
 
-from typing import NotRequired, TypedDict
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict, TypeVar, cast
+
+Message = TypeVar("Message", bound=Mapping[str, object])
+
+
+def without_extensions(message: Message) -> Message:
+    return cast(Message, {key: value for key, value in message.items() if key[:2] != "x_"})
 
 
 class Sampling(TypedDict, total=False):
@@ -197,5 +204,6 @@ class Record(TypedDict):
     digest: NotRequired[bytes]
     x_action: NotRequired[int]
     x_ctl: NotRequired[list[int]]
+    x_start: NotRequired[bytes]
     x_origins: NotRequired[bytes]
     x_logprobs: NotRequired[list[bytes]]

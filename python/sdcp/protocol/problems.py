@@ -96,11 +96,12 @@ def _parse_state(members: Any) -> SessionState | None:
 
     try:
         return {
-            "session": octets(members["session"]),
-            "epoch": int(members["epoch"]),
-            "round": int(members["round"]),
+            # Section 7 promises only the length and the digest.
+            "session": octets(members.get("session", b"")),
+            "epoch": int(members.get("epoch", 0)),
+            "round": int(members.get("round", 0)),
             "committed": int(members["committed"]),
             "digest": octets(members["digest"]),
         }
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         return None

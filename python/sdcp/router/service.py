@@ -1,13 +1,12 @@
 """The router as a service: its resources, its timer, and the entry point for front ends."""
 
 import asyncio
-from typing import cast
 from urllib.parse import unquote
 
 from prometheus_client import CollectorRegistry, Gauge
 
 from sdcp.protocol.codes import Feature
-from sdcp.protocol.messages import Event, Status
+from sdcp.protocol.messages import Event, Status, without_extensions
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.refs import base64url
 from sdcp.router import terms
@@ -101,7 +100,7 @@ class Router:
         if unquote(call.segment) != status["instance"]:
             raise Problem(400, "the path and the body name different instances")
         if not self.host.extensions:
-            status = cast(Status, {k: v for k, v in status.items() if not k.startswith("x_")})
+            status = without_extensions(status)
         before = self.registry.instances.get(call.peer.uri)
         was_alive = before is not None and not before.lost
         instance = self.registry.report(call.peer, status, self.host.now())

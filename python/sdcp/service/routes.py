@@ -1,8 +1,10 @@
 """From an HTTP request to a role's method: path, permission, media type and decoding."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 from urllib.parse import parse_qs
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from sdcp._native import wire
 from sdcp.protocol import problems
@@ -10,7 +12,9 @@ from sdcp.protocol.codes import MEDIA_TYPE
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import parse_session
 from sdcp.transport.base import Identity, Request, Response, Role
+from sdcp.transport.uris import normalise
 
+ANY_ROLE: Collection[Role] = get_args(Role)
 _REPLY_HEADERS = {"content-type": MEDIA_TYPE, "cache-control": "no-store"}
 
 
@@ -43,7 +47,21 @@ class Route(NamedTuple):
     path: str  # its second segment may be {}
     roles: Collection[Role]
     body: str | None  # the kind of message that it takes
-    serve: Callable[[Call], Awaitable[object]]  # a message, or None for 204
+    serve: Callable[[Call], Awaitable[object]]  # a message, a whole Response, or None for 204
+
+
+def base_uri(text: str, member: str) -> str:
+    try:
+        return normalise(text)
+    except ValueError as error:
+        raise Problem(400, f"`{member}` is no base URI: {error}") from error
+
+
+def metrics_route(metrics: CollectorRegistry) -> Route:
+    async def serve(_call: Call) -> Response:
+        return Response(200, {"content-type": CONTENT_TYPE_LATEST}, generate_latest(metrics))
+
+    return Route("GET", "x-metrics", ("router",), None, serve)
 
 
 def refusal(problem: Problem) -> Response:
@@ -54,8 +72,10 @@ def refusal(problem: Problem) -> Response:
 
 
 class Routes:
-    def __init__(self, routes: Iterable[Route]) -> None:
+    def __init__(self, routes: Iterable[Route], metrics: CollectorRegistry | None = None) -> None:
         self._by_path: dict[str, dict[str, Route]] = {}
+        if metrics is not None:
+            routes = [*routes, metrics_route(metrics)]
         for route in routes:
             self._by_path.setdefault(route.path, {})[route.method] = route
 
@@ -80,6 +100,8 @@ class Routes:
             return refusal(problem)
         if reply is None:
             return Response(204, {})
+        if isinstance(reply, Response):
+            return reply
         return Response(200, _REPLY_HEADERS, wire.encode(reply))
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from sdcp.protocol.messages import Status
@@ -53,12 +54,19 @@ class LoadMeter:
         return self._busy and self._now() - self._since > _STUCK_S
 
 
+@dataclass(frozen=True)
+class Reporting:
+    router: str | None  # None: nobody is told
+    ttl_ms: int = 5000
+
+
 async def report_status(
-    host: Host, router: str, status: Callable[[], Status], load: LoadMeter
+    host: Host, reporting: Reporting, status: Callable[[], Status], load: LoadMeter
 ) -> None:
     """Reports three times a TTL. A stuck engine goes silent, so that its sessions move."""
+    router = reporting.router
     complaint = ""
-    while True:
+    while router is not None:
         report = status()
         period_s = report["ttl_ms"] / 3000
         due = host.now() + period_s

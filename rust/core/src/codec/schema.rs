@@ -129,6 +129,7 @@ rules! {
     RECORD {
         epoch: UINT, [&] round: UINT, [&] emitted: UINTS, [&] committed: UINT, [&] digest: HASH,
         [?] x_action: UINT, [?] x_ctl: UINTS, [?] x_origins: Bytes, [?] x_logprobs: Array(&Bytes),
+        [?] x_start: HASH,
     }
 }
 

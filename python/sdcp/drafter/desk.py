@@ -1,0 +1,85 @@
+"""The event loop's side of the composer: gathers the seats that need a draft into batches."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+
+from sdcp.drafter.composer import Composer
+from sdcp.drafter.seat import Draft, Seat
+from sdcp.service.host import Host
+from sdcp.service.status import LoadMeter
+from sdcp.service.tasks import Signal
+
+log = logging.getLogger(__name__)
+
+_NO_KV_PAUSE_S = 0.002
+
+
+class DraftingFailed(Exception):
+    pass
+
+
+class Desk:
+    def __init__(self, host: Host, composer: Composer, executor: Executor) -> None:
+        self.load = LoadMeter(host.now)
+        self._host = host
+        self._composer = composer
+        self._executor = executor
+        self._wanted: dict[Seat, asyncio.Future[Draft]] = {}
+        self._chores: list[Callable[[], None]] = []
+        self._wake = Signal()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._wanted)
+
+    async def draft(self, seat: Seat) -> Draft:
+        future = self._wanted[seat] = asyncio.get_running_loop().create_future()
+        self._wake.notify()
+        try:
+            return await future
+        finally:
+            self._wanted.pop(seat, None)
+
+    def park(self, session: bytes) -> None:
+        self._chores.append(partial(self._composer.park, session))
+        self._wake.notify()
+
+    def forget(self, session: bytes) -> None:
+        self._chores.append(partial(self._composer.forget, session))
+        self._wake.notify()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            while not self._wanted and not self._chores:
+                await self._wake.wait()
+            wanted = {seat: future for seat, future in self._wanted.items() if not future.done()}
+            chores, self._chores = self._chores, []
+            work = partial(self._work, chores, list(wanted), self._host.cache.mbps)
+            results: dict[Seat, Draft | None]
+            try:
+                with self.load.busy():
+                    results = dict(await loop.run_in_executor(self._executor, work))
+            except Exception:
+                log.exception("drafting failed")
+                results = dict.fromkeys(wanted)
+            for seat, draft in results.items():
+                self._wanted.pop(seat, None)
+                if wanted[seat].done():
+                    continue
+                if draft is None:
+                    wanted[seat].set_exception(DraftingFailed("the draft model failed"))
+                else:
+                    wanted[seat].set_result(draft)
+            if wanted and not results:
+                await self._wake.wait(_NO_KV_PAUSE_S)
+
+    def _work(
+        self, chores: list[Callable[[], None]], seats: list[Seat], cache_mbps: int | None
+    ) -> dict[Seat, Draft]:
+        for chore in chores:
+            chore()
+        return self._composer.compose(seats, cache_mbps)

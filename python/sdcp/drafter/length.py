@@ -1,0 +1,68 @@
+"""How many tokens to propose (section 6.2). No I/O.
+
+The formula of the draft sets the rate to beat. A model's draft then goes on while the chance
+that all of it stands makes more tokens worth their time. That is decided before the next token
+is sampled, and every sampled token is sent: dropping one for what it is would bias rule 2.
+"""
+
+import bisect
+from collections.abc import Sequence
+
+from sdcp.protocol.goodput import Acceptance, best_length
+
+_SUFFIX_MARGIN = 1.3  # where the text repeats itself, the model too does better than usual
+
+
+class Calibration:
+    """Learns what a drafting method's own score means for acceptance."""
+
+    def __init__(self, edges: Sequence[float], priors: Sequence[float]) -> None:
+        self._edges = edges
+        self._bins = [Acceptance(prior, weight=6, decay=0.99) for prior in priors]
+
+    @classmethod
+    def of_confidence(cls) -> "Calibration":
+        edges = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9, 0.97)
+        return cls(edges, (0.25, 0.35, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97))
+
+    @classmethod
+    def of_match_length(cls) -> "Calibration":
+        edges = (1, 2, 3, 4, 6, 8, 12, 20)
+        return cls(edges, (0.02, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92))
+
+    def chance(self, score: float) -> float:
+        return self._bins[bisect.bisect(self._edges, score)].alpha
+
+    def learn(self, scores: Sequence[float], accepted: int, judged: int) -> None:
+        """Of the first `judged` tokens with these scores, `accepted` came out right."""
+        for position, score in enumerate(scores[: min(accepted + 1, judged)]):
+            self._bins[bisect.bisect(self._edges, score)].observe(position < accepted, 1)
+
+
+class Plan:
+    """The prospects of one round. `verify_s[i]` is the time to a verdict on i + 1 tokens."""
+
+    def __init__(self, alpha: float, draft_s: float, verify_s: Sequence[float]) -> None:
+        self._alpha = alpha
+        self._verify_s = verify_s
+        self._round_s = [seconds + m * draft_s for m, seconds in enumerate(verify_s, 1)]
+        self.length, self._rate = best_length([alpha] * len(verify_s), self._round_s)
+
+    def worth_more(self, drafted: int, reach: float) -> bool:
+        """`reach` is the chance that all `drafted` tokens are accepted."""
+        spent_s = self._round_s[drafted - 1]
+        gain = 0.0
+        for seconds in self._round_s[drafted:]:
+            reach *= self._alpha
+            gain += reach
+            if gain > self._rate * (seconds - spent_s):
+                return True
+            if reach < 0.01:
+                break
+        return False
+
+    def free_length(self, chances: Sequence[float]) -> tuple[int, bool]:
+        """For tokens that cost nothing to draft: how many, and whether they beat the model."""
+        length, rate = best_length(chances, self._verify_s)
+        idle_rate = 1 / self._verify_s[0]
+        return length, rate - idle_rate >= _SUFFIX_MARGIN * (self._rate - idle_rate)

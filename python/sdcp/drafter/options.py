@@ -1,0 +1,38 @@
+"""The drafter's settings, and what it drafts with."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sdcp.engine.base import Scorer
+
+# Given the prompt and output so far, and a limit, guesses the next tokens.
+Propose = Callable[[Sequence[int], int], Sequence[int]]
+
+
+@dataclass(frozen=True)
+class DrafterOptions:
+    max_sessions: int = 1024
+    prefill_tokens: int = 512
+    suffix: bool = True  # beside a model, copy from earlier text in rounds where that is better
+    sparse_top: int = 64  # tokens in a sparse q row; 0 sends dense rows to every verifier
+    target_vocab: int | None = None  # the target's logit width, where an assignment lacks it
+    proposal_timeout_s: float = 30.0  # after this long a proposal is sent again
+
+
+@dataclass(frozen=True)
+class Source:
+    """With neither `scorer` nor `propose`, this is the suffix drafter."""
+
+    name: str
+    model: bytes
+    tokenizer: bytes | None  # None: it copies tokens, so any will do
+    scorer: Scorer | None = None
+    propose: Propose | None = None
+
+    @classmethod
+    def without_model(
+        cls, name: str, tokenizer: bytes | None = None, propose: Propose | None = None
+    ) -> "Source":
+        digest = hashlib.sha256(b"SDCP-NO-MODEL-1\0" + name.encode()).digest()
+        return cls(name, digest, tokenizer, propose=propose)

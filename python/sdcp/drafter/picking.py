@@ -1,0 +1,51 @@
+"""One more token for a draft, with what its rule makes a proposal carry."""
+
+import struct
+from random import Random
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp._native import sampling
+from sdcp.drafter.seat import Draft, Seat
+from sdcp.protocol.codes import Rule
+
+
+def pick(seat: Seat, draft: Draft, logits: NDArray[np.float32], random: Random) -> float:
+    """Appends the model's choice, and returns its confidence. Raises BadLogits."""
+    width = seat.vocab or len(logits)
+    logits = logits[:width]  # ids that the target lacks are cut before sampling, never after
+    if seat.penalties is not None:
+        seat.penalties.apply(logits, seat.output, draft.tokens)
+    rule = seat.contract["rule"]
+    if rule == Rule.GREEDY:
+        token, confidence = sampling.draft_greedy(logits)
+    elif rule == Rule.COUPLED:
+        index = len(seat.output) + len(draft.tokens)
+        token, confidence = sampling.draft_coupled(logits, seat.profile, seat.key, index)
+    elif seat.sparse_top:
+        token, confidence, sparse_row = sampling.draft_sparse(
+            logits, seat.profile, random.random(), seat.sparse_top
+        )
+        draft.sparse_rows.append(sparse_row)
+    else:
+        row = np.empty(width, np.float32)
+        token, confidence = sampling.draft_dense(logits, seat.profile, random.random(), row)
+        draft.dense_rows.append(row)
+    draft.tokens.append(token)
+    return confidence
+
+
+def certain(seat: Seat, tokens: list[int]) -> Draft:
+    """A draft of tokens that were not sampled. Under rule 2 their rows are one-hot."""
+    draft = Draft(tokens)
+    if seat.contract["rule"] != Rule.SPECULATIVE:
+        return draft
+    for token in tokens:
+        if seat.sparse_top:
+            draft.sparse_rows.append(struct.pack("<IIf", 1, token, 1.0))
+        else:
+            assert seat.vocab is not None
+            draft.dense_rows.append(np.zeros(seat.vocab, np.float32))
+            draft.dense_rows[-1][token] = 1.0
+    return draft

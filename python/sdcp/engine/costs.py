@@ -1,0 +1,86 @@
+"""How long a pass takes for a given number of rows, learnt from the passes themselves."""
+
+import bisect
+from dataclasses import dataclass
+
+_EXACT_ROWS = 32
+_FORGET_AFTER = 400  # observations; a size that once looked dear gets another chance
+_UNKNOWN_GROWTH = 0.15
+
+
+@dataclass
+class _Point:
+    shape: float
+    samples: int
+    seen_at: int
+
+
+def _bucket(rows: int) -> int:
+    """Keeps the four leading bits of a large count."""
+    spare = rows.bit_length() - 4
+    return rows if rows <= _EXACT_ROWS else rows >> spare << spare
+
+
+class CostCurve:
+    """Time is a level, which follows load and noise quickly, times a shape that changes slowly.
+
+    So sizes measured at different moments can still be compared.
+    """
+
+    def __init__(self) -> None:
+        self._level = 1.0
+        self._points: dict[int, _Point] = {}
+        self._sizes: list[int] = []
+        self._observations = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._sizes)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        size = _bucket(rows)
+        seconds = max(seconds, 1e-7) * size / rows
+        self._observations += 1
+        point = self._points.get(size)
+        if point is None:
+            self._points[size] = _Point(
+                self._plausible(size, seconds / self._level), 1, self._observations
+            )
+            bisect.insort(self._sizes, size)
+        else:
+            surprise = min(2.0, max(0.5, seconds / (self._level * point.shape)))
+            point.samples += 1
+            point.seen_at = self._observations
+            shape_share = max(0.05, 1 / (1 + point.samples))
+            point.shape *= surprise**shape_share
+            self._level *= surprise ** (0.5 * (1 - shape_share))
+        for stale in self._sizes[1:]:
+            if self._observations - self._points[stale].seen_at > _FORGET_AFTER:
+                self._sizes.remove(stale)
+                del self._points[stale]
+
+    def _plausible(self, size: int, shape: float) -> float:
+        """A first sample may be an outlier: more rows never cost less, nor more than in parts."""
+        at = bisect.bisect(self._sizes, size)
+        if at < len(self._sizes):
+            shape = min(shape, self._points[self._sizes[at]].shape)
+        if at > 0:
+            lower = self._sizes[at - 1]
+            floor = self._points[lower].shape
+            shape = min(max(shape, floor), 1.25 * floor * size / lower)
+        return shape
+
+    def estimate(self, rows: int) -> float:
+        """Between known sizes this is a roofline: as the smaller, or pro rata of the larger."""
+        size = _bucket(rows)
+        if size in self._points:
+            return self._level * self._points[size].shape * rows / size
+        at = bisect.bisect(self._sizes, rows)
+        if at == len(self._sizes):
+            largest = self._sizes[-1]
+            growth = 1.0 if largest >= _EXACT_ROWS else _UNKNOWN_GROWTH
+            return float(self._level * self._points[largest].shape * (rows / largest) ** growth)
+        upper = self._points[self._sizes[at]].shape
+        if at == 0:
+            return self._level * upper
+        lower = self._points[self._sizes[at - 1]].shape
+        return self._level * max(lower, upper * rows / self._sizes[at])

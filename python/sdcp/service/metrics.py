@@ -1,0 +1,43 @@
+"""Gauges that are read off a role when its metrics are scraped."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sdcp.engine.scheduler import Scheduler
+
+
+class Reading(NamedTuple):
+    name: str
+    text: str
+    value: float
+
+
+def gauges(readings: Iterable[Reading]) -> Iterator[Metric]:
+    for name, text, value in readings:
+        yield GaugeMetricFamily(f"sdcp_{name}", text, value)
+
+
+class Readings(Collector):
+    def __init__(self, read: Callable[[], Iterable[Reading]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        return gauges(self._read())
+
+
+def role_readings(sessions: int, queue: int, load: int, kv: Scheduler | None) -> list[Reading]:
+    readings = [
+        Reading("sessions", "Sessions in progress.", sessions),
+        Reading("queue", "Sessions waiting for the engine.", queue),
+        Reading("load_percent", "Share of recent time that the engine was busy.", load),
+    ]
+    if kv is not None:
+        readings += [
+            Reading("kv_blocks_used", "KV blocks that sessions hold.", kv.used_blocks),
+            Reading("kv_blocks", "KV blocks in the budget.", kv.blocks),
+            Reading("kv_preemptions", "Times that a session lost its KV.", kv.preemptions),
+        ]
+    return readings

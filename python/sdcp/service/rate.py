@@ -1,0 +1,20 @@
+"""Rate limits (section 9)."""
+
+
+class TokenBucket:
+    """Holds one second's worth, and starts full."""
+
+    __slots__ = ("_at", "_left", "_per_s")
+
+    def __init__(self, per_s: float, now: float) -> None:
+        self._per_s = per_s
+        self._left = max(per_s, 1.0)
+        self._at = now
+
+    def take(self, now: float) -> bool:
+        self._left = min(max(self._per_s, 1.0), self._left + (now - self._at) * self._per_s)
+        self._at = now
+        if self._left < 1:
+            return False
+        self._left -= 1
+        return True

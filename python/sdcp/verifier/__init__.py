@@ -1,0 +1,1 @@
+"""The verifier: runs the target model, and alone commits output."""

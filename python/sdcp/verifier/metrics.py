@@ -1,0 +1,80 @@
+"""The verifier's Prometheus metrics, those of section 8 among them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sdcp.protocol.codes import M_LIMIT, Action
+from sdcp.service.metrics import Reading, gauges
+
+_LENGTH_BOUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, M_LIMIT)
+
+
+class VerifierMetrics(Collector):
+    """Rounds bump plain counts, which cost far less than the library's locked ones."""
+
+    def __init__(self, readings: Callable[[], list[Reading]]) -> None:
+        self._readings = readings
+        self.rounds_by_length = [0] * (M_LIMIT + 1)
+        self.rounds_by_accepted = [0] * (M_LIMIT + 1)
+        self.drafted = 0
+        self.committed = 0
+        self.self_decoded = 0
+        self.stale_base = 0
+        self.escalations: Counter[Action] = Counter()
+
+    def count_round(self, proposed: int, accepted: int, emitted: int, action: Action) -> None:
+        self.committed += emitted
+        if not proposed:
+            self.self_decoded += emitted
+            return
+        self.rounds_by_length[proposed] += 1
+        self.rounds_by_accepted[accepted] += 1
+        # Tokens drafted beyond the end of the output were neither accepted nor rejected.
+        self.drafted += proposed if emitted > accepted else accepted
+        if action and action != Action.FINISH:
+            self.escalations[action] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        rounds = sum(self.rounds_by_length)
+        accepted = sum(a * count for a, count in enumerate(self.rounds_by_accepted))
+        for name, text, value in (
+            ("spec_decode_num_drafts", "Proposals verified.", rounds),
+            ("spec_decode_num_draft_tokens", "Tokens proposed.", self.drafted),
+            ("spec_decode_num_accepted_tokens", "Proposed tokens accepted.", accepted),
+            ("committed_tokens", "Output tokens committed.", self.committed),
+            ("self_decoded_tokens", "Tokens decoded with no proposal.", self.self_decoded),
+            ("stale_base_rejections", "Proposals refused for their base.", self.stale_base),
+        ):
+            yield CounterMetricFamily(f"sdcp_{name}", text, value)
+
+        by_position = CounterMetricFamily(
+            "sdcp_spec_decode_num_accepted_tokens_per_pos",
+            "Accepted tokens by their position in the proposal, from 0.",
+            labels=["position"],
+        )
+        longest = max((m for m, count in enumerate(self.rounds_by_length) if count), default=1)
+        for position in range(longest):
+            by_position.add_metric([str(position)], sum(self.rounds_by_accepted[position + 1 :]))
+        yield by_position
+
+        escalations = CounterMetricFamily(
+            "sdcp_escalations", "Ladder entries applied.", labels=["action"]
+        )
+        for action in (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL):
+            escalations.add_metric([action.name.lower()], self.escalations[action])
+        yield escalations
+
+        buckets = [(str(m), float(sum(self.rounds_by_length[: m + 1]))) for m in _LENGTH_BOUNDS]
+        yield HistogramMetricFamily(
+            "sdcp_speculation_length",
+            "M, the tokens in a proposal.",
+            buckets=[*buckets, ("+Inf", rounds)],
+            sum_value=sum(m * count for m, count in enumerate(self.rounds_by_length)),
+        )
+        mean = Reading(
+            "mean_accepted_length", "Accepted tokens a proposal.", accepted / (rounds or 1)
+        )
+        yield from gauges([mean, *self._readings()])

@@ -1,0 +1,127 @@
+"""Opening and resuming a session (sections 6.1 and 6.9)."""
+
+from sdcp._native import wire
+from sdcp.cache.base import CacheError, Denied, Unavailable
+from sdcp.models import ModelCard
+from sdcp.protocol import log
+from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
+from sdcp.protocol.messages import SessionOpen, without_extensions
+from sdcp.protocol.problems import Kind, Problem
+from sdcp.protocol.refs import belongs_to
+from sdcp.service.host import Host
+from sdcp.service.rate import TokenBucket
+from sdcp.service.routes import Call, base_uri
+from sdcp.verifier.options import VerifierOptions
+from sdcp.verifier.rounds import Rounds
+from sdcp.verifier.session import Session
+
+
+class Opener:
+    def __init__(
+        self, host: Host, options: VerifierOptions, card: ModelCard, vocab: int, rounds: Rounds
+    ) -> None:
+        self._host = host
+        self._options = options
+        self._card = card
+        self._vocab = vocab
+        self._rounds = rounds
+
+    async def open(self, call: Call) -> Session:
+        opening: SessionOpen = call.message
+        if not self._host.extensions:
+            opening = without_extensions(opening)
+        router = base_uri(opening.get("x_router", call.peer.uri), "x_router")
+        contract = opening["contract"]
+        self._check_terms(opening)
+        prompt = await self._host.tokens(
+            opening["prompt"], opening["session"], contract.get("scope")
+        )
+        self._check_prompt(prompt, contract["max_new"])
+        start_digest = wire.chain_start(wire.contract_digest(contract), prompt)
+        if (session := self._already_open(opening, start_digest)) is not None:
+            return session
+        records, etag = await self._read_log(opening)
+        # Another copy of this request may have got there while the log was being read.
+        if (session := self._already_open(opening, start_digest)) is not None:
+            return session
+        history = _history(opening, records, start_digest)
+        check_tokens(history.tokens, self._vocab, "the commit log", Kind.BAD_CONTRACT)
+        session = Session(
+            opening,
+            router,
+            prompt,
+            start_digest,
+            history,
+            etag,
+            self._rounds.batcher.scheduler.open(prompt + history.tokens),
+            self._host.extensions,
+            TokenBucket(self._options.session_rounds_per_s, self._host.now()),
+        )
+        for policy in opening.get("x_policies", ()):
+            session.policies.add(policy["from_round"], policy["sampling"], session.round)
+        self._rounds.add(session, opening.get("x_self_decode", False))
+        return session
+
+    def _check_terms(self, opening: SessionOpen) -> None:
+        contract = opening["contract"]
+        if contract["target"] != self._card.weights:
+            raise Problem(Kind.BAD_CONTRACT, f"the contract's target is not {self._card.name}")
+        check_contract(contract, self._card.tokenizer, rules_on_offer(self._host.extensions))
+        check_tokens(contract["stop"], self._vocab, "the stop list", Kind.BAD_CONTRACT)
+        check_options(opening.get("x_options", {}), self._vocab)
+        if not belongs_to(opening["commit_log"], opening["session"], None):
+            raise Problem(Kind.BAD_CONTRACT, "commit_log is not an object of this session")
+        if opening["epoch"] == 0:
+            raise Problem(400, "epochs count from 1")
+
+    def _check_prompt(self, prompt: list[int], max_new: int) -> None:
+        if not prompt:
+            raise Problem(Kind.BAD_CONTRACT, "the prompt is empty")
+        check_tokens(prompt, self._vocab, "the prompt", Kind.BAD_CONTRACT)
+        longest = self._rounds.batcher.scheduler.longest
+        if len(prompt) + max_new > longest:
+            detail = f"{len(prompt)} prompt tokens and {max_new} new ones do not fit in {longest}"
+            raise Problem(Kind.BAD_CONTRACT, detail)
+
+    def _already_open(self, opening: SessionOpen, start_digest: bytes) -> Session | None:
+        session = self._rounds.find(opening["session"])
+        if session is None or opening["epoch"] > session.epoch:
+            limit = self._options.max_sessions
+            if len(self._rounds.live) >= limit and opening["session"] not in self._rounds.live:
+                raise Problem(429, f"the verifier is at its limit of {limit} sessions")
+            return None
+        session.check_epoch(opening["epoch"])
+        if (session.start_digest, session.log_ref) != (start_digest, opening["commit_log"]):
+            raise Problem(409, "the session is already open with other content")
+        return session
+
+    async def _read_log(self, opening: SessionOpen) -> tuple[bytes, str]:
+        try:
+            return await self._host.cache.read_log(opening["commit_log"])
+        except Denied as error:
+            raise Problem(Kind.BAD_CONTRACT, f"commit_log: {error}") from error
+        except CacheError as error:
+            status = 503 if isinstance(error, Unavailable) else 409
+            raise Problem(status, f"commit_log: {error}") from error
+
+
+def _history(opening: SessionOpen, records: bytes, start_digest: bytes) -> log.History:
+    """The log is the authority; `resume` only has to agree with it."""
+    try:
+        history = log.replay(records, start_digest)
+    except log.BrokenLog as error:
+        raise Problem(409, str(error)) from error
+    if history.epoch > opening["epoch"]:
+        raise Problem(Kind.STALE_EPOCH, f"the commit log is at epoch {history.epoch}")
+    resume = opening.get("resume")
+    if resume is None:
+        if history.round:
+            raise Problem(409, "the commit log holds rounds, so the session must be resumed")
+        return history
+    written = history.last_commit is not None and history.last_commit["epoch"] == opening["epoch"]
+    if history.epoch != opening["epoch"] or written:
+        raise Problem(409, f"the commit log does not end in a fence for epoch {opening['epoch']}")
+    logged = (history.round, len(history.tokens), history.digest)
+    if (resume["round"], resume["committed"], resume["digest"]) != logged:
+        raise Problem(409, "`resume` does not match the commit log")
+    return history
