@@ -36,7 +36,8 @@ class Desk:
         return len(self._wanted)
 
     async def draft(self, seat: Seat) -> Draft:
-        future = self._wanted[seat] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[Draft] = asyncio.get_running_loop().create_future()
+        self._wanted[seat] = future
         self._wake.notify()
         try:
             return await future

@@ -166,7 +166,9 @@ class Drafter:
             raise Problem(Kind.BAD_CONTRACT, "the prompt is empty")
         check_tokens(prompt, vocab or 2**32, "the prompt", Kind.BAD_CONTRACT)
         check_options(assignment.get("x_options", {}), vocab or 2**32)
-        if not self._composer.can_draft(len(prompt) + assignment["committed"]):
+        # A plain verifier cannot be told to stop waiting for us, so it gets guesses instead.
+        may_refuse = Feature.CONTROL in assignment.get("x_features", ())
+        if may_refuse and not self._composer.can_draft(len(prompt) + assignment["committed"]):
             raise Problem(Kind.BAD_CONTRACT, f"the text is too long for {self._source.name}")
         seat = Seat(assignment, verifier, prompt, vocab, self._options.sparse_top)
         try:

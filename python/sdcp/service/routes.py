@@ -1,6 +1,6 @@
 """From an HTTP request to a role's method: path, permission, media type and decoding."""
 
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, get_args
 from urllib.parse import parse_qs
 
@@ -14,7 +14,7 @@ from sdcp.protocol.refs import parse_session
 from sdcp.transport.base import Identity, Request, Response, Role
 from sdcp.transport.uris import normalise
 
-ANY_ROLE: Collection[Role] = get_args(Role)
+ANY_ROLE: tuple[Role, ...] = get_args(Role)
 _REPLY_HEADERS = {"content-type": MEDIA_TYPE, "cache-control": "no-store"}
 
 
@@ -45,7 +45,7 @@ class Call(NamedTuple):
 class Route(NamedTuple):
     method: str
     path: str  # its second segment may be {}
-    roles: Collection[Role]
+    roles: tuple[Role, ...]
     body: str | None  # the kind of message that it takes
     serve: Callable[[Call], Awaitable[object]]  # a message, a whole Response, or None for 204
 

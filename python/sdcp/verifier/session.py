@@ -90,7 +90,7 @@ class Session:
         self.output = history.tokens
         self._origins = history.origins.rjust(len(self.output), bytes([origins.SELF_DECODED]))
         self._logprobs = history.logprobs if "logprobs" in options else None
-        saved = (history.last_commit or {}).get("x_ctl", ())
+        saved = history.last_commit.get("x_ctl", []) if history.last_commit else []
         self.control = Control(*saved) if len(saved) == 4 else Control(0, 0, 0, contract["m_max"])
 
         self.drafter: str | None = None
