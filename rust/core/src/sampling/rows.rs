@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use memmap2::MmapOptions;
+use memmap2::Mmap;
 
 use super::rules::check_tokens;
 use super::vector::{self, Stored};
@@ -45,10 +45,10 @@ impl DraftRows {
         }
         let file = File::open(path).map_err(Error::Io)?;
         check_dense_size(file.metadata().map_err(Error::Io)?.len(), &tokens, vocab)?;
-        // Every page is about to be read, and one call is cheaper than a fault for each few.
+        // Linux maps 16 pages a fault, which measures faster than populating the map up front.
         // SAFETY: the mapping is read-only, and the cache never writes to or truncates an object
         // that it has published. Removing the file leaves the mapping intact.
-        let map = unsafe { MmapOptions::new().populate().map(&file) };
+        let map = unsafe { Mmap::map(&file) };
         Self::dense(map.map_err(Error::Io)?, tokens, vocab)
     }
 

@@ -3,6 +3,8 @@
 //! Each is compiled twice. Both versions give the same bits, because the order of every sum is
 //! spelled out and no multiplication is fused with an addition.
 
+use super::BLOCK;
+
 /// A binary32 value as it lies in a draft row: little-endian and not necessarily aligned.
 pub type Stored = [u8; 4];
 
@@ -44,11 +46,19 @@ dispatched! {
         sound.then_some(f32::from_bits(if signed_max >= 0 { signed_max as u32 } else { min }))
     }
 
-    /// `2^((logit - max) * scale)`, or 0 below `floor`, which must keep the exponent above -126.
+    /// `2^((logit - max) * scale)` for at most one block, or 0 below `floor`, which must keep
+    /// that exponent above -126.
     fn weights(logits: &[f32], max: f32, scale: f32, floor: f32, out: &mut [f32]) {
-        for (weight, &logit) in out.iter_mut().zip(logits) {
+        // Two short loops, because a CPU overlaps few iterations of one long dependency chain.
+        let mut powers = [0.0; BLOCK];
+        for ((fraction, power), &logit) in out.iter_mut().zip(&mut powers).zip(logits) {
             let kept = u32::from(logit >= floor).wrapping_neg();
-            *weight = f32::from_bits(exp2((logit - max) * scale).to_bits() & kept);
+            let masked = |value: f32| f32::from_bits(value.to_bits() & kept);
+            let parts = split((logit - max) * scale);
+            (*power, *fraction) = (masked(parts.0), masked(parts.1));
+        }
+        for (weight, &power) in out.iter_mut().zip(&powers[..logits.len()]) {
+            *weight = power * exp2_near_zero(*weight);
         }
     }
 
@@ -80,8 +90,24 @@ pub fn excess(weight: f32, draft: Stored, draft_scale: f64) -> f64 {
 /// Within two units in the last place for -126 < x <= 0, and exactly 1 at 0.
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {
-    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
+    let (power, fraction) = split(x);
+    power * exp2_near_zero(fraction)
+}
+
+/// Two to the nearest integer, and what is left of `x`.
+#[inline(always)]
+fn split(x: f32) -> (f32, f32) {
+    // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits with the exponent's bias.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    let rounded = x + ROUNDER;
+    (
+        f32::from_bits(rounded.to_bits() << 23),
+        x - (rounded - ROUNDER),
+    )
+}
+
+#[inline(always)]
+fn exp2_near_zero(f: f32) -> f32 {
     // Fitted to (2^f - 1) / f on -0.5..0.5, lowest power first.
     const C: [f32; 6] = [
         std::f32::consts::LN_2,
@@ -91,12 +117,9 @@ pub fn exp2(x: f32) -> f32 {
         1.3399848e-3,
         1.5370705e-4,
     ];
-    let rounded = x + ROUNDER;
-    let f = x - (rounded - ROUNDER);
     let square = f * f;
     let tail = (C[2] + C[3] * f) + (C[4] + C[5] * f) * square;
-    let power = 1.0 + f * ((C[0] + C[1] * f) + tail * square);
-    f32::from_bits(power.to_bits().wrapping_add(rounded.to_bits() << 23))
+    1.0 + f * ((C[0] + C[1] * f) + tail * square)
 }
 
 #[inline(always)]
@@ -109,7 +132,9 @@ fn sum_by<A: Copy, B: Copy>(a: &[A], b: &[B], term: impl Fn(A, B) -> f64) -> f64
         }
     }
     let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b));
-    rest.fold(lanes.iter().sum(), |sum, term| sum + term)
+    let quarter = |i: usize| (lanes[i] + lanes[i + 4]) + (lanes[i + 8] + lanes[i + 12]);
+    let start = [0, 1, 2, 3].map(quarter).iter().sum();
+    rest.fold(start, |sum, term| sum + term)
 }
 
 #[cfg(test)]
@@ -124,7 +149,7 @@ mod tests {
 
     #[test]
     fn both_versions_give_the_same_bits() {
-        for count in (1..70).chain([255, 256, 1000]) {
+        for count in (1..70).chain([BLOCK - 1, BLOCK]) {
             let logits = logits(count);
             let (mut fast, mut plain) = (vec![0.0; count], vec![0.0; count]);
             weights(&logits, 0.0, 1.7, -30.0, &mut fast);
