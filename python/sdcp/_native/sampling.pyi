@@ -4,7 +4,8 @@ A round takes `logits` of shape [M + 1, V] and the M proposed tokens, and return
 accepts and the additional token. M may be 0, which is self-decoding.
 
 A draft function takes one row of the draft model's logits and returns the token with its
-`confidence`, an estimate in 0..1 that the verifier will accept it.
+`confidence`: the draft model's probability for it, which the drafter calibrates into a chance of
+acceptance.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,24 @@ from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
+
+__all__ = [
+    "BadLogits",
+    "BadRows",
+    "DraftRows",
+    "Draws",
+    "Profile",
+    "SuffixIndex",
+    "coupled_key",
+    "coupled_round",
+    "draft_coupled",
+    "draft_dense",
+    "draft_greedy",
+    "draft_sparse",
+    "greedy_round",
+    "logprobs",
+    "speculative_round",
+]
 
 class BadRows(ValueError):
     """Draft rows that are no distributions, or that give a proposed token no mass."""
@@ -29,7 +48,7 @@ class Profile:
 
 @final
 class Draws:
-    """The verifier's uniforms for one round of rule 2 (section 6.4)."""
+    """The verifier's uniforms for one round of rule 2 (section 6.4). Positions count from 1."""
 
     @staticmethod
     def seeded(seed: int, session: bytes, round: int) -> Draws: ...
@@ -76,7 +95,10 @@ def draft_coupled(
 def draft_dense(
     logits: NDArray[np.float32], profile: Profile, uniform: float, row: NDArray[np.float32]
 ) -> tuple[int, float]:
-    """Writes q to `row`, zero-padded if that is wider, and samples from those very values."""
+    """Writes q to `row` and samples from those very values.
+
+    Logits beyond the row's width are masked, and a wider row ends in zeros.
+    """
 
 def draft_sparse(
     logits: NDArray[np.float32], profile: Profile, uniform: float, top: int
@@ -84,7 +106,10 @@ def draft_sparse(
     """Cuts q to its `top` likeliest tokens, samples from that, and returns the sparse row too."""
 
 def logprobs(logits: NDArray[np.float32], token: int, top: int) -> bytes:
-    """Pairs of little-endian uint32 id and binary32 log-softmax: `token`, then the `top` best."""
+    """Pairs of little-endian uint32 id and binary32 log-softmax: `token`, then the `top` best.
+
+    Masked tokens are not among the best, so there may be fewer.
+    """
 
 @final
 class SuffixIndex:

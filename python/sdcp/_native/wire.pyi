@@ -3,6 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+__all__ = [
+    "ContractError",
+    "DecodeError",
+    "chain_extend",
+    "chain_start",
+    "contract_digest",
+    "decode",
+    "decode_sequence",
+    "encode",
+]
+
 class DecodeError(ValueError):
     """The bytes are not the message asked for. The text names the member and the cause."""
 
