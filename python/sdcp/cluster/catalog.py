@@ -1,0 +1,68 @@
+"""Finds a cluster's models and checks that they fit together. These calls block."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sdcp.api.completion import ServedModel
+from sdcp.cluster.settings import SUFFIX, Settings
+from sdcp.models import ModelCard, ModelError, Tokenizer, locate
+from sdcp.models.digests import weights_digest
+from sdcp.models.folder import CONFIG, read_json
+from sdcp.router.request import Target
+
+Progress = Callable[[str], None]
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_ASSUMED_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Catalog:
+    model: ServedModel
+    cards: dict[str, ModelCard]  # the target and each draft model, by the name that was given
+
+
+def served_model(settings: Settings) -> ServedModel:
+    """Needs no weights."""
+    folder = locate(settings.target_model, weights=False)
+    tokenizer = Tokenizer.load(folder)
+    vocab = _size(folder, ("vocab_size",)) or tokenizer.size
+    context = _size(folder, _CONTEXT_KEYS) or _ASSUMED_CONTEXT
+    target = Target(settings.target_name, tokenizer.digest, vocab, context, settings.target_weights)
+    return ServedModel(target, tokenizer)
+
+
+def check_drafts(settings: Settings, model: ServedModel) -> None:
+    for name in _draft_models(settings):
+        if Tokenizer.load(locate(name, weights=False)).digest != model.target.tokenizer:
+            raise ModelError(
+                f"the draft model {name} and the target {settings.target_model} have different "
+                f"tokenizers; use a draft model of the target's family, or {SUFFIX}"
+            )
+
+
+def gather(settings: Settings, progress: Progress, model: ServedModel | None = None) -> Catalog:
+    """Weights are downloaded last, so that a mistake costs no gigabytes."""
+    model = model or served_model(settings)
+    check_drafts(settings, model)
+    cards = {}
+    for name in dict.fromkeys((settings.target_model, *_draft_models(settings))):
+        progress(f"fetching {name}")
+        folder = locate(name)
+        cards[name] = ModelCard(name, folder, weights_digest(folder), model.target.tokenizer)
+    weights = cards[settings.target_model].weights
+    if settings.target_weights not in (None, weights):
+        raise ModelError(f"{settings.target_model} has digest {weights.hex()}, not target_weights")
+    return Catalog(replace(model, target=replace(model.target, weights=weights)), cards)
+
+
+def _draft_models(settings: Settings) -> list[str]:
+    return [name for name in dict.fromkeys(settings.drafts) if name != SUFFIX]
+
+
+def _size(folder: Path, keys: tuple[str, ...]) -> int | None:
+    config = read_json(folder / CONFIG)
+    tables = [table for table in (config.get("text_config"), config) if isinstance(table, dict)]
+    sizes = [table.get(key) for table in tables for key in keys]
+    return next((size for size in sizes if type(size) is int and size > 0), None)

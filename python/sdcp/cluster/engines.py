@@ -1,0 +1,39 @@
+"""Loads the built-in engine, or the one that `module:Class` names."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+
+from sdcp.cluster.settings import EngineSettings
+from sdcp.engine.base import EngineOptions, Scorer
+from sdcp.errors import SdcpError
+from sdcp.models.folder import one_line
+
+_BUILT_IN = "sdcp.engine.torch_engine:load"
+
+
+def load(folder: Path, settings: EngineSettings) -> Scorer:
+    """Blocks."""
+    name = settings.factory or _BUILT_IN
+    options = EngineOptions(**{f.name: getattr(settings, f.name) for f in fields(EngineOptions)})
+    factory = _find(name)
+    try:
+        return factory(folder, options)
+    except SdcpError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise SdcpError(f"the engine {name} cannot load {folder}: {cause}") from error
+
+
+def _find(name: str) -> Callable[[Path, EngineOptions], Scorer]:
+    module, _, attribute = name.partition(":")
+    if not module or not attribute:
+        raise SdcpError(f"the engine {name!r} is not of the form module:Class")
+    try:
+        factory: Callable[[Path, EngineOptions], Scorer]
+        factory = getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise SdcpError(f"cannot import the engine {name}: {one_line(error)}") from error
+    return factory

@@ -1,0 +1,112 @@
+"""The instances of a cluster on one machine: their ports, certificates and settings."""
+
+import socket
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sdcp.cluster import ports
+from sdcp.cluster.catalog import Catalog
+from sdcp.cluster.roles import Member
+from sdcp.cluster.settings import SUFFIX, Settings
+from sdcp.cluster.state import VERSION, State, write_json
+from sdcp.drafter.options import Source
+from sdcp.errors import SdcpError
+from sdcp.router.registry import Peer
+from sdcp.transport.pki import issue
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Slot:
+    member: Member
+    uri: str
+    reserved: socket.socket
+
+    @property
+    def model(self) -> Peer | None:
+        """What the router is told of a verifier or a drafter."""
+        card, source = self.member.card, self.member.source
+        if source is not None:
+            return Peer(self.uri, True, source.model, source.name)
+        if card is not None:
+            drafts = self.member.role == "drafter"
+            name = card.name if drafts else self.member.settings.target_name
+            return Peer(self.uri, drafts, card.weights, name)
+        return None
+
+
+def lay_out(
+    settings: Settings,
+    state: State,
+    catalog: Catalog,
+    stack: AsyncExitStack,
+    sources: Sequence[Source] = (),
+) -> list[Slot]:
+    """In the order of starting: the cache daemon, the router, drafters, verifiers."""
+    target = catalog.model.target
+    shared = replace(
+        settings,
+        state_dir=state.folder,
+        target_weights=target.weights,
+        drafter=replace(
+            settings.drafter, target_vocab=settings.drafter.target_vocab or target.vocab
+        ),
+    )
+    members = [Member("cache", shared), Member("router", shared)]
+    for name in settings.drafts:
+        source = Source.without_model(SUFFIX) if name == SUFFIX else None
+        card = None if source else catalog.cards[name]
+        members.append(Member("drafter", replace(shared, draft=(name,)), card, source))
+    members += [Member("drafter", shared, source=source) for source in sources]
+    verifier = Member("verifier", shared, catalog.cards[settings.target_model])
+    members += [verifier] * settings.verifiers
+
+    slots = []
+    for member in members:
+        reserved = stack.enter_context(ports.reserve(LOOPBACK, 0))
+        slots.append(Slot(member, f"https://{LOOPBACK}:{reserved.getsockname()[1]}", reserved))
+    peers = (*settings.router.peers, *filter(None, (slot.model for slot in slots)))
+    counts = Counter[str]()
+    for index, slot in enumerate(slots):
+        role, own = slot.member.role, slot.member.settings
+        files = issue(state.pki, role, slot.uri, state.folder / "certs" / f"{role}-{counts[role]}")
+        counts[role] += 1
+        first_port = own.metrics.port
+        own = replace(
+            own,
+            node=replace(
+                own.node, ca=files.ca, cert=files.cert, key=files.key, router=slots[1].uri
+            ),
+            router=replace(own.router, peers=peers),
+            metrics=replace(own.metrics, port=None if first_port is None else first_port + index),
+        )
+        slots[index] = replace(slot, member=replace(slot.member, settings=own))
+    return slots
+
+
+def write_roster(
+    state: State,
+    slots: Sequence[Slot],
+    catalog: Catalog,
+    pids: Mapping[str, int],
+    api_url: str | None,
+) -> None:
+    def entry(slot: Slot) -> dict[str, Any]:
+        model = slot.model.model if slot.model else None
+        return {
+            "role": slot.member.role,
+            "uri": slot.uri,
+            "pid": pids[slot.uri],
+            "model": model and model.hex(),
+            "tokenizer": model and catalog.model.target.tokenizer.hex(),
+        }
+
+    roster = {"version": VERSION, "api": api_url, "instances": [entry(slot) for slot in slots]}
+    try:
+        write_json(state.roster, roster)
+    except OSError as error:
+        raise SdcpError(f"cannot write {state.roster}: {error.strerror}") from None

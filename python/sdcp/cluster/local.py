@@ -1,0 +1,96 @@
+"""All roles in one process, speaking to each other as they would across hosts."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Self
+
+from sdcp.api.completion import ServedModel
+from sdcp.cache.daemon import CacheDaemon
+from sdcp.cluster.catalog import Catalog, Progress, gather
+from sdcp.cluster.layout import Slot, lay_out
+from sdcp.cluster.roles import reported, start_role
+from sdcp.cluster.settings import Settings
+from sdcp.cluster.state import State, claim
+from sdcp.drafter.options import Source
+from sdcp.drafter.service import Drafter
+from sdcp.errors import SdcpError
+from sdcp.router.service import Router
+from sdcp.verifier.service import Verifier
+
+_REPORT_S = 30.0
+
+
+class LocalCluster:
+    """`async with` starts it, and returns once every instance has reported to the router.
+
+    `sources` adds drafters to those of the settings. `model` saves reading the tokenizer again.
+    """
+
+    state: State
+    catalog: Catalog
+    slots: list[Slot]
+    daemon: CacheDaemon
+    router: Router
+    drafters: list[Drafter]
+    verifiers: list[Verifier]
+
+    def __init__(
+        self,
+        settings: Settings,
+        sources: Sequence[Source] = (),
+        *,
+        progress: Progress = lambda _: None,
+        model: ServedModel | None = None,
+    ) -> None:
+        self.settings = settings
+        self._sources = sources
+        self._progress = progress
+        self._model = model
+        self._stack = AsyncExitStack()
+        self._roles: dict[str, AsyncExitStack] = {}
+
+    @property
+    def model(self) -> ServedModel:
+        return self.catalog.model
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            self.state = stack.enter_context(claim(self.settings.state_dir))
+            self.catalog = await asyncio.to_thread(
+                gather, self.settings, self._progress, self._model
+            )
+            self.slots = lay_out(self.settings, self.state, self.catalog, stack, self._sources)
+            await self._start_roles(stack)
+            try:
+                async with asyncio.timeout(_REPORT_S):
+                    await reported(self.router, [slot.uri for slot in self.slots if slot.model])
+            except TimeoutError:
+                raise SdcpError(f"an instance did not report in {_REPORT_S:g} s") from None
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def stop(self, uri: str) -> None:
+        """Stops one instance and leaves the others running."""
+        await self._roles[uri].aclose()
+
+    async def _start_roles(self, stack: AsyncExitStack) -> None:
+        self.drafters, self.verifiers = [], []
+        for slot in self.slots:
+            if slot.member.card is not None:
+                self._progress(f"loading {slot.member.card.name}")
+            own = self._roles[slot.uri] = await stack.enter_async_context(AsyncExitStack())
+            match await start_role(slot.member, own, slot.reserved):
+                case CacheDaemon() as daemon:
+                    self.daemon = daemon
+                case Router() as router:
+                    self.router = router
+                case Drafter() as drafter:
+                    self.drafters.append(drafter)
+                case Verifier() as verifier:
+                    self.verifiers.append(verifier)
+        # The router goes first, so that it ends its sessions and takes no departure for a death.
+        stack.push_async_callback(self.router.close)

@@ -1,0 +1,86 @@
+"""Small HTTP/1.1 servers beside the protocol: metrics, and the public port before it is ready."""
+
+import asyncio
+import json
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any
+
+import uvicorn
+from prometheus_client import CollectorRegistry, generate_latest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from sdcp.api.options import ApiOptions
+from sdcp.errors import SdcpError
+
+_LOADING = {"message": "the models are loading", "type": "server_error", "param": None}
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def metrics(
+    registry: CollectorRegistry, listener: socket.socket
+) -> AbstractAsyncContextManager[None]:
+    """Collects on the event loop, which owns the state that the gauges read."""
+
+    def answer(path: str) -> Response:
+        if path != "/metrics":
+            return Response("only /metrics is here\n", 404, media_type="text/plain")
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    return _serving(answer, listener)
+
+
+def loading(options: ApiOptions, listener: socket.socket) -> AbstractAsyncContextManager[None]:
+    """Answers every request with 503."""
+    body = json.dumps({"error": _LOADING | {"code": "not_ready"}})
+    headers = {"retry-after": "1", "connection": "close"}
+    return _serving(
+        lambda _: Response(body, 503, headers, "application/json"),
+        listener,
+        ssl_certfile=options.tls_cert,
+        ssl_keyfile=options.tls_key,
+        ssl_keyfile_password="-",  # so that OpenSSL never prompts for one
+    )
+
+
+@asynccontextmanager
+async def _serving(
+    answer: Callable[[str], Response], listener: socket.socket, **tls: Any
+) -> AsyncIterator[None]:
+    """The caller keeps `listener`."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await answer(scope["path"])(scope, receive, send)
+
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        limit_concurrency=256,
+        timeout_graceful_shutdown=1,
+        **tls,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        cert = config.ssl_certfile
+        raise SdcpError(f"cannot use the TLS certificate {cert} and its key: {error}") from None
+    server = _Uvicorn(config)
+    serving = asyncio.create_task(server.serve([listener.dup()]))
+    try:
+        while not server.started and not serving.done():
+            await asyncio.sleep(0.001)
+        yield
+    finally:
+        server.should_exit = True
+        await serving

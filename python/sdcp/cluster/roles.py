@@ -1,0 +1,198 @@
+"""Starts one instance of a role, however it is deployed."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Collection
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+
+from prometheus_client import CollectorRegistry
+
+from sdcp.cache.base import Unavailable
+from sdcp.cache.client import GrpcCache
+from sdcp.cache.daemon import CacheDaemon
+from sdcp.cluster import engines, ports
+from sdcp.cluster.settings import SUFFIX, EngineSettings, NodeSettings, Settings
+from sdcp.cluster.state import State
+from sdcp.drafter.options import Source
+from sdcp.drafter.service import Drafter
+from sdcp.engine.base import Scorer
+from sdcp.errors import SdcpError
+from sdcp.models import ModelCard, describe
+from sdcp.router.service import Router
+from sdcp.service.host import Host
+from sdcp.service.metrics import Reading, Readings
+from sdcp.service.status import Reporting
+from sdcp.transport import server
+from sdcp.transport.base import Role
+from sdcp.transport.client import Http2Client
+from sdcp.transport.credentials import Credentials
+from sdcp.transport.uris import address, normalise
+from sdcp.verifier.service import Verifier
+
+log = logging.getLogger(__name__)
+
+Service = CacheDaemon | Router | Verifier | Drafter
+
+
+@dataclass(frozen=True)
+class Member:
+    """One instance. Its settings name its certificate and, for a drafter, just one draft."""
+
+    role: Role
+    settings: Settings
+    card: ModelCard | None = None  # None: a role that has a model finds it by itself
+    source: Source | None = None  # for a drafter that has none
+
+
+async def start_role(
+    member: Member, stack: AsyncExitStack, reserved: socket.socket | None = None
+) -> Service:
+    """Returns once the role serves. Closing `stack` stops it, also after a failure here."""
+    settings = member.settings
+    credentials = _credentials(member.role, settings.node)
+    uri = credentials.identity.uri
+    if reserved is None:
+        listen = settings.node.listen
+        reserved = ports.reserve(*(address(uri) if listen is None else ports.parse(listen)))
+    stack.enter_context(reserved)
+    metrics_port = None
+    if settings.metrics.port is not None:
+        metrics_port = ports.reserve(settings.metrics.host, settings.metrics.port)
+        stack.enter_context(metrics_port)
+    client = Http2Client(credentials)
+    stack.push_async_callback(client.close)
+
+    service: Service
+    if member.role == "cache":
+        service = await _cache(settings, uri, client)
+    else:
+        host = Host(uri, client, await _connect(member, stack), settings.extensions)
+        if member.role == "router":
+            service = _router(settings, host)
+        elif member.role == "verifier":
+            service = await _verifier(member, host, _executor(member.role, stack))
+        else:
+            service = await _drafter(member, host, _executor(member.role, stack))
+
+    # The service closes before its server: a router ends its sessions while it can still be heard.
+    serving = await stack.enter_async_context(AsyncExitStack())
+    stack.push_async_callback(service.close)
+    if isinstance(service, Verifier | Drafter):
+        await service.start()
+    listener = ports.open_up(reserved)
+    serving.push_async_callback(
+        (await server.serve(service.handle, credentials, listener, settings.transport)).close
+    )
+    if metrics_port is not None:
+        from sdcp.cluster import plain  # uvicorn is slow to import
+
+        registry = _cache_metrics(service) if isinstance(service, CacheDaemon) else service.metrics
+        await stack.enter_async_context(plain.metrics(registry, ports.open_up(metrics_port)))
+    log.info("%s serves at %s", member.role, uri)
+    return service
+
+
+async def reported(router: Router, uris: Collection[str]) -> None:
+    """Waits until the router has heard from each of these instances."""
+    while not all(uri in router.registry.instances for uri in uris):
+        await asyncio.sleep(0.005)
+
+
+def _credentials(role: Role, node: NodeSettings) -> Credentials:
+    if node.ca is None or node.cert is None:
+        raise SdcpError(f"a {role} needs --ca and --cert; `sdcp pki` makes them")
+    credentials = Credentials(node.ca, node.cert, node.key or node.cert.with_suffix(".key"))
+    if credentials.identity.role != role:
+        raise SdcpError(f"{node.cert} is for a {credentials.identity.role}, not a {role}")
+    return credentials
+
+
+async def _cache(settings: Settings, uri: str, client: Http2Client) -> CacheDaemon:
+    state = State.of_host(settings.state_dir)
+    state.prepare()
+    socket_dir = settings.node.socket_dir or state.sockets
+    options = replace(settings.cache, uri=uri, folder=state.cache, socket_dir=socket_dir)
+    return await CacheDaemon.start(options, client)
+
+
+def _cache_metrics(daemon: CacheDaemon) -> CollectorRegistry:
+    def read() -> list[Reading]:
+        return [
+            Reading(f"cache_{name}", f"The number of {name} in the cache.", value)
+            for name, value in daemon.stats()._asdict().items()
+        ]
+
+    registry = CollectorRegistry()
+    registry.register(Readings(read))
+    return registry
+
+
+async def _connect(member: Member, stack: AsyncExitStack) -> GrpcCache:
+    node = member.settings.node
+    socket_dir = node.socket_dir or State.of_host(member.settings.state_dir).sockets
+    try:
+        cache = await GrpcCache.connect(socket_dir, member.role, node.cache_wait_s)
+    except Unavailable as error:
+        raise SdcpError(f"{error}; start `sdcp cache` on this host") from None
+    stack.push_async_callback(cache.close)
+    return cache
+
+
+def _router(settings: Settings, host: Host) -> Router:
+    options = replace(
+        settings.router,
+        peers=tuple(replace(peer, uri=_base_uri(peer.uri)) for peer in settings.router.peers),
+        always_speculate=settings.always_speculate or settings.router.always_speculate,
+    )
+    router = Router(host, options)
+    router.start()
+    return router
+
+
+async def _verifier(member: Member, host: Host, executor: Executor) -> Verifier:
+    settings, options = member.settings, member.settings.verifier
+    if options.trusted_drafters is not None:
+        options = replace(options, trusted_drafters=tuple(map(_base_uri, options.trusted_drafters)))
+    reporting = _reporting(settings.node)
+    card = member.card or await asyncio.to_thread(describe, settings.target_model)
+    scorer = await _load(card, settings.engine, executor)
+    card = replace(card, name=settings.target_name)
+    return Verifier(host, options, card, scorer, executor, reporting)
+
+
+async def _drafter(member: Member, host: Host, executor: Executor) -> Drafter:
+    settings, source = member.settings, member.source
+    reporting = _reporting(settings.node)
+    if source is None and settings.drafts == (SUFFIX,):
+        source = Source.without_model(SUFFIX)
+    if source is None:
+        card = member.card or await asyncio.to_thread(describe, settings.drafts[0])
+        scorer = await _load(card, settings.draft_engine, executor)
+        source = Source(card.name, card.weights, card.tokenizer, scorer)
+    return Drafter(host, settings.drafter, source, executor, reporting)
+
+
+async def _load(card: ModelCard, engine: EngineSettings, executor: Executor) -> Scorer:
+    log.info("loading %s", card.name)
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(executor, engines.load, card.folder, engine)
+
+
+def _executor(role: Role, stack: AsyncExitStack) -> Executor:
+    executor = ThreadPoolExecutor(1, f"sdcp-{role}")
+    stack.callback(executor.shutdown, wait=False, cancel_futures=True)
+    return executor
+
+
+def _reporting(node: NodeSettings) -> Reporting:
+    return Reporting(None if node.router is None else _base_uri(node.router), node.ttl_ms)
+
+
+def _base_uri(uri: str) -> str:
+    try:
+        return normalise(uri)
+    except ValueError as error:
+        raise SdcpError(f"the base URI {error}") from None

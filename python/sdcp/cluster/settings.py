@@ -1,0 +1,116 @@
+"""Everything that an operator can set. docs/configuration.md describes each key."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from sdcp.api.options import ApiOptions
+from sdcp.cache.daemon import CacheOptions
+from sdcp.drafter.options import DrafterOptions
+from sdcp.engine.base import EngineOptions
+from sdcp.errors import SdcpError
+from sdcp.router.session import RouterOptions
+from sdcp.transport.limits import Limits
+from sdcp.verifier.options import VerifierOptions
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SUFFIX = "suffix"
+NO_DRAFT = "none"
+
+
+@dataclass(frozen=True)
+class EngineSettings(EngineOptions):
+    factory: str | None = None  # module:Class; None is the built-in engine
+
+
+@dataclass(frozen=True)
+class DraftEngineSettings(EngineSettings):
+    dtype: str = "int8"  # a drafter's precision cannot change the output
+
+
+@dataclass(frozen=True)
+class CacheSettings(CacheOptions):
+    # These three are replaced when the daemon starts, from its certificate and its state folder.
+    uri: str = "https://localhost"
+    folder: Path = Path()
+    socket_dir: Path = Path()
+
+
+@dataclass(frozen=True)
+class ApiSettings(ApiOptions):
+    host: str = "127.0.0.1"
+    port: int = 8000
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """One instance's place in a deployment. A cluster on one machine fills this in for each."""
+
+    ca: Path | None = None
+    cert: Path | None = None  # names the instance's role and base URI
+    key: Path | None = None
+    listen: str | None = None  # HOST:PORT; None takes them from the base URI
+    router: str | None = None
+    socket_dir: Path | None = None  # the cache daemon's; None is in the state folder
+    ttl_ms: int = 5000
+    cache_wait_s: float = 30.0
+
+
+@dataclass(frozen=True)
+class MetricsSettings:
+    host: str = "127.0.0.1"
+    port: int | None = None
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    target: str | None = None
+    draft: tuple[str, ...] = ()  # models or "suffix"; "none" for no drafter; empty for the default
+    served_name: str | None = None
+    target_weights: bytes | None = None  # for a router, which has no weights to hash
+    verifiers: int = 1
+    processes: bool = False
+    state_dir: Path | None = None
+    extensions: bool = True
+    always_speculate: bool = False
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    draft_engine: DraftEngineSettings = field(default_factory=DraftEngineSettings)
+    router: RouterOptions = field(default_factory=RouterOptions)
+    verifier: VerifierOptions = field(default_factory=VerifierOptions)
+    drafter: DrafterOptions = field(default_factory=DrafterOptions)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    api: ApiSettings = field(default_factory=ApiSettings)
+    transport: Limits = field(default_factory=Limits)
+    node: NodeSettings = field(default_factory=NodeSettings)
+    metrics: MetricsSettings = field(default_factory=MetricsSettings)
+    log: LogSettings = field(default_factory=LogSettings)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.draft, tuple | list):
+            raise SdcpError("draft must be a list of names, even for one")
+        if NO_DRAFT in self.draft and len(self.draft) > 1:
+            raise SdcpError(f"the draft {NO_DRAFT!r} cannot be given beside another")
+        if self.verifiers < 1:
+            raise SdcpError(f"verifiers must be at least 1, not {self.verifiers}")
+
+    @property
+    def target_model(self) -> str:
+        return DEFAULT_TARGET if self.target is None else str(self.target)
+
+    @property
+    def target_name(self) -> str:
+        return self.served_name or self.target_model
+
+    @property
+    def drafts(self) -> tuple[str, ...]:
+        """One name for each drafter to start."""
+        if not self.draft:
+            return (DEFAULT_DRAFT if self.target is None else SUFFIX,)
+        return tuple(str(name) for name in self.draft if name != NO_DRAFT)
