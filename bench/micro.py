@@ -119,7 +119,7 @@ def round_cases(target: NDArray[np.float32], acceptance: float, folder: Path) ->
     def with_wanted_mass(rows: NDArray[np.float64]) -> NDArray[np.float32]:
         rest = np.where(p == p.max(1, keepdims=True), 0, rows)
         scaled = rest * (1 - wanted) / rest.sum(1, keepdims=True)
-        return np.where(p == p.max(1, keepdims=True), wanted, scaled).astype(np.float32)
+        return np.asarray(np.where(p == p.max(1, keepdims=True), wanted, scaled), dtype=np.float32)
 
     dense, path = with_wanted_mass(p), folder / f"rows-{acceptance}"
     dense.tofile(path)

@@ -126,6 +126,7 @@ MESSAGES = {
         "emitted": [7, 9],
         "x_action": 0,
         "x_ctl": [0, 1, 0, 8],
+        "x_start": HASH,
         "x_origins": b"\0\1",
         "x_logprobs": [b"one", b"two"],
     },
