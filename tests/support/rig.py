@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
+import cbor2
+
 from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon import CacheDaemon, CacheOptions
 from sdcp.drafter.options import DrafterOptions, Source
@@ -107,8 +109,9 @@ class Rig:
         node.stack.push_async_callback(server.close)
         return node
 
-    async def _run(self, node, endpoint):
+    async def _run(self, node, endpoint, intercept):
         """Starts a drafter or verifier, and waits until the router knows it."""
+        node.intercept = intercept
         node.stack.push_async_callback(node.role.close)
         await self._listen(node, endpoint)
         await node.role.start()
@@ -139,7 +142,14 @@ class Rig:
         return await self._listen(node, endpoint)
 
     async def verifier(
-        self, scorer, extensions=None, wrap_cache=None, ttl_ms=5000, prefix="", **options
+        self,
+        scorer,
+        extensions=None,
+        wrap_cache=None,
+        ttl_ms=5000,
+        prefix="",
+        intercept=None,
+        **options,
     ):
         endpoint = self.authority.endpoint("verifier", prefix)
         node = await self._node("verifier", endpoint, extensions, wrap_cache)
@@ -148,10 +158,17 @@ class Rig:
         node.role = Verifier(
             node.host, VerifierOptions(**options), card, scorer, *self._services(node, ttl_ms)
         )
-        return await self._run(node, endpoint)
+        return await self._run(node, endpoint, intercept)
 
     async def drafter(
-        self, source, name="draft", trusted=True, extensions=None, ttl_ms=5000, **options
+        self,
+        source,
+        name="draft",
+        trusted=True,
+        extensions=None,
+        ttl_ms=5000,
+        intercept=None,
+        **options,
     ):
         """`source` is a scorer, a function that proposes, or "suffix"."""
         endpoint = self._trusted.pop() if trusted else self.authority.endpoint("drafter")
@@ -166,7 +183,7 @@ class Rig:
         node.role = Drafter(
             node.host, replace(defaults, **options), source, *self._services(node, ttl_ms)
         )
-        return await self._run(node, endpoint)
+        return await self._run(node, endpoint, intercept)
 
     async def generate(self, prompt, **request):
         return await self.router_node.role.generate(Request(self.target, list(prompt), **request))
@@ -185,3 +202,12 @@ async def read(generation, faults=None):
                 assert chunk.finish is None, "the fault came too late"
                 await faults.pop(count)()
     return tokens
+
+
+def sent(node, method, ending):
+    """The messages that a node has been sent, and has answered, at paths with this ending."""
+    return [
+        cbor2.loads(request.body)
+        for request, _ in node.traffic
+        if request.method == method and request.path.endswith(ending)
+    ]

@@ -48,6 +48,11 @@ class _Work:
     draft: Draft = field(default_factory=Draft)
     reach: float = 1.0
 
+    def draft_or_guess(self) -> Draft:
+        if self.draft.tokens:
+            return self.draft
+        return picking.certain(self.seat, self.track.copied[:1] or self.track.tokens[-1:])
+
 
 class Composer:
     def __init__(
@@ -199,14 +204,16 @@ class Composer:
                 self.scheduler.failed(step)
                 raise
             scored = [s for s, job in zip(step.streams, step.jobs, strict=True) if job.rows]
+            # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
+            for stream in step.starved:
+                drafts[works[stream].seat] = works[stream].draft_or_guess()
             going_on = {}
             for stream, row in zip(scored, rows, strict=True):
                 work = works[stream]
                 try:
                     confidence = picking.pick(work.seat, work.draft, row, self._random)
                 except BadLogits:
-                    guess = picking.certain(work.seat, work.track.tokens[-1:])
-                    drafts[work.seat] = work.draft if work.draft.tokens else guess
+                    drafts[work.seat] = work.draft_or_guess()
                     continue
                 drafts[work.seat] = work.draft
                 if self._extend(stream, work, confidence):

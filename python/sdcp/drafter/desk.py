@@ -14,8 +14,6 @@ from sdcp.service.tasks import Signal
 
 log = logging.getLogger(__name__)
 
-_NO_KV_PAUSE_S = 0.002
-
 
 class DraftingFailed(Exception):
     pass
@@ -75,8 +73,6 @@ class Desk:
                     wanted[seat].set_exception(DraftingFailed("the draft model failed"))
                 else:
                     wanted[seat].set_result(draft)
-            if wanted and not results:
-                await self._wake.wait(_NO_KV_PAUSE_S)
 
     def _work(
         self, chores: list[Callable[[], None]], seats: list[Seat], cache_mbps: int | None

@@ -52,6 +52,7 @@ class Step(NamedTuple):
     releases: list[int]
     jobs: list[Job]
     streams: list[Stream]  # one for each job
+    starved: list[Stream]  # left out because no KV could be found for them
 
     @property
     def tokens(self) -> int:
@@ -99,6 +100,7 @@ class Scheduler:
         """
         jobs: list[Job] = []
         chosen: dict[int, Stream] = {}
+        starved: list[Stream] = []
         prefill_left, rows_left = self._prefill_tokens, self._max_rows
         for stream, rows in wants:
             settled = len(stream.tokens)
@@ -110,7 +112,10 @@ class Scheduler:
             is_prefill = backlog > _CATCH_UP_TOKENS
             if is_prefill and backlog > prefill_left:
                 end, rows = start + prefill_left, 0
-            if end == start or rows > rows_left or not self._reserve(stream, total, chosen):
+            if end == start or rows > rows_left:
+                continue
+            if not self._reserve(stream, total, chosen):
+                starved.append(stream)
                 continue
             if is_prefill:
                 prefill_left -= min(backlog, prefill_left)
@@ -122,7 +127,7 @@ class Scheduler:
             chosen[stream.number] = stream
             stream.cached = end
         releases, self._releases = self._releases, []
-        return Step(releases, jobs, list(chosen.values()))
+        return Step(releases, jobs, list(chosen.values()), starved)
 
     def _reserve(self, stream: Stream, tokens: int, chosen: dict[int, Stream]) -> bool:
         """Only parked and younger streams make room, so the oldest always gets on."""

@@ -24,7 +24,9 @@ _FRUITLESS_EPOCHS = 12
 class Generation:
     """Iterate over it for the output. Cancel it unless the iteration has run to its end."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, verifier: Instance) -> None:
+        verifier.sessions += 1  # at once, so that requests arriving together spread out
+        self._first = verifier
         self._session = session
         self._cluster = session.cluster
         self._host = session.cluster.host
@@ -95,9 +97,9 @@ class Generation:
         if self._refusal is not None:
             raise self._refusal
 
-    async def run(self, verifier: Instance) -> None:
+    async def run(self) -> None:
         try:
-            await self._serve(verifier)
+            await self._serve(self._first)
         except (CacheError, log.BrokenLog, BadOutput) as error:
             self._fail(f"the session cannot be recovered from its commit log: {error}")
         finally:
@@ -115,14 +117,13 @@ class Generation:
 
     async def _serve(self, first: Instance) -> None:
         session = self._session
-        first.sessions += 1  # so that requests arriving together spread out
         try:
             await self._host.cache.create_log(session.log_ref)
         except CacheError as error:
             self._refuse(NotReady(f"the commit log cannot be created: {error}"))
             return
         finally:
-            first.sessions -= 1
+            first.sessions -= 1  # a tenure counts for itself
         tenure = self.tenure = Tenure(session, first, epoch=1)
         await tenure.run(None)
         if tenure.refusal is not None and tenure.refusal.kind == Kind.BAD_CONTRACT:

@@ -68,22 +68,21 @@ class Router:
         verifier = min(verifiers, key=lambda v: bool(request.options) > v.has(Feature.OPTIONS))
         drafters = self.registry.alive("drafter", request.target.tokenizer, now)
         contract = terms.draw_up(request, verifier, drafters, self.host.entropy)
-        generation = Generation(Session(self._cluster, request, contract))
+        generation = Generation(Session(self._cluster, request, contract), verifier)
         self.generations[generation.id] = generation
-        run = self._cluster.tasks.spawn(self._run(generation, verifier))
+        run = self._cluster.tasks.spawn(self._run(generation))
         self._runs.add(run)
         run.add_done_callback(self._runs.discard)
         try:
-            await asyncio.sleep(0)  # lets the run claim its verifier before the next request picks
             await generation.admission()
         except asyncio.CancelledError:
             generation.cancel()
             raise
         return generation
 
-    async def _run(self, generation: Generation, verifier: Instance) -> None:
+    async def _run(self, generation: Generation) -> None:
         try:
-            await generation.run(verifier)
+            await generation.run()
         finally:
             del self.generations[generation.id]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 
 from sdcp._native import wire
 from sdcp.protocol.codes import SELF_DECODING_ENDED, Feature, known_action
@@ -123,9 +124,15 @@ class Steering:
         session = self._session
         transcript = session.transcript
         told = await self._assignment(drafter, len(transcript.tokens), transcript.digest)
-        state: SessionState = await self._host.call(
-            "verifier", "PUT", self._url, told, reply="session-state", timeout_s=ROUND_S
-        )
+        try:
+            state: SessionState = await self._host.call(
+                "verifier", "PUT", self._url, told, reply="session-state", timeout_s=ROUND_S
+            )
+        except Problem as problem:
+            if problem.status != 403:
+                raise
+            self._bar(drafter, problem)  # the verifier has its own idea of whom to trust
+            return
         session.round = state["round"]
         committed = state["committed"]
         while len(transcript.tokens) < committed and not transcript.ended:
@@ -184,12 +191,12 @@ class Steering:
         except Unreachable as error:
             self._cluster.lose(drafter, str(error))
         except (NoResponse, Problem) as error:
-            for_good = isinstance(error, Problem) and not error.passing
-            pause_s = float("inf") if for_good else _BUSY_DRAFTER_S
-            self._barred_until[drafter] = self._host.now() + pause_s
-            self._cluster.journal.note("switch", self._session.label, f"{drafter.uri}: {error}")
-        else:
-            return
+            self._bar(drafter, error)
+
+    def _bar(self, drafter: Instance, error: Exception) -> None:
+        for_good = isinstance(error, Problem) and not error.passing
+        self._barred_until[drafter] = math.inf if for_good else self._host.now() + _BUSY_DRAFTER_S
+        self._cluster.journal.note("switch", self._session.label, f"{drafter.uri}: {error}")
         self._due = True
 
     def dismiss(self, *, tell: bool = True) -> asyncio.Task[None] | None:
