@@ -107,7 +107,7 @@ def _rope(raw: dict[str, Any], head_size: int) -> tuple[NDArray[np.float32], flo
     gain = 1.0
     match rope.get("rope_type", rope.get("type", "default")):
         case "default":
-            return plain, gain
+            return plain.astype(np.float32), gain
         case "linear":
             kept = 0.0
         case "llama3":

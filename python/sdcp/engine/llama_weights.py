@@ -55,7 +55,7 @@ def load_weights(
             raise NotFused
         if tensor.shape != shape:
             raise UnsupportedModel(
-                f"{checkpoint.folder}: {name} has shape {tensor.shape}, but config.json says {shape}"
+                f"{checkpoint.folder}: {name} has shape {tensor.shape}; config.json says {shape}"
             )
         return tensor
 

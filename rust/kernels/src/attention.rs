@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use crate::formats::{F16Line, accumulate_lines};
+use crate::formats::{F16Line, Unit, accumulate_line};
 use crate::kv::{self, BLOCK_TOKENS, Job, Kv, KvLine, KvShape};
 use crate::linear::{Tiles, multiply_tile};
 use crate::math::{exp, larger, rms_norm, rotate};
@@ -168,7 +168,7 @@ impl Attention<'_> {
         let origin = first_block * BLOCK_TOKENS;
 
         let space = scratch(space, units + (2 * units + blocks.len()) * ROWS);
-        space.fill([0.0; LANES]);
+        space[..units + 2 * units * ROWS].fill([0.0; LANES]);
         let (query, space) = space.split_at_mut(units);
         let (queries, space) = space.as_chunks_mut::<ROWS>().0.split_at_mut(units);
         let (mixed, scores) = space.split_at_mut(units);
@@ -194,7 +194,7 @@ impl Attention<'_> {
         };
         for (step, scores) in scores.iter_mut().enumerate() {
             let ahead = Lookahead::at(stop(step + 1).as_ptr().cast());
-            multiply_tile::<S, _, ROWS>(simd, stop(step), queries.as_flattened(), scores, ahead);
+            *scores = multiply_tile(simd, stop(step), queries, ahead);
         }
         let mut totals = [0.0; ROWS];
         for (row, total) in totals.iter_mut().enumerate() {
@@ -207,11 +207,7 @@ impl Attention<'_> {
             // What lies past the end is stale, and zero times a stale NaN would not be zero.
             let filled = end - origin - block * BLOCK_TOKENS;
             for (values, mixed) in stop(step).iter().zip(&mut *mixed) {
-                if filled >= BLOCK_TOKENS {
-                    mix(simd, values, weights, mixed, &mut ahead);
-                } else {
-                    mix(simd, &values[..filled], weights, mixed, &mut ahead);
-                }
+                mix(simd, values, filled, weights, mixed, &mut ahead);
             }
         }
 
@@ -231,7 +227,8 @@ impl Attention<'_> {
 #[inline(always)]
 fn mix<S: Simd, L: KvLine, const ROWS: usize>(
     simd: S,
-    values: &[L],
+    values: &[L; BLOCK_TOKENS],
+    filled: usize,
     weights: &[Lanes; ROWS],
     mixed: &mut [Lanes; ROWS],
     ahead: &mut Lookahead,
@@ -240,7 +237,13 @@ fn mix<S: Simd, L: KvLine, const ROWS: usize>(
     for row in 0..ROWS {
         held[row] = simd.load(&mixed[row]);
     }
-    accumulate_lines(simd, values, weights, &mut held, ahead);
+    if filled >= BLOCK_TOKENS {
+        values.accumulate(simd, std::slice::from_ref(weights), &mut held, ahead);
+    } else {
+        for (slot, line) in values[..filled].iter().enumerate() {
+            accumulate_line(simd, line, weights, slot, &mut held);
+        }
+    }
     for row in 0..ROWS {
         mixed[row] = simd.store(held[row]);
     }

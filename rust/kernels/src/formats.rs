@@ -70,24 +70,33 @@ impl Line for Bf16Line {
     }
 }
 
-/// Adds `lines[i] * chunks[row][i]` to each row's sums, in the order of `i`.
+/// Adds `line * chunks[row][input]` to each row's sums.
 #[inline(always)]
-pub(crate) fn accumulate_lines<S: Simd, L: Line, const ROWS: usize>(
+pub(crate) fn accumulate_line<S: Simd, const ROWS: usize>(
     simd: S,
-    lines: &[L],
+    line: &impl Line,
     chunks: &[Lanes; ROWS],
+    input: usize,
     sums: &mut [S::Floats; ROWS],
-    ahead: &mut Lookahead,
 ) {
-    for (input, line) in (0..LANES).zip(lines) {
-        if (input * size_of::<L>()).is_multiple_of(Lookahead::LINE_BYTES) {
-            ahead.advance(simd);
-        }
-        let weights = line.widen(simd);
-        for row in 0..ROWS {
-            sums[row] = simd.mul_add(weights, simd.splat(chunks[row][input]), sums[row]);
-        }
+    let weights = line.widen(simd);
+    for row in 0..ROWS {
+        sums[row] = simd.mul_add(weights, simd.splat(chunks[row][input]), sums[row]);
     }
+}
+
+/// Repeats `$body` for the sixteen words of a chunk. The compiler would leave a loop of tall tiles
+/// rolled, and its counting would take issue slots from the multiplications.
+macro_rules! for_each_word {
+    (|$name:ident| $body:block) => {
+        for_each_word!($name, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    ($name:ident, $body:block, $($each:literal)*) => {
+        $({
+            let $name: usize = $each;
+            $body
+        })*
+    };
 }
 
 pub(crate) trait Unit: Pod + Send + Sync {
@@ -141,7 +150,12 @@ impl<L: Line> Unit for [L; LANES] {
         sums: &mut [S::Floats; ROWS],
         ahead: &mut Lookahead,
     ) {
-        accumulate_lines(simd, self, &chunks[0], sums, ahead);
+        for_each_word!(|input| {
+            if (input * size_of::<L>()).is_multiple_of(Lookahead::LINE_BYTES) {
+                ahead.advance(simd);
+            }
+            accumulate_line(simd, &self[input], &chunks[0], input, sums);
+        });
     }
 }
 
@@ -228,15 +242,15 @@ impl Unit for Int8Unit {
         // 64 products of 8 by 16 bits cannot overflow 32.
         let mut exact = [simd.zero_ints(); ROWS];
         for (lines, chunks) in self.pairs.iter().zip(chunks) {
-            for (word, line) in lines.iter().enumerate() {
-                if word % 2 == 0 {
+            for_each_word!(|word| {
+                if word.is_multiple_of(2) {
                     ahead.advance(simd);
                 }
-                let weights = simd.widen_i8(line);
+                let weights = simd.widen_i8(&lines[word]);
                 for row in 0..ROWS {
                     exact[row] = simd.dot_add(weights, cast(chunks[row][word]), exact[row]);
                 }
-            }
+            });
         }
         ahead.skip_half();
         let scales = self.scales.widen(simd);

@@ -1,7 +1,7 @@
 //! Rows of activations times a packed matrix.
 //!
 //! Up to six rows make one *tile*, which streams through the weights at the speed of memory. More
-//! rows make several tiles, which take turns on a cached *slab* of weights while the next arrives.
+//! rows make several tiles, which take turns on a cached panel of weights while the next arrives.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -15,20 +15,12 @@ use crate::{Error, require};
 
 /// Larger batches are split, which bounds the scratch memory and keeps activations in cache.
 pub(crate) const MAX_ROWS: usize = 40 * TILE_ROWS;
-fn knob(i: usize) -> usize {
-    static K: std::sync::OnceLock<Vec<usize>> = std::sync::OnceLock::new();
-    K.get_or_init(|| {
-        std::env::var("KNOBS")
-            .unwrap_or("2048,512,4".into())
-            .split(',')
-            .map(|x| x.parse().unwrap())
-            .collect()
-    })[i]
-}
+/// How far ahead of a lone tile its weights are requested.
+const LOOKAHEAD_BYTES: usize = 3072;
 
 thread_local! {
     static ENCODED: RefCell<(Vec<Lanes>, Vec<f32>)> = RefCell::default();
-    static TASK_SCRATCH: RefCell<Vec<Lanes>> = RefCell::default();
+    static ROW_SCRATCH: RefCell<Vec<Lanes>> = RefCell::default();
 }
 
 pub(crate) enum Output<'a> {
@@ -123,7 +115,7 @@ fn encode<U: Unit>(
     let (isa, row_chunks) = (turn.isa, chunks.len() / tiles.rows);
     let (chunks, scales) = (Disjoint::new(chunks), Disjoint::new(scales));
     turn.run(tiles.rows, |row| {
-        TASK_SCRATCH.with_borrow_mut(|values| {
+        ROW_SCRATCH.with_borrow_mut(|values| {
             let values = scratch(values, inputs.next_multiple_of(U::INPUTS) / LANES);
             let (used, padding) = values.as_flattened_mut().split_at_mut(inputs);
             fill(row, used);
@@ -152,19 +144,25 @@ impl Sink<'_> {
     /// # Safety
     /// No other thread may be writing this panel.
     #[inline(always)]
-    unsafe fn write(&self, panel: usize, sums: &[Lanes], scales: &[f32]) {
+    unsafe fn write(&self, panel: usize, first_row: usize, sums: &[Lanes], scales: &[f32]) {
         let first = panel * LANES;
         let width = LANES.min(self.outputs - first);
-        let mut bias = [0.0; LANES];
-        if let Some(all) = self.bias {
-            bias[..width].copy_from_slice(&all[first..][..width]);
-        }
-        for (row, (sums, scale)) in sums.iter().zip(scales).enumerate() {
+        let bias = self.bias.map(|all| &all[first..][..width]);
+        for (row, (sums, &scale)) in (first_row..).zip(sums.iter().zip(scales)) {
             let at = row * self.outputs + first;
             // SAFETY: these columns belong to the caller's panel alone.
             let out = unsafe { self.out.part(at..at + width) };
-            for ((out, sum), bias) in out.iter_mut().zip(sums).zip(bias) {
-                *out = sum * scale + bias + if self.add { *out } else { 0.0 };
+            let mut values = *sums;
+            values.iter_mut().for_each(|value| *value *= scale);
+            for addends in [bias, self.add.then_some(&*out)].into_iter().flatten() {
+                values
+                    .iter_mut()
+                    .zip(addends)
+                    .for_each(|(value, addend)| *value += addend);
+            }
+            match out.as_chunks_mut().0 {
+                [whole] => *whole = values,
+                _ => out.copy_from_slice(&values[..width]),
             }
         }
     }
@@ -178,80 +176,46 @@ fn multiply<U: Unit>(
     scales: &[f32],
     sink: &Sink,
 ) {
-    let (isa, rows) = (turn.isa, tiles.rows);
-    let panels = sink.outputs.div_ceil(LANES);
+    let (isa, panels) = (turn.isa, sink.outputs.div_ceil(LANES));
     let units = weights.len() / panels;
-    let (slab_panels, slab_units) = match tiles.count {
-        1 => (1, units),
-        _ => (
-            (panels / (8 * turn.threads())).clamp(1, knob(2)),
-            units.div_ceil((units * U::INPUTS).div_ceil(knob(1))),
-        ),
-    };
-    let address = |panel: usize, unit: usize| {
-        weights
-            .as_ptr()
-            .wrapping_add(panel * units + unit)
-            .cast::<u8>()
-    };
-    turn.run(panels.div_ceil(slab_panels), |task| {
-        let own = task * slab_panels..panels.min((task + 1) * slab_panels);
-        TASK_SCRATCH.with_borrow_mut(|sums| {
-            let sums = scratch(sums, own.len() * rows);
-            sums.fill([0.0; LANES]);
-            for first in (0..units).step_by(slab_units) {
-                let end = units.min(first + slab_units);
-                for tile in 0..tiles.count {
-                    let tile_rows = tiles.rows_of(tile);
-                    let chunks =
-                        &chunks[(tile_rows.start * units + first * tile_rows.len()) * U::CHUNKS..];
-                    for (panel, sums) in own.clone().zip(sums.chunks_exact_mut(rows)) {
-                        let ahead = if tiles.count == 1 {
-                            Lookahead::at(address(panel, 0).wrapping_add(knob(0)))
-                        } else {
-                            let next = if end < units {
-                                address(panel, end)
-                            } else {
-                                address(panel + slab_panels, 0)
-                            };
-                            Lookahead::share(next, slab_units * size_of::<U>(), tile, tiles.count)
-                        };
-                        let weights = &weights[panel * units..][first..end];
-                        let sums = &mut sums[tile_rows.clone()];
-                        for_height!(sums.len(), |ROWS| vectorised!(isa, |simd| {
-                            multiply_tile::<_, U, ROWS>(simd, weights, chunks, sums, ahead)
-                        }));
-                    }
-                }
-            }
-            for (panel, sums) in own.zip(sums.chunks_exact(rows)) {
-                // SAFETY: each task has panels of its own.
-                vectorised!(isa, |_| unsafe { sink.write(panel, sums, scales) });
-            }
-        })
+    turn.run(panels, |panel| {
+        let weights = &weights[panel * units..][..units];
+        let addresses = weights.as_ptr_range();
+        for tile in 0..tiles.count {
+            let ahead = match tiles.count {
+                1 => Lookahead::at(addresses.start.wrapping_byte_add(LOOKAHEAD_BYTES).cast()),
+                _ => Lookahead::share(
+                    addresses.end.cast(),
+                    size_of_val(weights),
+                    tile,
+                    tiles.count,
+                ),
+            };
+            let rows = tiles.rows_of(tile);
+            let chunks = &chunks[rows.start * units * U::CHUNKS..];
+            for_height!(rows.len(), |ROWS| vectorised!(isa, |simd| {
+                let sums = multiply_tile::<_, U, ROWS>(simd, weights, chunks.as_chunks().0, ahead);
+                // SAFETY: each task has a panel of its own.
+                unsafe { sink.write(panel, rows.start, &sums, &scales[rows.start..]) };
+            }));
+        }
     });
 }
 
-/// Continues `sums`, so that cutting the inputs into slabs changes no rounding.
 #[inline(always)]
 pub(crate) fn multiply_tile<S: Simd, U: Unit, const ROWS: usize>(
     simd: S,
     weights: &[U],
-    chunks: &[Lanes],
-    sums: &mut [Lanes],
+    chunks: &[[Lanes; ROWS]],
     mut ahead: Lookahead,
-) {
+) -> [Lanes; ROWS] {
     let mut held = [simd.splat(0.0); ROWS];
-    for (held, sums) in held.iter_mut().zip(&sums[..ROWS]) {
-        *held = simd.load(sums);
-    }
-    for (unit, chunks) in weights
-        .iter()
-        .zip(chunks.as_chunks::<ROWS>().0.chunks_exact(U::CHUNKS))
-    {
+    for (unit, chunks) in weights.iter().zip(chunks.chunks_exact(U::CHUNKS)) {
         unit.accumulate(simd, chunks, &mut held, &mut ahead);
     }
-    for (sums, held) in sums[..ROWS].iter_mut().zip(held) {
-        *sums = simd.store(held);
+    let mut sums = [[0.0; LANES]; ROWS];
+    for row in 0..ROWS {
+        sums[row] = simd.store(held[row]);
     }
+    sums
 }

@@ -208,16 +208,37 @@ fn read_panel(
 #[inline(always)]
 fn pack_panel<U: Unit>(values: &[f32], units: &mut [U]) {
     let inputs = values.len() / LANES;
-    let mut lines: Vec<Lanes> = vec![[0.0; LANES]; U::INPUTS];
-    for (first, unit) in (0..inputs).step_by(U::INPUTS).zip(units) {
-        if first + U::INPUTS > inputs {
-            lines.fill([0.0; LANES]);
-        }
-        for (lane, row) in (0..LANES).zip(values.chunks_exact(inputs)) {
-            for (line, value) in lines[..U::INPUTS].iter_mut().zip(&row[first..]) {
-                line[lane] = *value;
+    let mut squares = vec![[[0.0; LANES]; LANES]; U::INPUTS / LANES];
+    let mut first = 0;
+    for unit in units {
+        for square in &mut squares {
+            for (lanes, row) in square.iter_mut().zip(values.chunks_exact(inputs)) {
+                let rest = row.get(first..).unwrap_or(&[]);
+                *lanes = match rest.first_chunk() {
+                    Some(whole) => *whole,
+                    None => std::array::from_fn(|lane| *rest.get(lane).unwrap_or(&0.0)),
+                };
             }
+            transpose(square);
+            first += LANES;
         }
-        *unit = U::pack(&lines[..U::INPUTS]);
+        *unit = U::pack(squares.as_flattened());
+    }
+}
+
+/// Four perfect shuffles, which vectorise where moving one value at a time would not.
+#[inline(always)]
+fn transpose(square: &mut [Lanes; LANES]) {
+    #[inline(always)]
+    fn shuffle(from: &[f32], to: &mut [f32]) {
+        let (low, high) = from.split_at(from.len() / 2);
+        for ((pair, low), high) in to.as_chunks_mut().0.iter_mut().zip(low).zip(high) {
+            *pair = [*low, *high];
+        }
+    }
+    let mut other = [0.0; LANES * LANES];
+    for _ in 0..2 {
+        shuffle(square.as_flattened(), &mut other);
+        shuffle(&other, square.as_flattened_mut());
     }
 }

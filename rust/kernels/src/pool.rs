@@ -79,10 +79,6 @@ impl Cpu {
 }
 
 impl Turn {
-    pub fn threads(&self) -> usize {
-        self.threads
-    }
-
     /// Calls `task` once with each number below `tasks`, and returns when all calls have.
     pub fn run(&mut self, tasks: usize, task: impl Fn(usize) + Sync) {
         let threads = self.threads.min(tasks);

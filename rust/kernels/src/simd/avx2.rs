@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C. Sixteen lanes are two registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -30,6 +31,16 @@ impl Avx2 {
     }
 }
 
+/// Makes the compiler finish a sum here. Left alone, it moves a tile's loads early and its additions
+/// late, and runs out of registers.
+#[inline]
+#[target_feature(enable = "avx")]
+fn settled(mut sum: __m256) -> __m256 {
+    // SAFETY: the assembly is only a comment.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nostack, preserves_flags)) };
+    sum
+}
+
 impl Simd for Avx2 {
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
@@ -56,8 +67,8 @@ impl Simd for Avx2 {
         // SAFETY: `self` proves the features.
         unsafe {
             [
-                _mm256_fmadd_ps(a[0], b[0], sum[0]),
-                _mm256_fmadd_ps(a[1], b[1], sum[1]),
+                settled(_mm256_fmadd_ps(a[0], b[0], sum[0])),
+                settled(_mm256_fmadd_ps(a[1], b[1], sum[1])),
             ]
         }
     }
@@ -100,8 +111,14 @@ impl Simd for Avx2 {
         unsafe {
             let pair = _mm256_set1_epi32(cast(pair));
             [
-                _mm256_add_epi32(sum[0], _mm256_madd_epi16(pairs[0], pair)),
-                _mm256_add_epi32(sum[1], _mm256_madd_epi16(pairs[1], pair)),
+                cast(settled(cast(_mm256_add_epi32(
+                    sum[0],
+                    _mm256_madd_epi16(pairs[0], pair),
+                )))),
+                cast(settled(cast(_mm256_add_epi32(
+                    sum[1],
+                    _mm256_madd_epi16(pairs[1], pair),
+                )))),
             ]
         }
     }
