@@ -108,7 +108,7 @@ async def test_6_1_only_drafters_that_the_contract_lists_get_the_session(rig):
     await read(generation)
     assert generation.contract["drafters"] == [toy.card("listed").weights]
     assert len(sent(listed, "POST", "assignments")) > 1 and not sent(idle, "POST", "assignments")
-    with pytest.raises(BadRequest, match="'other'.*idle, listed"):
+    with pytest.raises(BadRequest, match=r"'other'.*idle, listed"):
         await rig.generate(PROMPT, speculation=Speculation(drafters=("other",)))
 
 

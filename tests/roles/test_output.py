@@ -184,3 +184,16 @@ async def test_everything_that_a_session_held_is_freed(tmp_path, extensions, can
         assert verifier.metric("sdcp_committed_tokens_total") < 1000
         if extensions or not cancel:  # otherwise it cannot tell this from a failover, and waits
             await until(lambda: not draft.sequences)
+
+
+async def test_a_long_prefill_does_not_hold_up_verdicts_of_the_same_batch(rig):
+    await rig.router()
+    target = ToyScorer(delay_s=0.002)
+    await rig.verifier(target, prefill_tokens=10)
+    await rig.drafter(perfect)
+    short, long = await asyncio.gather(
+        rig.generate(PROMPT, max_tokens=30), rig.generate([1] * 3000, max_tokens=2)
+    )
+    assert await read(short) == GREEDY[:30]
+    assert max(map(len, target.sequences.values())) < 2999
+    assert await read(long) == TARGET.greedy([1] * 3000, 2)

@@ -3,6 +3,7 @@
 import asyncio
 from typing import cast
 
+from sdcp.protocol.codes import UNDECIDED
 from sdcp.protocol.messages import Proposal, Refusal, Verdict
 from sdcp.protocol.problems import Problem
 from sdcp.service.host import Host
@@ -29,6 +30,14 @@ class Courier:
                 "verifier", "POST", url, proposal, reply="verdict", timeout_s=self._timeout_s
             )
             return verdict
+        while True:
+            try:
+                return await self._send_in_batch(verifier, proposal)
+            except Problem as problem:
+                if problem.status != UNDECIDED:
+                    raise
+
+    async def _send_in_batch(self, verifier: str, proposal: Proposal) -> Verdict:
         batch = self._forming.get(verifier)
         if batch is None or len(batch) >= _BATCH_PROPOSALS:
             # The task starts after the other seats that were woken in this turn have joined.

@@ -4,7 +4,7 @@ import hashlib
 
 from sdcp._native.sampling import BadRows, DraftRows
 from sdcp.cache.base import CacheError
-from sdcp.protocol.codes import Rule
+from sdcp.protocol.codes import UNDECIDED, Rule
 from sdcp.protocol.contract import check_tokens
 from sdcp.protocol.messages import Proposal, Refusal, Verdict
 from sdcp.protocol.problems import Kind, Problem
@@ -42,15 +42,18 @@ class Proposals:
         return result
 
     async def serve_batch(self, call: Call) -> list[Verdict | Refusal]:
+        """Answers when the first is decided, so that a long prefill holds up nobody else."""
         if len(call.message) > MAX_BATCH:
             raise Problem(413, f"a batch holds at most {MAX_BATCH} proposals")
         answers = [self._receive(call.peer, proposal) for proposal in call.message]
+        while answers and all(isinstance(a, Round) and a.result is None for a in answers):
+            await self._rounds.settled.wait()
         replies: list[Verdict | Refusal] = []
         for answer in answers:
-            result = (
-                (answer.result or await _result(answer)) if isinstance(answer, Round) else answer
-            )
-            if isinstance(result, Problem):
+            result = answer.result if isinstance(answer, Round) else answer
+            if result is None:
+                replies.append({"status": UNDECIDED, "problem": b""})
+            elif isinstance(result, Problem):
                 replies.append({"status": result.status, "problem": result.document()})
             else:
                 replies.append(result)

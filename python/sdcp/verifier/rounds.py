@@ -12,7 +12,7 @@ from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, role_readings
-from sdcp.service.tasks import Tasks
+from sdcp.service.tasks import Signal, Tasks
 from sdcp.verifier import appends
 from sdcp.verifier.acceptance import Outcome
 from sdcp.verifier.batcher import Batcher, Scored
@@ -37,6 +37,7 @@ class Rounds:
         self.metrics = VerifierMetrics(self._readings)
         self.live: dict[bytes, Session] = {}
         self._ended: dict[bytes, Session] = {}  # the oldest first
+        self.settled = Signal()  # some round has got its result
         self._host = host
         self._options = options
         self._tasks = tasks
@@ -132,7 +133,7 @@ class Rounds:
         session.idle_since = self._host.now()
         if round_ is not None:
             round_.result, session.current = problem, None
-            session.changed.notify()
+            self._notify(session)
 
     def _ask_for_drafter(self, session: Session, reason: str) -> None:
         session.unassign()
@@ -227,8 +228,12 @@ class Rounds:
         self._advance(session)
         self._announce(session)
 
-    def _announce(self, session: Session) -> None:
+    def _notify(self, session: Session) -> None:
         session.changed.notify()
+        self.settled.notify()
+
+    def _announce(self, session: Session) -> None:
+        self._notify(session)
         if session.pushed:
             self._notifier.output(session)
         elif session.finish is not None:
@@ -245,7 +250,7 @@ class Rounds:
         session.fenced = True
         self._discard_round(session, Problem(Kind.STALE_EPOCH, "the commit log was fenced"))
         self._retire(session)
-        session.changed.notify()
+        self._notify(session)
 
     def _discard_round(self, session: Session, problem: Problem) -> None:
         if session.current is not None:

@@ -1,0 +1,78 @@
+import pytest
+
+from sdcp.protocol.problems import Problem
+from sdcp.router.registry import Registry
+from sdcp.router.request import Target
+from sdcp.transport.base import Identity
+
+TOKENIZER = bytes(32)
+CONTRACT = {"rule": 1, "tokenizer": TOKENIZER}
+TARGET = Target("big", TOKENIZER, 32, 100, b"w" * 32)
+
+
+def report(registry, name, role="drafter", now=0.0, **members):
+    status = {"instance": name, "role": 1 if role == "drafter" else 2, "load": 0, "queue": 0}
+    identity = Identity(role, f"https://{name}.invalid")
+    return registry.report(identity, status | {"ttl_ms": 1000} | members, now)
+
+
+def test_6_1_an_instance_whose_status_has_lapsed_gets_nothing():
+    registry = Registry([])
+    drafter, verifier = report(registry, "d"), report(registry, "v", "verifier")
+    assert registry.choose_drafter(CONTRACT, 0.99, (), None) is drafter
+    assert registry.verifiers(TARGET, 0.99) == [verifier]
+    assert registry.choose_drafter(CONTRACT, 1.0, (), None) is None
+    assert registry.verifiers(TARGET, 1.0) == []
+
+
+@pytest.mark.parametrize("worse", [{"load": 90}, {"queue": 3}, {"accept_milli": 100}])
+def test_6_1_load_queue_and_acceptance_each_shift_the_choice(worse):
+    registry = Registry([])
+    report(registry, "a", **worse)
+    better = report(registry, "b")
+    assert registry.choose_drafter(CONTRACT, 0, (), None) is better
+
+
+def test_6_5_2_a_switch_prefers_another_model_then_another_instance_then_the_same():
+    registry = Registry([])
+    leaving = report(registry, "a", x_model=b"1" * 32)
+    twin = report(registry, "b", x_model=b"1" * 32, load=50)
+    other = report(registry, "c", x_model=b"2" * 32, load=100)
+    assert registry.choose_drafter(CONTRACT, 0, (), leaving) is other
+    assert registry.choose_drafter(CONTRACT, 0, [other], leaving) is twin
+    assert registry.choose_drafter(CONTRACT, 0, [other, twin], leaving) is leaving
+
+
+def test_instances_of_other_models_are_passed_over():
+    registry = Registry([])
+    report(registry, "d", x_tokenizer=b"t" * 32)
+    report(registry, "v", "verifier", x_model=b"o" * 32, x_name="small")
+    assert registry.choose_drafter(CONTRACT, 0, (), None) is None
+    assert registry.verifiers(TARGET, 0) == []
+    assert registry.verifiers(Target("big", TOKENIZER, 32, 100), 0) == []
+    assert len(registry.verifiers(Target("small", TOKENIZER, 32, 100), 0)) == 1
+
+
+def test_6_9_a_restart_within_the_ttl_counts_as_a_loss():
+    registry = Registry([])
+    first = report(registry, "v", "verifier", x_boot=b"1")
+    assert report(registry, "v", "verifier", x_boot=b"1") is first and not first.lost
+    assert report(registry, "v", "verifier", x_boot=b"2") is not first and first.lost
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        {"instance": "a"},
+        {"instance": "https://a.invalid"},
+        {"x_uri": "https://a.invalid"},
+        {"role": 2},
+    ],
+)
+def test_9_an_instance_reports_only_on_itself(claim):
+    registry = Registry([])
+    report(registry, "a")
+    status = {"instance": "b", "role": 1, "load": 0, "queue": 0, "ttl_ms": 1000} | claim
+    with pytest.raises(Problem) as refused:
+        registry.report(Identity("drafter", "https://b.invalid"), status, 0)
+    assert refused.value.status == 403
