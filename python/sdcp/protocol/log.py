@@ -44,13 +44,13 @@ def parse(log: bytes) -> list[Record]:
         raise BrokenLog(f"the commit log cannot be read: {error}") from error
 
 
-def replay(log: bytes, start_digest: bytes) -> History:
-    """Checks the whole chain from d[0].
+def replay(log: bytes, start_digest: bytes | None) -> History:
+    """Checks the whole chain from d[0], or without it from the first commit.
 
     The last record is not enough: a cache that does not enforce fences may keep a deposed
     verifier's commit behind the fence.
     """
-    history = History(start_digest)
+    history = History(start_digest or b"")
     for record in parse(log):
         if record["epoch"] < history.epoch:
             continue
@@ -58,11 +58,12 @@ def replay(log: bytes, start_digest: bytes) -> History:
         if "round" not in record:
             continue
         emitted = record["emitted"]
+        is_linked = start_digest is not None or history.round > 0
         if (
             record["round"] != history.round + 1
             or record["committed"] != len(history.tokens) + len(emitted)
             or max(emitted, default=0) >= 2**32
-            or record["digest"] != wire.chain_extend(history.digest, emitted)
+            or (is_linked and record["digest"] != wire.chain_extend(history.digest, emitted))
         ):
             raise BrokenLog(f"the commit log does not follow on after round {history.round}")
         history.add(record)
