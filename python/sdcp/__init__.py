@@ -1,1 +1,48 @@
-"""LLM serving with draft and target models as separate services."""
+"""LLM serving with draft and target models as separate services. See docs/python.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from sdcp.errors import SdcpError
+
+if TYPE_CHECKING:
+    from sdcp.api.completion import Delta
+    from sdcp.api.params import Params
+    from sdcp.cluster.settings import Settings
+    from sdcp.drafter.options import Source
+    from sdcp.llm import LLM, AsyncLLM, Result
+    from sdcp.router.request import Speculation
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "Delta",
+    "Params",
+    "Result",
+    "SdcpError",
+    "Settings",
+    "Source",
+    "Speculation",
+]
+
+# Imported on first use: every command and every role passes through this file.
+_HOMES = {
+    "LLM": "sdcp.llm",
+    "AsyncLLM": "sdcp.llm",
+    "Delta": "sdcp.api.completion",
+    "Params": "sdcp.api.params",
+    "Result": "sdcp.llm",
+    "Settings": "sdcp.cluster.settings",
+    "Source": "sdcp.drafter.options",
+    "Speculation": "sdcp.router.request",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'sdcp' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -14,7 +14,7 @@ from sdcp.router.request import Target
 Progress = Callable[[str], None]
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_ASSUMED_CONTEXT = 2048
+_ASSUMED_CONTEXT = 1 << 17  # where the configuration is silent; the verifier knows better
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def gather(settings: Settings, progress: Progress, model: ServedModel | None = N
     check_drafts(settings, model)
     cards = {}
     for name in dict.fromkeys((settings.target_model, *_draft_models(settings))):
-        progress(f"fetching {name}")
+        progress(f"preparing {name}")
         folder = locate(name)
         cards[name] = ModelCard(name, folder, weights_digest(folder), model.target.tokenizer)
     weights = cards[settings.target_model].weights

@@ -1,6 +1,8 @@
 """Loads the built-in engine, or the one that `module:Class` names."""
 
 import importlib
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -31,6 +33,8 @@ def _find(name: str) -> Callable[[Path, EngineOptions], Scorer]:
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise SdcpError(f"the engine {name!r} is not of the form module:Class")
+    if name != _BUILT_IN and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # a console script, unlike `python -m`, does not look there
     try:
         factory: Callable[[Path, EngineOptions], Scorer]
         factory = getattr(importlib.import_module(module), attribute)

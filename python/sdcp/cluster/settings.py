@@ -42,6 +42,12 @@ class ApiSettings(ApiOptions):
     host: str = "127.0.0.1"
     port: int = 8000
 
+    def url(self, host: str, port: int) -> str:
+        """How this machine reaches the API, once it is bound to that address."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        scheme = "http" if self.tls_cert is None else "https"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
 
 @dataclass(frozen=True)
 class NodeSettings:
@@ -65,7 +71,7 @@ class MetricsSettings:
 
 @dataclass(frozen=True)
 class LogSettings:
-    level: Literal["debug", "info", "warning", "error"] = "info"
+    level: Literal["debug", "info", "warning", "error", "off"] = "info"
     format: Literal["text", "json"] = "text"
 
 

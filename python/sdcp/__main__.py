@@ -1,0 +1,5 @@
+"""`python -m sdcp`."""
+
+from sdcp.cli.main import main
+
+main()

@@ -1,0 +1,158 @@
+"""The subcommands and their flags."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sdcp import process
+from sdcp.cli import flags, output, roles
+from sdcp.cli.flags import settings_from
+
+app = typer.Typer(
+    help="LLM serving with draft and target models as separate services.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+pki = typer.Typer(help="Make a certificate authority, and certificates for the roles.")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def generate(
+    context: typer.Context,
+    prompt: str,
+    target: flags.Target = None,
+    draft: flags.Draft = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="At most this many.")] = 256,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, typer.Option(metavar="K", help="0 keeps every token.")] = 0,
+    top_p: Annotated[float, typer.Option(metavar="P", help="1 keeps every token.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="Makes sampling repeat.")] = None,
+    rule: Annotated[int | None, typer.Option(metavar="R", help="1, 2 or 192.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template.")] = False,
+    as_json: AsJson = False,
+    engine: flags.Engine = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    draft_dtype: flags.DraftDtype = None,
+    threads: flags.Threads = None,
+    no_extensions: flags.NoExtensions = False,
+    log_level: flags.LogLevel = None,
+    config: flags.Config = None,
+    set_: flags.Set = None,
+) -> int:
+    """Answer one prompt, with every role in this process."""
+    from sdcp.cli import generating
+
+    settings = settings_from(context.params, quiet=True)
+    params = generating.params_from(settings, max_tokens, temperature, top_k, top_p, seed, rule)
+    number = process.run(generating.generate(settings, prompt, params, raw, as_json))
+    return 0 if number is None else 128 + number
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    target: flags.Target = None,
+    draft: flags.Draft = None,
+    served_name: flags.ServedName = None,
+    host: flags.Host = None,
+    port: flags.Port = None,
+    api_key: flags.ApiKey = None,
+    state_dir: flags.StateDir = None,
+    verifiers: flags.Verifiers = None,
+    processes: flags.Processes = False,
+    engine: flags.Engine = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    draft_dtype: flags.DraftDtype = None,
+    threads: flags.Threads = None,
+    no_extensions: flags.NoExtensions = False,
+    metrics_port: flags.MetricsPort = None,
+    log_level: flags.LogLevel = None,
+    log_format: flags.LogFormat = None,
+    config: flags.Config = None,
+    set_: flags.Set = None,
+) -> None:
+    """Serve the OpenAI API, with every role on this machine."""
+    from sdcp.cluster.serve import serve
+
+    settings = settings_from(context.params)
+    process.run(serve(settings), settings.api.drain_s + process.STOP_S)
+
+
+for command in (roles.router, roles.verifier, roles.drafter, roles.cache):
+    app.command()(command)
+
+
+@app.command()
+def status(
+    context: typer.Context,
+    url: Annotated[str | None, typer.Option("--url", metavar="URL", help="The API's.")] = None,
+    port: flags.Port = None,
+    state_dir: flags.StateDir = None,
+    api_key: flags.ApiKey = None,
+    as_json: AsJson = False,
+    config: flags.Config = None,
+) -> None:
+    """List the instances that a router knows."""
+    from sdcp.cli.status import show
+
+    show(settings_from(context.params, quiet=True), url, as_json)
+
+
+# One session identifier in 64 begins with a hyphen.
+@app.command(context_settings={"ignore_unknown_options": True})
+def log(
+    context: typer.Context,
+    session: str,
+    state_dir: flags.StateDir = None,
+    as_json: AsJson = False,
+    config: flags.Config = None,
+    set_: flags.Set = None,
+) -> int:
+    """Print a session's commit log and verify its chain."""
+    from sdcp.cli.history import show
+
+    number = process.run(show(settings_from(context.params, quiet=True), session, as_json))
+    return 0 if number is None else 128 + number
+
+
+@app.command()
+def digest(model: str) -> None:
+    """Print the digests of a model's weights and tokenizer."""
+    from sdcp.models import describe
+
+    card = describe(model)
+    output.write(f"weights    {card.weights.hex()}\ntokenizer  {card.tokenizer.hex()}\n")
+
+
+app.add_typer(pki, name="pki")
+Authority = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The authority's folder.")]
+
+
+@pki.command()
+def init(folder: Authority) -> None:
+    """Write DIR/ca.crt and DIR/ca.key."""
+    from sdcp.transport.pki import init_ca
+
+    init_ca(folder)
+    output.note(f"wrote {folder / 'ca.crt'} and {folder / 'ca.key'}")
+
+
+@pki.command()
+def issue(
+    folder: Authority,
+    role: Annotated[str, typer.Option(help="router, verifier, drafter or cache.")],
+    uri: Annotated[str, typer.Option(help="The instance's base URI: https://HOST:PORT.")],
+    out: Annotated[Path, typer.Option(metavar="PREFIX", help="Where the two files go.")],
+    days: Annotated[int, typer.Option(help="How long it lasts.")] = 365,
+) -> None:
+    """Write PREFIX.crt and PREFIX.key for one instance."""
+    from sdcp.transport.pki import issue
+
+    files = issue(folder, role, uri, out, days)
+    output.note(f"wrote {files.cert} and {files.key}")

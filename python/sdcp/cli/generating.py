@@ -1,0 +1,115 @@
+"""`sdcp generate`."""
+
+import asyncio
+import json
+import sys
+from dataclasses import asdict, replace
+
+from sdcp.api.completion import Completion
+from sdcp.api.params import BadParameter, Params
+from sdcp.cli import output
+from sdcp.cluster import LocalCluster, Settings
+from sdcp.cluster.catalog import served_model
+from sdcp.cluster.settings import MetricsSettings
+from sdcp.errors import SdcpError
+from sdcp.llm import Result, encode_prompt
+from sdcp.protocol.codes import Rule
+from sdcp.protocol.contract import rules_on_offer
+from sdcp.router.request import Speculation
+from sdcp.verifier.service import Verifier
+
+
+def params_from(
+    settings: Settings,
+    max_tokens: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    seed: int | None,
+    rule: int | None,
+) -> Params:
+    """Refuses now what the router would refuse only once the models have loaded."""
+    try:
+        params = Params(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            speculation=Speculation(rule=rule),
+        )
+    except BadParameter as error:
+        complaint = str(error).removeprefix(error.param)
+        raise SdcpError(f"--{error.param.replace('_', '-')}{complaint}") from None
+    offered = sorted(map(int, rules_on_offer(settings.extensions)))
+    if rule is not None and rule not in offered:
+        raise SdcpError(f"--rule needs one of {', '.join(map(str, offered))}, not {rule}")
+    if rule == Rule.GREEDY and params.sampling()["temperature_milli"]:
+        raise SdcpError("--rule 1 is greedy, so it needs a temperature of 0")
+    return params
+
+
+async def generate(settings: Settings, text: str, params: Params, raw: bool, as_json: bool) -> None:
+    # The same file may configure a running server, whose folder and ports are its own.
+    node = replace(settings.node, socket_dir=None)
+    settings = replace(settings, state_dir=None, verifiers=1, node=node, metrics=MetricsSettings())
+    if not text:
+        raise SdcpError("the prompt is empty")
+    model = await asyncio.to_thread(served_model, settings)
+    prompt = encode_prompt(model.tokenizer, text, raw)
+    if len(prompt) >= model.target.context:
+        raise SdcpError(
+            f"the prompt is too long: it has {len(prompt)} tokens, and the context of "
+            f"{model.target.name} holds {model.target.context}, the answer included"
+        )
+    async with LocalCluster(settings, progress=output.note, model=model) as cluster:
+        with await Completion.start(cluster.router, cluster.model, prompt, params) as completion:
+            await (completion.wait() if as_json else _stream(completion))
+        result = Result.of(completion)
+        if result.rounds is None:
+            result = _counted_by(cluster.verifiers[0], result)
+    if as_json:
+        members = {name: value for name, value in asdict(result).items() if name != "logprobs"}
+        await asyncio.to_thread(output.write, json.dumps(members) + "\n")
+    output.note(_summary(result))
+
+
+async def _stream(completion: Completion) -> None:
+    """Writes from a thread, so that a slow reader stalls neither the roles nor Ctrl-C."""
+    try:
+        async for delta in completion:
+            if delta.text:
+                await asyncio.to_thread(output.write, delta.text)
+    except BaseException:
+        if completion.text and sys.stdout.isatty():
+            output.note("")
+        raise
+    await asyncio.to_thread(output.write, "\n")
+
+
+def _counted_by(verifier: Verifier, result: Result) -> Result:
+    """Without extensions no counts reach the router, but this verifier served nobody else."""
+
+    def count(name: str) -> int:
+        return int(verifier.metrics.get_sample_value(f"sdcp_{name}_total") or 0)
+
+    return replace(
+        result,
+        rounds=count("spec_decode_num_drafts") + count("self_decoded_tokens"),
+        drafted=count("spec_decode_num_draft_tokens"),
+        accepted=count("spec_decode_num_accepted_tokens"),
+    )
+
+
+def _summary(result: Result) -> str:
+    parts = [f"{len(result.token_ids)} tokens ({result.finish_reason})"]
+    if result.decode_tokens_per_s is not None:
+        parts.append(f"{result.decode_tokens_per_s:.1f} tokens/s")
+    if result.first_token_s is not None:
+        parts.append(f"first after {result.first_token_s:.2f} s")
+    if result.drafted:
+        share = (result.accepted or 0) / result.drafted
+        parts.append(f"{result.accepted} of {result.drafted} drafted accepted ({share:.0%})")
+    else:
+        parts.append("none drafted")
+    return ", ".join(parts)

@@ -1,0 +1,33 @@
+"""The entry point, which turns every foreseen failure into one line and an exit status."""
+
+import signal
+import sys
+import warnings
+from contextlib import suppress
+from typing import NoReturn
+
+from sdcp.errors import SdcpError
+from sdcp.process import leave
+
+
+def main() -> NoReturn:
+    # Until a command has something to clean up, Ctrl-C just ends it, in mid-import too.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    warnings.showwarning = lambda message, *_, **__: _complain(str(message))
+    import typer
+
+    from sdcp.cli.commands import app
+
+    try:
+        status = app(sys.argv[1:] or ["--help"], "sdcp", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        status = _complain(error.format_message(), error.exit_code)
+    except SdcpError as error:
+        status = _complain(str(error))
+    leave(status)
+
+
+def _complain(message: str, status: int = 1) -> int:
+    with suppress(OSError, AttributeError):
+        sys.stderr.write(f"sdcp: {' '.join(message.splitlines())}\n")
+    return status

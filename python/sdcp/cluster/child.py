@@ -1,0 +1,64 @@
+"""A child of the supervisor. Its stdin is a socket to the parent, and it ends when that does.
+
+The parent sends one pickled `Orders`. The child sends lines: READY, or why it failed.
+"""
+
+import os
+import pickle
+import signal
+import socket
+import threading
+from contextlib import suppress
+from typing import NamedTuple
+
+from sdcp import process
+from sdcp.cluster import logs
+from sdcp.cluster.roles import Member
+from sdcp.cluster.single import run_member, run_router
+from sdcp.errors import SdcpError
+
+READY = "ready"
+
+
+class Orders(NamedTuple):
+    member: Member
+    reserved: int  # inherited descriptors
+    public: int | None
+    awaited: tuple[str, ...]
+
+
+def main() -> None:
+    parent = socket.socket(fileno=0)
+    try:
+        orders: Orders = pickle.load(parent.makefile("rb"))
+    except (EOFError, OSError, pickle.UnpicklingError):
+        process.leave(1)
+    threading.Thread(target=_outlast, args=(parent,), daemon=True).start()
+
+    def tell(line: str = READY) -> None:
+        with suppress(OSError):
+            parent.sendall(line[:4096].encode(errors="replace") + b"\n")
+
+    member, reserved = orders.member, _inherit(orders.reserved)
+    logs.configure(member.settings.log)
+    if orders.public is None:
+        work = run_member(member, reserved, tell)
+    else:
+        work = run_router(member, _inherit(orders.public), reserved, tell, orders.awaited)
+    try:
+        process.run(work, member.settings.api.drain_s)
+    except SdcpError as error:
+        tell(" ".join(str(error).split()))
+        process.leave(1)
+    process.leave(0)
+
+
+def _inherit(descriptor: int) -> socket.socket:
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)
+
+
+def _outlast(parent: socket.socket) -> None:
+    with suppress(OSError):
+        parent.recv(1)
+    os.kill(os.getpid(), signal.SIGTERM)

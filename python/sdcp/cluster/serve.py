@@ -1,0 +1,48 @@
+"""`sdcp serve`: every role on this machine, behind the public port."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import AsyncExitStack
+
+from sdcp.cluster import plain
+from sdcp.cluster.catalog import gather
+from sdcp.cluster.layout import lay_out, write_roster
+from sdcp.cluster.local import LocalCluster
+from sdcp.cluster.settings import Settings
+from sdcp.cluster.state import claim
+from sdcp.cluster.supervisor import supervise
+from sdcp.transport.server import listen
+
+log = logging.getLogger(__name__)
+
+
+async def serve(settings: Settings) -> None:
+    """Until cancelled."""
+    with listen(settings.api.host, settings.api.port) as public:
+        host, port = public.getsockname()[:2]
+        url = settings.api.url(host, port)
+        await (_in_processes if settings.processes else _in_one)(settings, public, url)
+
+
+async def _in_one(settings: Settings, public: socket.socket, url: str) -> None:
+    from sdcp.cluster.front import serve_api  # slow to import, and a supervisor does not need it
+
+    async with AsyncExitStack() as stack:
+        async with plain.loading(settings.api, public):
+            cluster = await stack.enter_async_context(LocalCluster(settings, progress=log.debug))
+            pids = {slot.uri: os.getpid() for slot in cluster.slots}
+            write_roster(cluster.state, cluster.slots, cluster.catalog, pids, url)
+            log.info("the state folder is %s", cluster.state.folder)
+        await serve_api(cluster.router, cluster.model, settings.api, public)
+
+
+async def _in_processes(settings: Settings, public: socket.socket, url: str) -> None:
+    async with AsyncExitStack() as stack:
+        state = stack.enter_context(claim(settings.state_dir))
+        async with plain.loading(settings.api, public):
+            catalog = await asyncio.to_thread(gather, settings, log.debug)
+        slots = lay_out(settings, state, catalog, stack)
+        log.info("the state folder is %s", state.folder)
+        await supervise(slots, public, lambda pids: write_roster(state, slots, catalog, pids, url))

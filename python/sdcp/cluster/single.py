@@ -1,0 +1,74 @@
+"""A process that runs one role: a role command, or a child of `sdcp serve --processes`."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Collection
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from sdcp.cluster.catalog import check_drafts, served_model
+from sdcp.cluster.roles import Member, reported, start_role
+from sdcp.cluster.settings import NO_DRAFT, Settings
+from sdcp.errors import SdcpError
+from sdcp.router.service import Router
+from sdcp.transport.base import Role
+from sdcp.transport.server import listen
+
+
+async def run_command(role: Role, settings: Settings) -> None:
+    if role == "drafter":
+        settings = await _for_drafter(settings)
+    if role != "router":
+        await run_member(Member(role, settings))
+        return
+    named = any(peer.model and peer.name == settings.target_name for peer in settings.router.peers)
+    if not (settings.extensions or settings.target_weights or named):
+        raise SdcpError("without extensions, a router needs target_weights: see `sdcp digest`")
+    with listen(settings.api.host, settings.api.port) as public:
+        await run_router(Member(role, settings), public)
+
+
+async def run_member(
+    member: Member,
+    reserved: socket.socket | None = None,
+    started: Callable[[], None] = lambda: None,
+) -> None:
+    """Until cancelled."""
+    async with AsyncExitStack() as stack:
+        await start_role(member, stack, reserved)
+        started()
+        await asyncio.Future()
+
+
+async def run_router(
+    member: Member,
+    public: socket.socket,
+    reserved: socket.socket | None = None,
+    started: Callable[[], None] = lambda: None,
+    awaited: Collection[str] = (),
+) -> None:
+    """Until cancelled. The API opens once the `awaited` instances have reported."""
+    from sdcp.cluster import front, plain  # slow to import, and the other roles need neither
+
+    api = member.settings.api
+    async with AsyncExitStack() as stack:
+        async with plain.loading(api, public):
+            model = await asyncio.to_thread(served_model, member.settings)
+            router = await start_role(member, stack, reserved)
+            assert isinstance(router, Router)
+            started()
+            await reported(router, awaited)
+        await front.serve_api(router, model, api, public)
+
+
+async def _for_drafter(settings: Settings) -> Settings:
+    """Told of a target, a drafter checks its tokenizer and learns the width of its logits."""
+    if len(settings.drafts) != 1:
+        given = ", ".join(settings.drafts) or NO_DRAFT
+        raise SdcpError(f"a drafter runs exactly one draft, but was given {given}")
+    if settings.target is None:
+        return settings
+    model = await asyncio.to_thread(served_model, settings)
+    await asyncio.to_thread(check_drafts, settings, model)
+    vocab = settings.drafter.target_vocab or model.target.vocab
+    return replace(settings, drafter=replace(settings.drafter, target_vocab=vocab))

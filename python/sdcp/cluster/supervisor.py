@@ -1,0 +1,160 @@
+"""Gives each instance a process, and starts it again at the same URI when it dies."""
+
+import asyncio
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from sdcp.cluster import ports
+from sdcp.cluster.child import READY, Orders
+from sdcp.cluster.layout import Slot
+from sdcp.errors import SdcpError
+from sdcp.process import STOP_S
+from sdcp.service.tasks import backoff
+from sdcp.transport.uris import address
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.02
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 10.0
+_STEADY_S = 30.0  # a child that served for this long starts its pauses afresh
+_STAGES = (("cache",), ("router",), ("drafter", "verifier"))
+
+
+class Child:
+    """One slot, through all its processes."""
+
+    def __init__(self, slot: Slot, public: socket.socket | None, awaited: Sequence[str]) -> None:
+        self.slot = slot
+        self.role = slot.member.role
+        self.has_served = asyncio.Event()
+        self._public = public
+        self._awaited = tuple(awaited)
+        self._spawn(slot.reserved)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def _spawn(self, reserved: socket.socket) -> None:
+        """The parent keeps no copy of the port, so that a dead child's peers are refused."""
+        member = self.slot.member
+        if self._public is None:  # only the router needs the API keys
+            api = replace(member.settings.api, api_keys=())
+            member = replace(member, settings=replace(member.settings, api=api))
+        public = None if self._public is None else self._public.fileno()
+        environ = {name: text for name, text in os.environ.items() if name != "SDCP_API_KEYS"}
+        # The last argument is only for those who read a list of processes.
+        command = [sys.executable, "-P", "-c", "from sdcp.cluster.child import main; main()"]
+        link, far_end = socket.socketpair()
+        with reserved, far_end:
+            self._orders = Orders(member, reserved.fileno(), public, self._awaited)
+            try:
+                self._process = subprocess.Popen(
+                    [*command, self.role],
+                    stdin=far_end.fileno(),
+                    pass_fds=[reserved.fileno(), *([] if public is None else [public])],
+                    env=environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                    process_group=0,  # Ctrl-C goes to the parent, which stops them in order
+                )
+            except OSError as error:
+                link.close()
+                raise SdcpError(f"cannot start a process for the {self.role}: {error}") from None
+        link.setblocking(False)
+        self._link = link
+
+    async def keep(self, after: Sequence["Child"], spawned: Callable[[], None]) -> None:
+        """Raises only if the role has never served."""
+        for other in after:
+            await other.has_served.wait()
+        pauses = backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+        while True:
+            began = time.monotonic()
+            cause = await self._follow()
+            if not self.has_served.is_set():
+                raise SdcpError(f"the {self.role} cannot start: {cause}")
+            log.warning("restarting the %s at %s: %s", self.role, self.slot.uri, cause)
+            if time.monotonic() - began > _STEADY_S:
+                pauses = backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+            self._awaited = ()
+            while True:
+                await asyncio.sleep(next(pauses))
+                try:
+                    self._spawn(ports.reserve(*address(self.slot.uri)))
+                    spawned()
+                except SdcpError as error:
+                    log.error("%s", error)
+                if self._process.poll() is None:
+                    break
+
+    async def _follow(self) -> str:
+        """Gives the orders, and returns why the process ended."""
+        loop, said = asyncio.get_running_loop(), b""
+        with suppress(OSError):
+            await loop.sock_sendall(self._link, pickle.dumps(self._orders))
+        while True:
+            status = self._process.poll()
+            with suppress(OSError):
+                said += self._link.recv(8192)
+            lines = said.decode(errors="replace").splitlines()
+            if READY in lines:
+                self.has_served.set()
+            if status is not None:
+                break
+            await asyncio.sleep(_POLL_S)
+        self._link.close()
+        if lines and lines[-1] != READY:
+            return lines[-1]
+        if status < 0:
+            return f"its process ended on signal {-status} ({signal.strsignal(-status)})"
+        return f"its process exited with status {status}"
+
+    async def stop(self) -> None:
+        deadline = time.monotonic() + STOP_S + self.slot.member.settings.api.drain_s
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+        while self._process.poll() is None:
+            if time.monotonic() > deadline:
+                self._process.kill()
+            await asyncio.sleep(_POLL_S)
+        self._link.close()
+
+
+async def supervise(
+    slots: Sequence[Slot], public: socket.socket, publish: Callable[[dict[str, int]], None]
+) -> None:
+    """Until cancelled. `publish` is given the pid of each URI whenever one changes."""
+    children: list[Child] = []
+    keepers: list[asyncio.Task[None]] = []
+
+    def spawned() -> None:
+        publish({child.slot.uri: child.pid for child in children})
+
+    def of(*roles: str) -> list[Child]:
+        return [child for child in children if child.role in roles]
+
+    try:
+        awaited = [slot.uri for slot in slots if slot.model]
+        for slot in slots:
+            children.append(Child(slot, public if slot.member.role == "router" else None, awaited))
+        spawned()
+        earlier: list[Child] = []  # all import at once, and then start in stages
+        for stage in _STAGES:
+            keepers += [asyncio.create_task(child.keep(earlier, spawned)) for child in of(*stage)]
+            earlier = of(*stage)
+        await asyncio.gather(*keepers)
+    finally:
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+        public.close()
+        for stage in (_STAGES[1], _STAGES[2], _STAGES[0]):  # the router lets requests finish first
+            await asyncio.gather(*(child.stop() for child in of(*stage)))

@@ -1,0 +1,219 @@
+"""The Python API: a cluster inside the caller's process."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self, TypeVar, cast
+
+import uvloop
+
+from sdcp.api.completion import Completion, Delta, Logprob
+from sdcp.api.params import Params
+from sdcp.cluster import LocalCluster, Settings
+from sdcp.cluster.settings import NO_DRAFT
+from sdcp.drafter.options import Source
+from sdcp.errors import SdcpError
+from sdcp.models import Tokenizer
+from sdcp.router.request import BadRequest, FinishReason
+
+_CLEAN_UP_S = 10.0
+
+T = TypeVar("T")
+Model = str | os.PathLike[str]
+Drafts = Model | Source | Sequence[Model | Source]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, tokens or chat messages
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    rounds: int | None  # these three are None without extensions
+    drafted: int | None
+    accepted: int | None
+    first_token_s: float | None
+    decode_tokens_per_s: float | None  # None if all tokens came in one commit
+    logprobs: list[Logprob] | None
+
+    @classmethod
+    def of(cls, done: Completion) -> Self:
+        assert done.finish_reason is not None
+        rounds, drafted, accepted = done.tally or (None, None, None)
+        return cls(
+            done.text,
+            done.token_ids,
+            done.finish_reason,
+            rounds,
+            drafted,
+            accepted,
+            done.first_token_s,
+            done.decode_tokens_per_s,
+            done.logprobs,
+        )
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, raw: bool) -> list[int]:
+    """Text becomes a user's message if the model has a chat template, unless `raw`."""
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+        raise BadRequest(f"a prompt is text, token ids or messages, not {type(prompt).__name__}")
+    if not prompt:
+        raise BadRequest("the prompt is empty")
+    if isinstance(prompt, str):
+        if raw or not tokenizer.has_chat_template:
+            return tokenizer.encode(prompt)
+        return tokenizer.encode_chat([{"role": "user", "content": prompt}])
+    if all(type(item) is int for item in prompt):
+        return list(cast(Sequence[int], prompt))
+    if all(isinstance(item, Mapping) for item in prompt):
+        return tokenizer.encode_chat([dict(cast(Mapping[str, Any], item)) for item in prompt])
+    raise BadRequest("a prompt that is a list holds only token ids, or only chat messages")
+
+
+class AsyncLLM:
+    """Runs inside `async with`. Concurrent calls are batched.
+
+    `target` and `draft` mean what the flags do, and replace those of `settings`.
+    """
+
+    def __init__(
+        self,
+        target: Model | None = None,
+        draft: Drafts | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        settings = settings or Settings()
+        if target is not None:
+            settings = replace(settings, target=os.fspath(target))
+        sources = []
+        if draft is not None:
+            drafts = [draft] if isinstance(draft, str | os.PathLike | Source) else draft
+            sources = [each for each in drafts if isinstance(each, Source)]
+            names = tuple(os.fspath(each) for each in drafts if not isinstance(each, Source))
+            settings = replace(settings, draft=names or (NO_DRAFT,))
+        self._cluster = LocalCluster(settings, sources)
+        self._running = False
+
+    async def __aenter__(self) -> Self:
+        if self._running:
+            raise SdcpError("this cluster is already running")
+        await self._cluster.__aenter__()
+        self._running = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._running = False
+        await self._cluster.__aexit__()
+
+    async def generate(
+        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+    ) -> Result:
+        with await self._start(prompt, params, raw) as completion:
+            return Result.of(await completion.wait())
+
+    async def stream(
+        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+    ) -> AsyncGenerator[Delta, None]:
+        """Closing the generator ends the generation."""
+        with await self._start(prompt, params, raw) as completion:
+            async for delta in completion:
+                yield delta
+
+    async def _start(self, prompt: Prompt, params: Params | None, raw: bool) -> Completion:
+        if not self._running:
+            raise SdcpError("the cluster is not running; use it inside its `with` block")
+        router, model = self._cluster.router, self._cluster.model
+        tokens = encode_prompt(model.tokenizer, prompt, raw)
+        return await Completion.start(router, model, tokens, params or Params())
+
+
+class LLM:
+    """`AsyncLLM` for code that blocks. It starts at once, and any thread may call it."""
+
+    def __init__(
+        self,
+        target: Model | None = None,
+        draft: Drafts | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        self._llm = AsyncLLM(target, draft, settings)
+        _wait(self._llm.__aenter__())
+        self._finalizer = weakref.finalize(self, _close, self._llm)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def generate(
+        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+    ) -> Result:
+        return _wait(self._llm.generate(prompt, params, raw=raw))
+
+    def stream(
+        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+    ) -> Generator[Delta, None, None]:
+        """Leaving the loop early ends the generation."""
+        deltas = self._llm.stream(prompt, params, raw=raw)
+        try:
+            while (delta := _wait(anext(deltas, None))) is not None:
+                yield delta
+        finally:
+            # Not awaited: the collector may get here on any thread, the loop's own too.
+            asyncio.run_coroutine_threadsafe(_finish(deltas), _loop())
+
+
+_starting = threading.RLock()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        return _background()[0]
+
+
+@cache
+def _background() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """One loop for every LLM, since gRPC's poller misbehaves when several share it."""
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="sdcp", daemon=True)
+    thread.start()
+    return loop, thread
+
+
+def _wait(work: Awaitable[T]) -> T:
+    """On Ctrl-C, cancels the work and lets it clean up."""
+    over = threading.Event()
+
+    async def run() -> T:
+        try:
+            return await work
+        finally:
+            over.set()
+
+    future = asyncio.run_coroutine_threadsafe(run(), _loop())
+    try:
+        return future.result()
+    finally:
+        if future.cancel():
+            over.wait(_CLEAN_UP_S)
+
+
+async def _finish(deltas: AsyncGenerator[Delta, None]) -> None:
+    await deltas.aclose()
+
+
+def _close(llm: AsyncLLM) -> None:
+    closing = asyncio.run_coroutine_threadsafe(llm.__aexit__(), _loop())
+    if threading.current_thread() is not _background()[1]:
+        # At the interpreter's exit, thread pools refuse work; what needs none is still removed.
+        with suppress(RuntimeError):
+            closing.result()
