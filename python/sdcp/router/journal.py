@@ -43,4 +43,5 @@ class Journal:
 
     def note_loss(self, instance: Instance, reason: str) -> None:
         self._losses.labels(instance.identity.role).inc()
+        reason = reason.removeprefix(f"{instance.uri}: ")
         self.note("instance_lost", None, f"{instance.identity.role} {instance.uri}: {reason}")
