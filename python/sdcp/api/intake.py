@@ -1,8 +1,9 @@
 """From the bytes of a request to prompts and parameters, without stalling the running streams."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -12,6 +13,7 @@ from sdcp.api.errors import ApiError
 from sdcp.api.options import ApiOptions
 from sdcp.api.params import BadParameter, Params
 from sdcp.api.schema import ChatBody, Generate
+from sdcp.models import Tokenizer
 from sdcp.router.request import Overloaded
 from sdcp.router.service import Router
 
@@ -19,6 +21,7 @@ T = TypeVar("T")
 
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
 _LARGE_BYTES = 256 << 10
+_SLICE_CHARS = 64 << 10
 
 
 class Order(NamedTuple):
@@ -90,23 +93,13 @@ class Intake:
         return bytes(data)
 
     async def order(self, kind: type[Generate], data: bytes) -> Order:
+        contexts = {name: self.context(model) for name, model in self._models.items()}
         if len(data) <= _INLINE_BYTES:
-            order = self._prepare(kind, data)
-        else:
-            lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
-            order = await lane.run(lambda: self._prepare(kind, data))
-        longest, context = max(map(len, order.prompts)), self.context(order.model)
-        if longest >= context:
-            raise ApiError(
-                400,
-                f"the prompt is too long: it has {longest} tokens, and the model's maximum "
-                f"context length is {context} tokens, the answer included",
-                "context_length_exceeded",
-                "messages" if kind is ChatBody else "prompt",
-            )
-        return order
+            return self._prepare(kind, data, contexts)
+        lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
+        return await lane.run(lambda: self._prepare(kind, data, contexts))
 
-    def _prepare(self, kind: type[Generate], data: bytes) -> Order:
+    def _prepare(self, kind: type[Generate], data: bytes, contexts: Mapping[str, int]) -> Order:
         body = kind.parse(data)
         model = self.model(body.model)
         params = body.params()
@@ -114,4 +107,29 @@ class Intake:
             raise BadParameter(
                 "n", f"times the number of prompts may be at most {self._options.max_choices}"
             )
-        return Order(body, model, body.prompts(model.tokenizer), params)
+        context = contexts[model.target.name]
+        if any(_far_too_long(text, model.tokenizer, context) for text in body.texts()):
+            raise _too_long(body, f"over {context}", context)
+        prompts = body.prompts(model.tokenizer)
+        if (longest := max(map(len, prompts))) >= context:
+            raise _too_long(body, str(longest), context)
+        return Order(body, model, prompts, params)
+
+
+def _far_too_long(text: str, tokenizer: Tokenizer, context: int) -> bool:
+    """Counts slice by slice, because tokenising 8 MB at once takes a gigabyte of memory."""
+    if len(text) <= _LARGE_BYTES:
+        return False
+    starts = range(0, len(text), _SLICE_CHARS)
+    counts = (len(tokenizer.encode(text[at : at + _SLICE_CHARS], False)) for at in starts)
+    return any(total > 2 * context for total in accumulate(counts))
+
+
+def _too_long(body: Generate, tokens: str, context: int) -> ApiError:
+    return ApiError(
+        400,
+        f"the prompt is too long: it has {tokens} tokens, and the model's maximum "
+        f"context length is {context} tokens, the answer included",
+        "context_length_exceeded",
+        "messages" if isinstance(body, ChatBody) else "prompt",
+    )

@@ -219,6 +219,10 @@ class Generate(Body):
     def prompt_count(self) -> int:
         return 1
 
+    def texts(self) -> list[str]:
+        """Each text prompt, without what a template would add."""
+        raise NotImplementedError
+
     def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
         raise NotImplementedError
 
@@ -246,6 +250,9 @@ class TextBody(Generate):
     def prompt_count(self) -> int:
         return len(self.prompt)
 
+    def texts(self) -> list[str]:
+        return [prompt for prompt in self.prompt if isinstance(prompt, str)]
+
     def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
         # Checked before encoding, which may add a BOS token.
         if not all(self.prompt):
@@ -272,7 +279,7 @@ class _Message(Body):
     harmless = ("annotations", "cache_control")
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Items[_Part], BeforeValidator(_parts)]
+    content: Annotated[Items[_Part], Field(max_length=1024), BeforeValidator(_parts)]
     name: str | None = None
 
     def turn(self) -> dict[str, str | None]:
@@ -287,6 +294,9 @@ class ChatBody(Generate):
     messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    def texts(self) -> list[str]:
+        return ["\n".join(part.text for message in self.messages for part in message.content)]
 
     def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
         return [tokenizer.encode_chat([message.turn() for message in self.messages])]

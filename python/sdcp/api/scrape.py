@@ -1,19 +1,27 @@
 """One page of metrics for a whole cluster, whose other roles answer only over mutual TLS."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from sdcp.protocol.codes import Feature
 from sdcp.router.registry import Instance
 from sdcp.router.service import Router
 from sdcp.transport.base import NoResponse
 
 _TIMEOUT_S = 2.0
 _MAX_PAGE_BYTES = 256 << 10
+
+
+class _Source(NamedTuple):
+    uri: str
+    role: str
+    families: list[Metric] | None  # None: it gave nothing readable
 
 
 class _Families(Collector):
@@ -28,11 +36,19 @@ async def scrape(router: Router) -> bytes:
     instances = [
         instance
         for instance in router.registry.instances.values()
-        if not instance.lost and "metrics" in instance.status.get("x_features", ())
+        if not instance.lost and instance.has(Feature.METRICS)
     ]
     pages = await asyncio.gather(*(_fetch(router, instance) for instance in instances))
-    own = list(router.metrics.collect())
-    return await asyncio.to_thread(_merge, own, instances, pages)
+    own = _Source(router.host.uri, "router", list(router.metrics.collect()))
+
+    def render() -> bytes:
+        others = (
+            _Source(instance.uri, instance.identity.role, _parse(page))
+            for instance, page in zip(instances, pages, strict=True)
+        )
+        return _merge([own, *others])
+
+    return await asyncio.to_thread(render)
 
 
 async def _fetch(router: Router, instance: Instance) -> bytes | None:
@@ -46,26 +62,24 @@ async def _fetch(router: Router, instance: Instance) -> bytes | None:
     return response.body if usable else None
 
 
-def _merge(own: list[Metric], instances: Sequence[Instance], pages: list[bytes | None]) -> bytes:
+def _merge(sources: Iterable[_Source]) -> bytes:
     up = GaugeMetricFamily(
         "sdcp_scrape_up", "Whether the instance gave its metrics.", labels=["instance", "role"]
     )
-    merged = {family.name: family for family in [*own, up]}
-    for instance, page in zip(instances, pages, strict=True):
-        families = _parse(page)
-        up.add_metric([instance.uri, instance.identity.role], families is not None)
+    merged: dict[str, Metric] = {up.name: up}
+    for uri, role, families in sources:
+        up.add_metric([uri, role], families is not None)
         # These override the instance's own, so that none can report in another's name.
-        labels = {"instance": instance.uri, "role": instance.identity.role}
+        labels = {"instance": uri, "role": role}
         for family in families or ():
             into = merged.setdefault(
                 family.name, Metric(family.name, family.documentation, family.type)
             )
             if into.type == family.type and into is not up:
                 for sample in family.samples:
-                    into.add_sample(sample.name, sample.labels | labels, sample.value)
-    for family in merged.values():
-        family.samples = [s for s in family.samples if not s.name.endswith("_created")]
-    registry = CollectorRegistry(auto_describe=False)
+                    if not sample.name.endswith("_created"):
+                        into.add_sample(sample.name, sample.labels | labels, sample.value)
+    registry = CollectorRegistry()
     registry.register(_Families(merged.values()))
     return generate_latest(registry)
 
