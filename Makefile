@@ -1,3 +1,44 @@
 PYTHON ?= python3
-VENV := .venv
-BIN := $(VENV)/bin
+BIN := .venv/bin
+RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+PROMPT ?= Explain in a few sentences why the sky is blue.
+
+.PHONY: demo test test-full test-servers lint wheel
+
+demo: .venv/built
+	$(BIN)/sdcp generate "$(PROMPT)" --max-tokens 128
+
+test: .venv/built .venv/dev
+	cargo test --locked --workspace --exclude sdcp-bindings
+	$(BIN)/pytest
+
+test-full: test test-servers
+
+# The tests that need servers, a browser, root or a wheel.
+test-servers: .venv/built .venv/dev
+	.ci/browser
+	$(BIN)/pytest -m full
+
+lint: .venv/built .venv/dev
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	cargo fmt --check
+	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --all-targets -- -D warnings
+
+wheel: .venv/dev
+	$(BIN)/maturin build --release --locked --out dist
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+INSTALL := UV_NATIVE_TLS=1 $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
+
+.venv/built: pyproject.toml constraints.txt $(RUST) | $(BIN)/uv
+	$(INSTALL) --reinstall-package sdcp --editable .
+	touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --requirements pyproject.toml --extra dev
+	touch $@

@@ -78,9 +78,7 @@ class Drafter:
     def _readings(self) -> list[Reading]:
         desk, share = self._desk, self._proposer.accepted_share or 0.0
         return [
-            *role_readings(
-                len(self._seats), desk.waiting, desk.load.percent, self._composer.scheduler
-            ),
+            *role_readings(len(self._seats), desk.waiting, desk.load, self._composer.scheduler),
             Reading("accepted_share", "Smoothed share of proposed tokens accepted.", share),
         ]
 

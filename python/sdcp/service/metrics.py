@@ -7,6 +7,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from sdcp.engine.scheduler import Scheduler
+from sdcp.service.status import LoadMeter
 
 
 class Reading(NamedTuple):
@@ -28,11 +29,14 @@ class Readings(Collector):
         return gauges(self._read())
 
 
-def role_readings(sessions: int, queue: int, load: int, kv: Scheduler | None) -> list[Reading]:
+def role_readings(
+    sessions: int, queue: int, load: LoadMeter, kv: Scheduler | None
+) -> list[Reading]:
     readings = [
         Reading("sessions", "Sessions in progress.", sessions),
         Reading("queue", "Sessions waiting for the engine.", queue),
-        Reading("load_percent", "Share of recent time that the engine was busy.", load),
+        Reading("load_percent", "Share of recent time that the engine was busy.", load.percent),
+        Reading("engine_busy_seconds", "Time that the engine has been busy.", load.busy_s),
     ]
     if kv is not None:
         readings += [

@@ -29,6 +29,7 @@ class LoadMeter:
         self._share = 0.0
         self._since = now()
         self._busy = False
+        self.busy_s = 0.0  # in all
 
     def _current(self) -> float:
         kept = math.exp((self._since - self._now()) / _LOAD_WINDOW_S)
@@ -43,6 +44,7 @@ class LoadMeter:
         try:
             yield
         finally:
+            self.busy_s += self._now() - self._since
             self._turn(False)
 
     @property

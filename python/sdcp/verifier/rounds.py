@@ -45,9 +45,7 @@ class Rounds:
 
     def _readings(self) -> list[Reading]:
         batcher = self.batcher
-        return role_readings(
-            len(self.live), batcher.waiting, batcher.load.percent, batcher.scheduler
-        )
+        return role_readings(len(self.live), batcher.waiting, batcher.load, batcher.scheduler)
 
     def find(self, session_id: bytes) -> Session | None:
         return self.live.get(session_id) or self._ended.get(session_id)

@@ -1,0 +1,61 @@
+"""Writes a Llama checkpoint as the GGUF file that llama.cpp reads. Prompts are given as ids."""
+
+import json
+import os
+from pathlib import Path
+
+import gguf
+import torch
+from safetensors.torch import load_file
+
+from sdcp.errors import SdcpError
+from sdcp.models import describe, weight_files
+
+
+def converted(model: Path, kind: str) -> Path:
+    """`kind` is F16 or Q8_0. The file is kept in the user's cache folder."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdcp-bench"
+    path = cache / f"{describe(model).weights.hex()[:16]}-{kind}.gguf"
+    if not path.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        _write(model, gguf.GGMLQuantizationType[kind], path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def _write(model: Path, kind: gguf.GGMLQuantizationType, path: Path) -> None:
+    config = json.loads((model / "config.json").read_text())
+    if config["model_type"] != "llama" or config.get("rope_scaling"):
+        raise SdcpError(f"the llama.cpp peer takes only plain Llama checkpoints, unlike {model}")
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for file in weight_files(model):
+        for name, weight in load_file(file).items():
+            if name.endswith(("q_proj.weight", "k_proj.weight")):
+                weight = _pair_rotary_rows(weight, heads if "q_proj" in name else kv_heads)
+            stored_as = names.get_name(name, try_suffixes=(".weight",))
+            values = weight.float().numpy()
+            if values.ndim == 1:
+                writer.add_tensor(stored_as, values)
+            else:
+                writer.add_tensor(stored_as, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _pair_rotary_rows(weight: torch.Tensor, heads: int) -> torch.Tensor:
+    """llama.cpp rotates neighbouring rows of a head; transformers rotates its two halves."""
+    return weight.view(heads, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)

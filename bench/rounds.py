@@ -1,0 +1,127 @@
+"""Rounds for each CPU-second of a verifier process, with a scorer that costs nothing.
+
+python -m bench.rounds [--sessions 256] [--seconds 5] [--runs 3]
+
+Everything else is real: separate processes, TLS, the durable log, a router that reads the output.
+"""
+
+import argparse
+import http.client
+import json
+import socket
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import tokenizers
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+from bench import served
+from bench.measure import hardware, interleave, print_table, spread
+from bench.workload import run_main
+from sdcp.engine.base import EngineOptions, Job
+from sdcp.errors import SdcpError
+
+_VOCAB = 64
+_CONTEXT = 1 << 17
+_M = 4
+
+
+class FreeScorer:
+    """Predicts token 0 everywhere, so as its own drafter it is always right."""
+
+    vocab, context, block_tokens, blocks = _VOCAB, _CONTEXT, 16, 1 << 24
+
+    def __init__(self, _folder: Path, _options: EngineOptions) -> None:
+        pass
+
+    def score(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
+        return np.zeros((sum(job.rows for job in jobs), _VOCAB), np.float32)
+
+    def release(self, sequence: int) -> None:
+        pass
+
+
+def write_model(folder: Path) -> None:
+    words = {f"w{token}": token for token in range(_VOCAB)}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(
+        str(folder / "tokenizer.json")
+    )
+    config = {"vocab_size": _VOCAB, "max_position_embeddings": _CONTEXT}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({"nothing": np.zeros(1, np.float32)}, folder / "model.safetensors")
+
+
+def sample(folder: Path, flags: list[str], sessions: int, seconds: float) -> tuple[float, float]:
+    """Rounds for each second of the verifier's CPU time, and for each second on the clock."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        first_port = probe.getsockname()[1]
+    engine = 'factory = "bench.rounds:FreeScorer"'
+    config = f"always_speculate = true\n[engine]\n{engine}\n[draft_engine]\n{engine}\n"
+    config += f"[drafter]\nsuffix = false\n[metrics]\nport = {first_port}"
+    flags = ["--target", str(folder), "--draft", str(folder), "--processes", *flags]
+    with served.serve(flags, config) as server, ExitStack() as requests:
+        [verifier] = server.instances("verifier")
+        process = psutil.Process(verifier["pid"])
+        port = first_port + server.instances().index(verifier)
+
+        def reading() -> tuple[float, float, float, float]:
+            text = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+            values = served.parse_metrics(text)
+            rounds = values["sdcp_spec_decode_num_drafts_total", ""]
+            cpu_s = sum(process.cpu_times()[:2])
+            return values["sdcp_sessions", ""], rounds, cpu_s, time.perf_counter()
+
+        body = json.dumps(
+            {"prompt": [1], "temperature": 0, "max_tokens": None, "sdcp": {"m_max": _M}}
+        )
+        for _ in range(sessions):
+            connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+            requests.callback(connection.close)
+            connection.request(
+                "POST", "/v1/completions", body, {"content-type": "application/json"}
+            )
+        deadline = time.monotonic() + 60
+        while reading()[0] < sessions:
+            if time.monotonic() > deadline:
+                raise SdcpError(f"the verifier did not take {sessions} sessions")
+            time.sleep(0.2)
+        time.sleep(1.0)
+        before = reading()
+        time.sleep(seconds)
+        _, rounds, cpu_s, wall_s = np.subtract(reading(), before)
+    return rounds / cpu_s, rounds / wall_s
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--sessions", type=int, default=256)
+    arguments.add_argument("--seconds", type=float, default=5)
+    arguments.add_argument("--runs", type=int, default=3)
+    options = arguments.parse_args()
+    print(hardware())
+    with tempfile.TemporaryDirectory() as temporary:
+        write_model(Path(temporary))
+        contenders = {
+            name: partial(sample, Path(temporary), flags, options.sessions, options.seconds)
+            for name, flags in (("the draft's alone", ["--no-extensions"]), ("with extensions", []))
+        }
+        samples = interleave(contenders, options.runs, warmups=0)
+    print_table(
+        ["messages", "rounds a CPU-second", "rounds a second, all roles on this machine"],
+        (
+            [name, *(f"{spread(column):,.0f}" for column in zip(*runs, strict=True))]
+            for name, runs in samples.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    run_main(main)
