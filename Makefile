@@ -33,7 +33,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
 
-INSTALL := UV_NATIVE_TLS=1 $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
+INSTALL := $(BIN)/uv pip install --system-certs --python $(BIN)/python --constraint constraints.txt
 
 .venv/built: pyproject.toml constraints.txt $(RUST) | $(BIN)/uv
 	$(INSTALL) --reinstall-package sdcp --editable .
