@@ -1,10 +1,12 @@
 """What a role asks of its host's cache daemon.
 
 A reference is `{cache uri}/sessions/{id}/{name}`. It may name another host's cache, if the daemon
-lists that one as a peer; the daemon then fetches or forwards.
+lists that one as a peer; the daemon then fetches or forwards. For an object in one of its own
+scopes, `{cache uri}/scopes/{scope}/{name}`, the daemon looks through all its tiers.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
 
@@ -53,7 +55,22 @@ class Cache(Protocol):
     async def put(self, ref: str, data: bytes | memoryview, lease_ms: int) -> None:
         """Publishes an immutable object, safe from eviction while its lease runs.
 
-        Putting the same bytes again renews the lease; other bytes are a Conflict.
+        Putting the same bytes again renews the lease; other bytes are a Conflict, except in a
+        scope, where the first writer wins and a later put changes nothing but the lease.
+        """
+
+    def writing(
+        self, ref: str, size: int, lease_ms: int
+    ) -> AbstractAsyncContextManager[memoryview]:
+        """A put without a copy: gives `size` zeroed bytes of shared memory for any thread to fill.
+
+        They are published on exit, unless the block raises, and must not be written afterwards.
+        """
+
+    async def present(self, refs: Sequence[str]) -> list[bool]:
+        """Whether some tier holds each of up to 4,096 objects under this daemon's URI.
+
+        No bytes move and nothing is leased, so a later `locate` can still miss.
         """
 
     async def get(self, ref: str) -> bytes: ...

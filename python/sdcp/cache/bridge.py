@@ -131,6 +131,9 @@ class _Stream:
             case "locate":
                 ref, lease_ms = resolve(call.locate.ref), call.locate.lease_ms
                 return pb.Reply(path=(await service.objects.locate(role, ref, lease_ms)).path)
+            case "present":
+                refs = call.present.refs[:]
+                return pb.Reply(present=await service.objects.present(role, [*map(resolve, refs)]))
             case "delete":
                 await service.delete(role, resolve(call.delete))
             case "create_log":

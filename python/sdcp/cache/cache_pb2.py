@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sdcp/cache/cache.proto\x12\rsdcp.cache.v1\"+\n\x05\x43\x61lls\x12\"\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x13.sdcp.cache.v1.Call\"Y\n\x07Replies\x12%\n\x07replies\x18\x01 \x03(\x0b\x32\x14.sdcp.cache.v1.Reply\x12\'\n\x07welcome\x18\x02 \x01(\x0b\x32\x16.sdcp.cache.v1.Welcome\"A\n\x07Welcome\x12\x0b\n\x03uri\x18\x01 \x01(\t\x12\x0f\n\x07staging\x18\x02 \x01(\t\x12\x18\n\x10max_object_bytes\x18\x03 \x01(\x04\"\xe7\x01\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x03put\x18\x02 \x01(\x0b\x32\x12.sdcp.cache.v1.PutH\x00\x12\'\n\x06locate\x18\x03 \x01(\x0b\x32\x15.sdcp.cache.v1.LocateH\x00\x12\x10\n\x06\x64\x65lete\x18\x04 \x01(\tH\x00\x12\x14\n\ncreate_log\x18\x05 \x01(\tH\x00\x12\x12\n\x08read_log\x18\x06 \x01(\tH\x00\x12(\n\x06\x61ppend\x18\x07 \x01(\x0b\x32\x16.sdcp.cache.v1.AppendsH\x00\x12\x17\n\rreclaim_bytes\x18\x08 \x01(\x04H\x00\x42\x08\n\x06\x61\x63tion\"4\n\x03Put\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0e\n\x06staged\x18\x02 \x01(\x04\x12\x10\n\x08lease_ms\x18\x03 \x01(\x04\"\'\n\x06Locate\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x10\n\x08lease_ms\x18\x02 \x01(\x04\"7\n\x07\x41ppends\x12\x0c\n\x04refs\x18\x01 \x03(\t\x12\x0f\n\x07records\x18\x02 \x03(\x0c\x12\r\n\x05\x65tags\x18\x03 \x03(\t\"\xe6\x01\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x16.sdcp.cache.v1.Failure\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0f\n\x07records\x18\x04 \x01(\x0c\x12\r\n\x05\x65tags\x18\x05 \x03(\t\x12\x32\n\x07refused\x18\x06 \x03(\x0b\x32!.sdcp.cache.v1.Reply.RefusedEntry\x1a\x46\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.sdcp.cache.v1.Failure:\x02\x38\x01\"\x84\x01\n\x07\x46\x61ilure\x12)\n\x04kind\x18\x01 \x01(\x0e\x32\x1b.sdcp.cache.v1.Failure.Kind\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\">\n\x04Kind\x12\x0f\n\x0bUNAVAILABLE\x10\x00\x12\x0b\n\x07MISSING\x10\x01\x12\n\n\x06\x44\x45NIED\x10\x02\x12\x0c\n\x08\x43ONFLICT\x10\x03\x32\x45\n\x05\x43\x61\x63he\x12<\n\x08\x45xchange\x12\x14.sdcp.cache.v1.Calls\x1a\x16.sdcp.cache.v1.Replies(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sdcp/cache/cache.proto\x12\rsdcp.cache.v1\"+\n\x05\x43\x61lls\x12\"\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x13.sdcp.cache.v1.Call\"Y\n\x07Replies\x12%\n\x07replies\x18\x01 \x03(\x0b\x32\x14.sdcp.cache.v1.Reply\x12\'\n\x07welcome\x18\x02 \x01(\x0b\x32\x16.sdcp.cache.v1.Welcome\"A\n\x07Welcome\x12\x0b\n\x03uri\x18\x01 \x01(\t\x12\x0f\n\x07staging\x18\x02 \x01(\t\x12\x18\n\x10max_object_bytes\x18\x03 \x01(\x04\"\x8f\x02\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x03put\x18\x02 \x01(\x0b\x32\x12.sdcp.cache.v1.PutH\x00\x12\'\n\x06locate\x18\x03 \x01(\x0b\x32\x15.sdcp.cache.v1.LocateH\x00\x12\x10\n\x06\x64\x65lete\x18\x04 \x01(\tH\x00\x12\x14\n\ncreate_log\x18\x05 \x01(\tH\x00\x12\x12\n\x08read_log\x18\x06 \x01(\tH\x00\x12(\n\x06\x61ppend\x18\x07 \x01(\x0b\x32\x16.sdcp.cache.v1.AppendsH\x00\x12\x17\n\rreclaim_bytes\x18\x08 \x01(\x04H\x00\x12&\n\x07present\x18\t \x01(\x0b\x32\x13.sdcp.cache.v1.RefsH\x00\x42\x08\n\x06\x61\x63tion\"4\n\x03Put\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0e\n\x06staged\x18\x02 \x01(\x04\x12\x10\n\x08lease_ms\x18\x03 \x01(\x04\"\'\n\x06Locate\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x10\n\x08lease_ms\x18\x02 \x01(\x04\"\x14\n\x04Refs\x12\x0c\n\x04refs\x18\x01 \x03(\t\"7\n\x07\x41ppends\x12\x0c\n\x04refs\x18\x01 \x03(\t\x12\x0f\n\x07records\x18\x02 \x03(\x0c\x12\r\n\x05\x65tags\x18\x03 \x03(\t\"\xf7\x01\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x16.sdcp.cache.v1.Failure\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0f\n\x07records\x18\x04 \x01(\x0c\x12\r\n\x05\x65tags\x18\x05 \x03(\t\x12\x32\n\x07refused\x18\x06 \x03(\x0b\x32!.sdcp.cache.v1.Reply.RefusedEntry\x12\x0f\n\x07present\x18\x07 \x03(\x08\x1a\x46\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.sdcp.cache.v1.Failure:\x02\x38\x01\"\x84\x01\n\x07\x46\x61ilure\x12)\n\x04kind\x18\x01 \x01(\x0e\x32\x1b.sdcp.cache.v1.Failure.Kind\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\">\n\x04Kind\x12\x0f\n\x0bUNAVAILABLE\x10\x00\x12\x0b\n\x07MISSING\x10\x01\x12\n\n\x06\x44\x45NIED\x10\x02\x12\x0c\n\x08\x43ONFLICT\x10\x03\x32\x45\n\x05\x43\x61\x63he\x12<\n\x08\x45xchange\x12\x14.sdcp.cache.v1.Calls\x1a\x16.sdcp.cache.v1.Replies(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,21 +30,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WELCOME']._serialized_start=177
   _globals['_WELCOME']._serialized_end=242
   _globals['_CALL']._serialized_start=245
-  _globals['_CALL']._serialized_end=476
-  _globals['_PUT']._serialized_start=478
-  _globals['_PUT']._serialized_end=530
-  _globals['_LOCATE']._serialized_start=532
-  _globals['_LOCATE']._serialized_end=571
-  _globals['_APPENDS']._serialized_start=573
-  _globals['_APPENDS']._serialized_end=628
-  _globals['_REPLY']._serialized_start=631
-  _globals['_REPLY']._serialized_end=861
-  _globals['_REPLY_REFUSEDENTRY']._serialized_start=791
-  _globals['_REPLY_REFUSEDENTRY']._serialized_end=861
-  _globals['_FAILURE']._serialized_start=864
-  _globals['_FAILURE']._serialized_end=996
-  _globals['_FAILURE_KIND']._serialized_start=934
-  _globals['_FAILURE_KIND']._serialized_end=996
-  _globals['_CACHE']._serialized_start=998
-  _globals['_CACHE']._serialized_end=1067
+  _globals['_CALL']._serialized_end=516
+  _globals['_PUT']._serialized_start=518
+  _globals['_PUT']._serialized_end=570
+  _globals['_LOCATE']._serialized_start=572
+  _globals['_LOCATE']._serialized_end=611
+  _globals['_REFS']._serialized_start=613
+  _globals['_REFS']._serialized_end=633
+  _globals['_APPENDS']._serialized_start=635
+  _globals['_APPENDS']._serialized_end=690
+  _globals['_REPLY']._serialized_start=693
+  _globals['_REPLY']._serialized_end=940
+  _globals['_REPLY_REFUSEDENTRY']._serialized_start=870
+  _globals['_REPLY_REFUSEDENTRY']._serialized_end=940
+  _globals['_FAILURE']._serialized_start=943
+  _globals['_FAILURE']._serialized_end=1075
+  _globals['_FAILURE_KIND']._serialized_start=1013
+  _globals['_FAILURE_KIND']._serialized_end=1075
+  _globals['_CACHE']._serialized_start=1077
+  _globals['_CACHE']._serialized_end=1146
 # @@protoc_insertion_point(module_scope)

@@ -33,7 +33,7 @@ class Welcome(_message.Message):
     def __init__(self, uri: _Optional[str] = ..., staging: _Optional[str] = ..., max_object_bytes: _Optional[int] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("id", "put", "locate", "delete", "create_log", "read_log", "append", "reclaim_bytes")
+    __slots__ = ("id", "put", "locate", "delete", "create_log", "read_log", "append", "reclaim_bytes", "present")
     ID_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     LOCATE_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class Call(_message.Message):
     READ_LOG_FIELD_NUMBER: _ClassVar[int]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     RECLAIM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     put: Put
     locate: Locate
@@ -50,7 +51,8 @@ class Call(_message.Message):
     read_log: str
     append: Appends
     reclaim_bytes: int
-    def __init__(self, id: _Optional[int] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., locate: _Optional[_Union[Locate, _Mapping]] = ..., delete: _Optional[str] = ..., create_log: _Optional[str] = ..., read_log: _Optional[str] = ..., append: _Optional[_Union[Appends, _Mapping]] = ..., reclaim_bytes: _Optional[int] = ...) -> None: ...
+    present: Refs
+    def __init__(self, id: _Optional[int] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., locate: _Optional[_Union[Locate, _Mapping]] = ..., delete: _Optional[str] = ..., create_log: _Optional[str] = ..., read_log: _Optional[str] = ..., append: _Optional[_Union[Appends, _Mapping]] = ..., reclaim_bytes: _Optional[int] = ..., present: _Optional[_Union[Refs, _Mapping]] = ...) -> None: ...
 
 class Put(_message.Message):
     __slots__ = ("ref", "staged", "lease_ms")
@@ -70,6 +72,12 @@ class Locate(_message.Message):
     lease_ms: int
     def __init__(self, ref: _Optional[str] = ..., lease_ms: _Optional[int] = ...) -> None: ...
 
+class Refs(_message.Message):
+    __slots__ = ("refs",)
+    REFS_FIELD_NUMBER: _ClassVar[int]
+    refs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refs: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class Appends(_message.Message):
     __slots__ = ("refs", "records", "etags")
     REFS_FIELD_NUMBER: _ClassVar[int]
@@ -81,7 +89,7 @@ class Appends(_message.Message):
     def __init__(self, refs: _Optional[_Iterable[str]] = ..., records: _Optional[_Iterable[bytes]] = ..., etags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "failure", "path", "records", "etags", "refused")
+    __slots__ = ("id", "failure", "path", "records", "etags", "refused", "present")
     class RefusedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -95,13 +103,15 @@ class Reply(_message.Message):
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     ETAGS_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     failure: Failure
     path: str
     records: bytes
     etags: _containers.RepeatedScalarFieldContainer[str]
     refused: _containers.MessageMap[int, Failure]
-    def __init__(self, id: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., path: _Optional[str] = ..., records: _Optional[bytes] = ..., etags: _Optional[_Iterable[str]] = ..., refused: _Optional[_Mapping[int, Failure]] = ...) -> None: ...
+    present: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, id: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., path: _Optional[str] = ..., records: _Optional[bytes] = ..., etags: _Optional[_Iterable[str]] = ..., refused: _Optional[_Mapping[int, Failure]] = ..., present: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "detail")

@@ -49,8 +49,8 @@ class MemoryStore:
 
     async def _repeated(self, ref: Ref, staged: str, terms: Terms) -> Stored | None:
         stored = self._ledger.find(ref)
-        if stored is None:
-            return None
+        if stored is None or ref.shared:
+            return stored
         if stored.writer != terms.writer or not await asyncio.to_thread(
             files.equal, stored.path, staged
         ):

@@ -1,6 +1,6 @@
 """Calls on objects, from a socket or over HTTP: authorised, then served here or by a peer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sdcp.cache import files, permissions
 from sdcp.cache.base import Conflict, Missing
@@ -14,6 +14,7 @@ from sdcp.transport.base import Role
 # use, because its owner's delete does not come this way.
 _COPY_LEASE_S = 1.0
 _COPY_KEEP_S = 30.0
+MAX_PRESENT = 4096
 
 # Given the object's tag, or None if it is absent. Raises Stale to stop the call.
 Precondition = Callable[[str | None], None]
@@ -55,6 +56,18 @@ class Objects:
             raise Missing(f"no object {ref}")
         self.store.renew(ref, lease_ms / 1000)
         return stored
+
+    async def present(self, role: Role, refs: Sequence[Ref]) -> list[bool]:
+        if len(refs) > MAX_PRESENT:
+            raise Malformed(f"one call asks after at most {MAX_PRESENT} objects")
+        found = []
+        for ref in refs:
+            if ref.peer:
+                raise Malformed(f"{ref} is in another cache, and this call is for local objects")
+            stored = await self._find(ref)
+            permissions.check_read(role, ref.name, stored.writer if stored else None)
+            found.append(stored is not None)
+        return found
 
     async def delete(self, role: Role, ref: Ref, precondition: Precondition | None = None) -> None:
         stored = await self._find(ref)

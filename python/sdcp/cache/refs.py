@@ -22,6 +22,11 @@ class Ref(NamedTuple):
     space: str  # `sessions/{id}` or `scopes/{scope}`
     name: str  # empty for the space as a whole
 
+    @property
+    def shared(self) -> bool:
+        """Whether this is in one of this cache's scopes, where a name stands for its content."""
+        return not self.peer and self.space.startswith("scopes/")
+
     def __str__(self) -> str:
         return "/".join(part for part in self if part)
 
