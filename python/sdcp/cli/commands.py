@@ -8,6 +8,7 @@ import typer
 from sdcp import process
 from sdcp.cli import flags, output, roles
 from sdcp.cli.flags import settings_from
+from sdcp.conformance.command import conformance
 
 app = typer.Typer(
     help="LLM serving with draft and target models as separate services.",
@@ -86,6 +87,7 @@ def serve(
 
 for command in (roles.router, roles.verifier, roles.drafter, roles.cache):
     app.command()(command)
+app.command()(conformance)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""A black-box checker of verifiers and drafters against the draft."""

@@ -1,0 +1,1 @@
+"""Checks of a drafter, with the checker as its router and verifier."""

@@ -1,0 +1,1 @@
+"""Checks of a verifier, with the checker as its router and drafters."""
