@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,3 +62,33 @@ class Scorer(Protocol):
 
     def release(self, sequence: int) -> None:
         """Frees a sequence's KV, if it has any."""
+
+
+@runtime_checkable
+class SharedKv(Protocol):
+    """What a scorer may also offer, so that full blocks of KV are reused and can leave the engine.
+
+    A key is any number that the caller picks. A block counts once against `Scorer.blocks`, and is
+    freed when no sequence and no key holds it. The caller never rescores a position in a block
+    that a key holds or has held. Calls do not overlap with each other or with the scorer's.
+    """
+
+    @property
+    def kv_layout(self) -> str:
+        """Engines with the same weights and the same layout can use each other's bytes."""
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def pin(self, key: int, sequence: int, index: int) -> None:
+        """Lets a new key hold the sequence's full block number `index`."""
+
+    def unpin(self, key: int) -> None: ...
+
+    def attach(self, sequence: int, index: int, keys: Sequence[int]) -> None:
+        """Keeps the sequence's first `index` blocks, all full, and continues it with these."""
+
+    def read_block(self, key: int, out: memoryview) -> None: ...
+
+    def write_block(self, key: int, data: memoryview) -> None:
+        """Lets a new key hold a fresh block with what `read_block` gave."""
