@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self, TypeVar, cast
@@ -144,6 +143,8 @@ class LLM:
         self._llm = AsyncLLM(target, draft, settings)
         _wait(self._llm.__aenter__())
         self._finalizer = weakref.finalize(self, _close, self._llm)
+        # `atexit` would be too late: by then the thread pools that the roles use refuse work.
+        threading._register_atexit(self._finalizer)  # type: ignore[attr-defined]
 
     def __enter__(self) -> Self:
         return self
@@ -214,6 +215,4 @@ async def _finish(deltas: AsyncGenerator[Delta, None]) -> None:
 def _close(llm: AsyncLLM) -> None:
     closing = asyncio.run_coroutine_threadsafe(llm.__aexit__(), _loop())
     if threading.current_thread() is not _background()[1]:
-        # At the interpreter's exit, thread pools refuse work; what needs none is still removed.
-        with suppress(RuntimeError):
-            closing.result()
+        closing.result()

@@ -12,7 +12,8 @@ from sdcp.errors import SdcpError
 if TYPE_CHECKING:
     from sdcp.cluster import Settings
 
-_Text, _Texts = str | None, list[str] | None
+_Text = str | None
+_Texts = list[str] | None
 
 
 def _flag(name: str, metavar: str, text: str) -> Any:
@@ -90,8 +91,10 @@ def settings_from(params: Mapping[str, Any], quiet: bool = False) -> "Settings":
         value = params.get(name)
         if value in (None, False, (), []):
             continue
-        if isinstance(value, bool | tuple):
-            value = not name.startswith("no_") if value is True else list(value)
+        if value is True:
+            value = not name.startswith("no_")
+        elif isinstance(value, tuple):
+            value = list(value)
         entries += [config.Given(key, value, f"--{name.replace('_', '-')}") for key in keys]
     settings = config.build(entries)
     logs.configure(settings.log)

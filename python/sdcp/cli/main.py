@@ -13,7 +13,7 @@ from sdcp.process import leave
 def main() -> NoReturn:
     # Until a command has something to clean up, Ctrl-C just ends it, in mid-import too.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    warnings.showwarning = lambda message, *_, **__: _complain(str(message))
+    warnings.showwarning = _warn
     import typer
 
     from sdcp.cli.commands import app
@@ -25,6 +25,10 @@ def main() -> NoReturn:
     except SdcpError as error:
         status = _complain(str(error))
     leave(status)
+
+
+def _warn(message: Warning | str, *_: object, **__: object) -> None:
+    _complain(str(message))
 
 
 def _complain(message: str, status: int = 1) -> int:

@@ -12,6 +12,8 @@ from sdcp.engine.base import EngineOptions, Scorer
 from sdcp.errors import SdcpError
 from sdcp.models.folder import one_line
 
+Factory = Callable[[Path, EngineOptions], Scorer]
+
 _BUILT_IN = "sdcp.engine.torch_engine:load"
 
 
@@ -29,15 +31,14 @@ def load(folder: Path, settings: EngineSettings) -> Scorer:
         raise SdcpError(f"the engine {name} cannot load {folder}: {cause}") from error
 
 
-def _find(name: str) -> Callable[[Path, EngineOptions], Scorer]:
+def _find(name: str) -> Factory:
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise SdcpError(f"the engine {name!r} is not of the form module:Class")
     if name != _BUILT_IN and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # a console script, unlike `python -m`, does not look there
     try:
-        factory: Callable[[Path, EngineOptions], Scorer]
-        factory = getattr(importlib.import_module(module), attribute)
+        factory: Factory = getattr(importlib.import_module(module), attribute)
     except Exception as error:
         raise SdcpError(f"cannot import the engine {name}: {one_line(error)}") from error
     return factory
