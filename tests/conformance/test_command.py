@@ -32,13 +32,13 @@ def test_sdcp_serve_passes_given_only_its_state_folder(tmp_path):
     target, draft = tiny_model(tmp_path / "target"), tiny_model(tmp_path / "draft", seed=1)
     state = tmp_path / "state"
     serve = sdcp("serve", "--target", target, "--draft", draft, "--port", 0, "--state-dir", state)
-    with subprocess.Popen(serve) as server:
+    with subprocess.Popen([*serve, "--threads", "1"]) as server:
         try:
             deadline = time.monotonic() + 120
             while not (state / "cluster.json").exists():
                 assert server.poll() is None and time.monotonic() < deadline
                 time.sleep(0.05)
-            done = conformance("--state-dir", state, "--json", "-")
+            done = conformance("--state-dir", state, "--quiet-s", 0.2, "--json", "-")
             roster = json.loads((state / "cluster.json").read_text())["instances"]
             uris = {instance["role"]: instance["uri"] for instance in roster}
             where = ["--drafter", uris["drafter"], "--cache", uris["cache"], "--pki", state / "pki"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from sdcp.protocol.refs import base64url
 from sdcp.transport.base import Request, Response, TimedOut
 
 _WAITING_MOST = 256
+_STEP_S = 0.02
 
 
 def refusal(status: int, suffix: str | None = None, **members: Any) -> Response:
@@ -110,10 +112,12 @@ class Session(Script):
         (await self.send_assignment(**members)).success()
 
     async def arrival(self, timeout_s: float) -> Offer | None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                verifier, request, reply = await self._arrivals.get()
-            return Offer(verifier, read("proposal", request), reply)
+        """Waits in short steps, so that a stall of the checker is not taken for silence."""
+        for _ in range(math.ceil(timeout_s / _STEP_S)):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_STEP_S):
+                    verifier, request, reply = await self._arrivals.get()
+                return Offer(verifier, read("proposal", request), reply)
         return None
 
     async def any_offer(self, after: str) -> Offer:
