@@ -25,6 +25,8 @@ class Cpu:
     def __new__(cls, threads: int = 0, instruction_set: str | None = None) -> Cpu: ...
     @property
     def threads(self) -> int: ...
+    @property
+    def instruction_set(self) -> str: ...
 
 @final
 class Matrix:
@@ -46,6 +48,9 @@ class Matrix:
 @final
 class Kv:
     """Blocks of keys and values. Memory is committed as blocks are first written."""
+
+    def read_block(self, block: int, out: NDArray[np.uint8]) -> None: ...
+    def write_block(self, block: int, data: NDArray[np.uint8]) -> None: ...
 
 @final
 class Llama:

@@ -3,6 +3,7 @@
 The safetensors package tells no offsets, and reads bfloat16 only through torch.
 """
 
+import hashlib
 import json
 import math
 from collections import Counter
@@ -39,7 +40,9 @@ class Checkpoint:
         self.tensors: dict[str, Stored] = {}  # empty if the weights are in another format
         file = folder / "config.json"
         try:
-            self.config: dict[str, Any] = dict(json.loads(file.read_bytes()))
+            text = file.read_bytes()
+            self.config: dict[str, Any] = dict(json.loads(text))
+            self.config_sha256 = hashlib.sha256(text).hexdigest()
             names = {"model.safetensors"}
             if not (folder / "model.safetensors").exists():
                 file = folder / "model.safetensors.index.json"

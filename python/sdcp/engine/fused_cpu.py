@@ -11,7 +11,9 @@ from sdcp.engine.base import EngineOptions, UnsupportedModel
 from sdcp.engine.checkpoint import Checkpoint, Stored, packed_dtype
 from sdcp.engine.llama_config import parse
 from sdcp.engine.llama_weights import load_weights
-from sdcp.engine.paging import PagedScorer, block_budget, free_host_bytes
+from sdcp.engine.paging import KvStore, PagedScorer, block_budget, describe_layout, free_host_bytes
+
+LAYOUT_VERSION = 1
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> PagedScorer:
@@ -28,7 +30,17 @@ def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> Pa
     try:
         model = kernels.Llama(config, load_weights(checkpoint, config, matrix, vector))
         blocks = block_budget(options, config.context, model.block_bytes, free_host_bytes())
-        forward = partial(model.score, cpu, model.new_kv(blocks))
+        kv = model.new_kv(blocks)
     except (OSError, ValueError) as error:
         raise UnsupportedModel(f"cannot load {checkpoint.folder}: {error}") from error
-    return PagedScorer("fused-cpu", forward, config.vocab, config.context, blocks)
+    layout = describe_layout(
+        LAYOUT_VERSION,
+        checkpoint,
+        compute=f"float32/{cpu.instruction_set}",
+        weights=packed_dtype(options.dtype, "stored"),
+        kv=f"{len(config.windows)}x{config.kv_heads}x{config.head_size}",
+        bytes=model.block_bytes,
+    )
+    store = KvStore(blocks, model.block_bytes, layout, kv.read_block, kv.write_block)
+    forward = partial(model.score, cpu, kv)
+    return PagedScorer("fused-cpu", forward, config.vocab, config.context, store)

@@ -15,6 +15,7 @@ from sdcp.engine.llama_config import LlamaConfig, parse
 from sdcp.engine.llama_weights import Layer, Projection, Weights, load_weights
 from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
 from sdcp.engine.torch_attention import Batch, LayerKv, free_bytes, torch_dtype
+from sdcp.engine.torch_blocks import kv_store
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedScorer:
@@ -33,7 +34,8 @@ def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedSc
     except torch.OutOfMemoryError as error:
         raise UnsupportedModel(f"{checkpoint.folder} and its KV do not fit on {device}") from error
     model = _Llama(config, weights, kv, device)
-    return PagedScorer("fused-torch", model.forward, config.vocab, config.context, blocks)
+    store = kv_store(kv, checkpoint, weights=dtype)
+    return PagedScorer("fused-torch", model.forward, config.vocab, config.context, store)
 
 
 def _read(tensor: Stored) -> Tensor:

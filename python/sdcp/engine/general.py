@@ -15,10 +15,11 @@ from torch import Tensor
 
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, UnsupportedModel
-from sdcp.engine.checkpoint import Checkpoint
+from sdcp.engine.checkpoint import Checkpoint, packed_dtype
 from sdcp.engine.packed_modules import pack_model
 from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
 from sdcp.engine.torch_attention import Batch, LayerKv, free_bytes, torch_dtype
+from sdcp.engine.torch_blocks import kv_store
 
 ATTENTION = "sdcp_ragged"
 LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -41,11 +42,17 @@ def load(
             model = _Model(_load_model(checkpoint, options, device, cpu), device, cpu is not None)
             vocab = model.probe()
         blocks = block_budget(options, context, model.block_bytes, free_bytes(device))
-        model.allocate(blocks)
+        kv = model.allocate(blocks)
     except Exception as error:  # transformers has no one type for a model that it cannot run
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UnsupportedModel(f"cannot score {checkpoint.folder}: {cause}") from error
-    return PagedScorer("general", model.forward, vocab, context, blocks)
+    weights = (
+        f"{packed_dtype(options.dtype, 'stored')}/{cpu.instruction_set}"
+        if cpu
+        else kv[0].keys.dtype
+    )
+    store = kv_store(kv, checkpoint, weights=weights, transformers=transformers.__version__)
+    return PagedScorer("general", model.forward, vocab, context, store)
 
 
 @contextmanager
@@ -172,8 +179,9 @@ class _Model:
     def block_bytes(self) -> int:
         return sum(layer.block_bytes for layer in self._kv)
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: int) -> list[LayerKv]:
         self._kv = [LayerKv.like(*layer, blocks) for layer in self._kv]
+        return self._kv
 
     def probe(self) -> int:
         """Switches to our attention if that reproduces a plain pass. Returns the vocabulary's size.

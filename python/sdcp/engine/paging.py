@@ -1,5 +1,7 @@
 """Which blocks of KV each sequence holds, and the `Scorer` that every path is built on."""
 
+import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.base import EngineOptions, Job
+from sdcp.engine.checkpoint import Checkpoint
 
 # A drafter and a verifier often share a machine, and each takes this share of what is free.
 KV_MEMORY_SHARE = 0.35
@@ -26,6 +29,22 @@ class PagedJob(NamedTuple):
 
 
 Forward = Callable[[Sequence[PagedJob]], NDArray[np.float32]]
+
+
+class KvStore(NamedTuple):
+    """A path's blocks of KV, as bytes."""
+
+    blocks: int
+    block_bytes: int
+    layout: str
+    read: Callable[[int, NDArray[np.uint8]], None]
+    write: Callable[[int, NDArray[np.uint8]], None]
+
+
+def describe_layout(version: int, checkpoint: Checkpoint, **facts: object) -> str:
+    """`version` rises when a path arranges or computes its KV in another way."""
+    facts |= {"tokens": BLOCK_TOKENS, "endian": sys.byteorder, "config": checkpoint.config_sha256}
+    return " ".join([f"v{version}", *(f"{name}={fact}" for name, fact in facts.items())])
 
 
 def blocks_for(positions: int) -> int:
@@ -49,22 +68,60 @@ def free_host_bytes() -> int:
         return free
 
 
+class _Pool:
+    """Counts the holders of each block."""
+
+    def __init__(self) -> None:
+        self.shared: set[int] = set()  # never written again until they are freed
+        self._holders: list[int] = []
+        # Freed blocks go out again before untouched ones, whose memory is not yet committed.
+        self._freed: list[int] = []
+
+    @property
+    def used(self) -> int:
+        return len(self._holders) - len(self._freed)
+
+    def take(self) -> int:
+        if not self._freed:
+            self._freed.append(len(self._holders))
+            self._holders.append(0)
+        block = self._freed.pop()
+        self._holders[block] = 1
+        return block
+
+    def share(self, block: int) -> int:
+        self._holders[block] += 1
+        self.shared.add(block)
+        return block
+
+    def drop(self, block: int) -> None:
+        self._holders[block] -= 1
+        if not self._holders[block]:
+            self.shared.discard(block)
+            self._freed.append(block)
+
+    def freed_by(self, drops: Sequence[int]) -> int:
+        return sum(self._holders[block] == count for block, count in Counter(drops).items())
+
+
 class PagedScorer:
-    """Checks jobs and gives them blocks. A refused call raises ValueError and changes nothing."""
+    """A `Scorer` and a `SharedKv`. A refused call raises ValueError and changes nothing."""
 
     block_tokens = BLOCK_TOKENS
 
-    def __init__(self, path: str, forward: Forward, vocab: int, context: int, blocks: int) -> None:
+    def __init__(self, path: str, forward: Forward, vocab: int, context: int, kv: KvStore) -> None:
         self.path = path
         self.vocab = vocab
         self.context = context
-        self.blocks = blocks
+        self.blocks = kv.blocks
+        self.block_bytes = kv.block_bytes
+        self.kv_layout = f"{path} {kv.layout}"
         self._forward = forward
+        self._kv = kv
+        self._pool = _Pool()
         self._tables: dict[int, list[int]] = {}
         self._lengths: dict[int, int] = {}
-        # Freed blocks go out again before untouched ones, whose memory is not yet committed.
-        self._freed: list[int] = []
-        self._touched = 0
+        self._keys: dict[int, int] = {}
 
     def score(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
         self._check(jobs)
@@ -81,35 +138,95 @@ class PagedScorer:
         self._roll_back(sequence, 0)
         del self._tables[sequence], self._lengths[sequence]
 
+    def pin(self, key: int, sequence: int, index: int) -> None:
+        self._check_new(key)
+        if not 0 <= index < self._full_blocks(sequence):
+            raise ValueError(f"sequence {sequence} has no full block {index}")
+        self._keys[key] = self._pool.share(self._tables[sequence][index])
+
+    def unpin(self, key: int) -> None:
+        self._pool.drop(self._block_of(key))
+        del self._keys[key]
+
+    def attach(self, sequence: int, index: int, keys: Sequence[int]) -> None:
+        blocks = [self._block_of(key) for key in keys]
+        full = self._full_blocks(sequence)
+        if not 0 <= index <= full:
+            raise ValueError(f"sequence {sequence} has {full} full blocks, not {index}")
+        end = (index + len(blocks)) * BLOCK_TOKENS
+        self._check_context(end)
+        self._roll_back(sequence, index * BLOCK_TOKENS)
+        self._tables[sequence] += map(self._pool.share, blocks)
+        self._lengths[sequence] = end
+
+    def read_block(self, key: int, out: memoryview) -> None:
+        if out.readonly:
+            raise ValueError("the buffer for a block is read-only")
+        self._kv.read(self._block_of(key), self._bytes(out))
+
+    def write_block(self, key: int, data: memoryview) -> None:
+        self._check_new(key)
+        source = self._bytes(data)
+        if self._pool.used == self.blocks:
+            raise ValueError(f"all {self.blocks} blocks of KV are in use")
+        block = self._pool.take()
+        try:
+            self._kv.write(block, source)
+            self._keys[key] = self._pool.share(block)
+        finally:
+            self._pool.drop(block)
+
+    def _bytes(self, buffer: memoryview) -> NDArray[np.uint8]:
+        if buffer.nbytes != self.block_bytes or not buffer.c_contiguous:
+            raise ValueError(f"a block needs a buffer of {self.block_bytes} contiguous bytes")
+        return np.frombuffer(buffer, np.uint8)
+
+    def _block_of(self, key: int) -> int:
+        if key not in self._keys:
+            raise ValueError(f"key {key} holds no block")
+        return self._keys[key]
+
+    def _full_blocks(self, sequence: int) -> int:
+        return self._lengths.get(sequence, 0) // BLOCK_TOKENS
+
+    def _check_new(self, key: int) -> None:
+        if key in self._keys:
+            raise ValueError(f"key {key} already holds a block")
+
+    def _check_context(self, end: int) -> None:
+        if end > self.context:
+            raise ValueError(f"{end} positions exceed the context of {self.context}")
+
     def _check(self, jobs: Sequence[Job]) -> None:
         if len({job.sequence for job in jobs}) < len(jobs):
             raise ValueError("two jobs of one pass are for the same sequence")
-        needed = self._touched - len(self._freed)
+        needed, dropped = self._pool.used, []
         for sequence, start, tokens, rows in jobs:
             held, end = self._lengths.get(sequence, 0), start + len(tokens)
             if not 0 <= start <= held:
                 raise ValueError(f"sequence {sequence} holds {held} positions, not {start}")
             if end == start or not 0 <= rows <= len(tokens):
                 raise ValueError(f"a job has {len(tokens)} tokens and wants {rows} rows")
-            if end > self.context:
-                raise ValueError(f"{end} positions exceed the context of {self.context}")
+            self._check_context(end)
             if min(tokens) < 0 or max(tokens) >= self.vocab:
                 raise ValueError(f"a token is outside the vocabulary of {self.vocab}")
-            needed += blocks_for(end) - len(self._tables.get(sequence, ()))
+            table = self._tables.get(sequence, [])
+            if start % BLOCK_TOKENS and table[start // BLOCK_TOKENS] in self._pool.shared:
+                raise ValueError(f"position {start} of sequence {sequence} is in a shared block")
+            needed += blocks_for(end) - blocks_for(start)
+            dropped += table[blocks_for(start) :]
+        needed -= self._pool.freed_by(dropped)
         if needed > self.blocks:
             raise ValueError(f"the pass needs {needed} blocks of KV, and there are {self.blocks}")
 
     def _roll_back(self, sequence: int, length: int) -> None:
         table = self._tables.setdefault(sequence, [])
         while len(table) > blocks_for(length):
-            self._freed.append(table.pop())
+            self._pool.drop(table.pop())
         self._lengths[sequence] = length
 
     def _place(self, job: Job) -> PagedJob:
         table = self._tables[job.sequence]
         for _ in range(blocks_for(job.start + len(job.tokens)) - len(table)):
-            if not self._freed:
-                self._freed.append(self._touched)
-                self._touched += 1
-            table.append(self._freed.pop())
+            table.append(self._pool.take())
         return PagedJob(table, job.start, job.tokens, job.rows)

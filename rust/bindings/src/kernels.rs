@@ -4,7 +4,10 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use numpy::{PyArray2, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2, PyUntypedArrayMethods};
+use numpy::{
+    PyArray2, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray1,
+    PyUntypedArrayMethods,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use sdcp_kernels::{self as kernels, Error, Isa, Job, Part, Precision, Source};
@@ -69,6 +72,11 @@ impl Cpu {
     #[getter]
     fn threads(&self) -> usize {
         self.0.threads
+    }
+
+    #[getter]
+    fn instruction_set(&self) -> &'static str {
+        self.0.isa.name()
     }
 }
 
@@ -192,6 +200,19 @@ fn layer(value: &Bound<'_, PyAny>) -> PyResult<kernels::Layer> {
 
 #[pyclass(module = "sdcp._native.kernels")]
 struct Kv(kernels::Kv);
+
+#[pymethods]
+impl Kv {
+    fn read_block(&self, block: usize, mut out: PyReadwriteArray1<u8>) -> PyResult<()> {
+        let (py, out) = (out.py(), out.as_slice_mut()?);
+        py.detach(|| self.0.read_block(block, out)).map_err(raise)
+    }
+
+    fn write_block(&mut self, block: usize, data: PyReadonlyArray1<u8>) -> PyResult<()> {
+        let (py, data) = (data.py(), data.as_slice()?);
+        py.detach(|| self.0.write_block(block, data)).map_err(raise)
+    }
+}
 
 #[pyclass(module = "sdcp._native.kernels")]
 struct Llama(kernels::Llama);

@@ -80,6 +80,27 @@ impl Kv {
         })
     }
 
+    /// Copies a block out. `out` needs no alignment.
+    pub fn read_block(&self, block: usize, out: &mut [u8]) -> Result<(), Error> {
+        out.copy_from_slice(&self.pages.items()[self.bytes_of(block, out.len())?]);
+        Ok(())
+    }
+
+    pub fn write_block(&mut self, block: usize, data: &[u8]) -> Result<(), Error> {
+        let bytes = self.bytes_of(block, data.len())?;
+        self.pages.items_mut()[bytes].copy_from_slice(data);
+        Ok(())
+    }
+
+    fn bytes_of(&self, block: usize, bytes: usize) -> Result<Range<usize>, Error> {
+        require(block < self.blocks, "the block does not exist")?;
+        require(
+            bytes == self.shape.block_bytes(),
+            "the buffer does not have the size of a block",
+        )?;
+        Ok(block * bytes..(block + 1) * bytes)
+    }
+
     pub(crate) fn check(&self, job: &Job) -> Result<(), Error> {
         require(
             job.rows <= job.tokens.len(),
@@ -122,7 +143,9 @@ impl KvLine for F16Line {
 #[inline(always)]
 pub(crate) fn write<L: KvLine>(page: &mut [[L; LANES]], slot: usize, key: &[f32], value: &[f32]) {
     let (keys, values) = page.split_at_mut(page.len() / 2);
-    for (line, key) in keys.as_flattened_mut().iter_mut().zip(key) {
+    // Padding is summed into scores, and a block that was written from outside may hold anything.
+    let padded = key.iter().chain(std::iter::repeat(&0.0));
+    for (line, key) in keys.as_flattened_mut().iter_mut().zip(padded) {
         line.set(slot, *key);
     }
     for (unit, values) in values.iter_mut().zip(value.chunks(LANES)) {
