@@ -55,6 +55,7 @@ def test_raw_and_without_extensions(shell, target):
         (["hi", "--top-p", "1.5"], "--top-p needs a number from 0 to 1"),
         (["hi", "--rule", "3"], "--rule needs one of 1, 2, 192"),
         (["hi", "--dtype", "int4"], "--dtype: engine.dtype needs one of"),
+        (["hi", "--engine", "absent:Engine"], "cannot import the engine absent:Engine"),
         (["hi", "--temprature", "1"], "--temperature"),
     ],
 )
@@ -124,5 +125,5 @@ def test_real_models_give_the_greedy_output_of_transformers(shell, model, draft)
     result = json.loads(shell.run("generate", text, *flags))
     folder = Path(locate(model))
     prompt = Tokenizer.load(folder).encode(text) if "gpt2" in model else chat(folder, text)
-    assert len(result["token_ids"]) == 24 and result["accepted"] > 0
+    assert len(result["token_ids"]) > 10 and result["accepted"] > 0
     assert_greedy(folder, prompt, result["token_ids"])

@@ -72,6 +72,8 @@ def test_files_as_editors_save_them(load, save):
     ("content", "cause"),
     [
         ("version = 2", "has version 2"),
+        ('version = "1"', "version needs an integer"),
+        ('[engine]\ndevice = "gpu"', "engine.device needs auto, cpu, cuda or cuda:N, not 'gpu'"),
         ("verifers = 2", "unknown key verifers; the nearest is verifiers"),
         ("port = 1", "unknown key port; the nearest is api.port"),
         ("[draftr]\nsparse-top = 1", "the nearest is drafter.sparse_top"),

@@ -21,7 +21,9 @@ def main() -> NoReturn:
     try:
         status = app(sys.argv[1:] or ["--help"], "sdcp", standalone_mode=False) or 0
     except typer.TyperException as error:
-        status = _complain(error.format_message(), error.exit_code)
+        command = getattr(getattr(error, "ctx", None), "command_path", "sdcp")
+        message = f"{error.format_message().rstrip('.')}; see `{command} --help`"
+        status = _complain(message, error.exit_code)
     except SdcpError as error:
         status = _complain(str(error))
     leave(status)

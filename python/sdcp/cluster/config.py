@@ -110,7 +110,9 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[Given]:
 def _from_file(path: Path) -> Iterator[Given]:
     table = _parse(path)
     version = table.pop("version", VERSION)
-    if type(version) is not int or version != VERSION:
+    if type(version) is not int:
+        raise SdcpError(f"{path}: version needs an integer, not {version!r}")
+    if version != VERSION:
         raise SdcpError(f"{path} has version {version!r}; this sdcp reads only {VERSION}")
     sections = {key.section for key in keys().values()}
     base = path.absolute().parent

@@ -21,7 +21,7 @@ def load(folder: Path, settings: EngineSettings) -> Scorer:
     """Blocks."""
     name = settings.factory or _BUILT_IN
     options = EngineOptions(**{f.name: getattr(settings, f.name) for f in fields(EngineOptions)})
-    factory = _find(name)
+    factory = find(name)
     try:
         return factory(folder, options)
     except SdcpError:
@@ -31,7 +31,8 @@ def load(folder: Path, settings: EngineSettings) -> Scorer:
         raise SdcpError(f"the engine {name} cannot load {folder}: {cause}") from error
 
 
-def _find(name: str) -> Factory:
+def find(name: str) -> Factory:
+    """Blocks."""
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise SdcpError(f"the engine {name!r} is not of the form module:Class")

@@ -7,6 +7,7 @@ from typing import Self
 
 from sdcp.api.completion import ServedModel
 from sdcp.cache.daemon import CacheDaemon
+from sdcp.cluster import engines
 from sdcp.cluster.catalog import Catalog, Progress, gather
 from sdcp.cluster.layout import Slot, lay_out
 from sdcp.cluster.roles import reported, start_role
@@ -55,13 +56,17 @@ class LocalCluster:
         return self.catalog.model
 
     async def __aenter__(self) -> Self:
+        for factory in (self.settings.engine.factory, self.settings.draft_engine.factory):
+            if factory is not None:  # a misspelt one should not cost a download
+                await asyncio.to_thread(engines.find, factory)
         async with AsyncExitStack() as stack:
             self.state = stack.enter_context(claim(self.settings.state_dir))
             self.catalog = await asyncio.to_thread(
                 gather, self.settings, self._progress, self._model
             )
             self.slots = lay_out(self.settings, self.state, self.catalog, stack, self._sources)
-            await self._start_roles(stack)
+            running = await stack.enter_async_context(AsyncExitStack())
+            await self._start_roles(running, stack)
             try:
                 async with asyncio.timeout(_REPORT_S):
                     await reported(self.router, [slot.uri for slot in self.slots if slot.model])
@@ -77,20 +82,20 @@ class LocalCluster:
         """Stops one instance and leaves the others running."""
         await self._roles[uri].aclose()
 
-    async def _start_roles(self, stack: AsyncExitStack) -> None:
+    async def _start_roles(self, running: AsyncExitStack, first: AsyncExitStack) -> None:
+        """The router stops `first`: it ends its sessions, and takes no departure for a death."""
         self.drafters, self.verifiers = [], []
         for slot in self.slots:
             if slot.member.card is not None:
                 self._progress(f"loading {slot.member.card.name}")
-            own = self._roles[slot.uri] = await stack.enter_async_context(AsyncExitStack())
+            own = self._roles[slot.uri] = await running.enter_async_context(AsyncExitStack())
             match await start_role(slot.member, own, slot.reserved):
                 case CacheDaemon() as daemon:
                     self.daemon = daemon
                 case Router() as router:
                     self.router = router
+                    first.push_async_callback(router.close)
                 case Drafter() as drafter:
                     self.drafters.append(drafter)
                 case Verifier() as verifier:
                     self.verifiers.append(verifier)
-        # The router goes first, so that it ends its sessions and takes no departure for a death.
-        stack.push_async_callback(self.router.close)

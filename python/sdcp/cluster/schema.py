@@ -19,6 +19,14 @@ _DERIVED = {"cache.uri", "cache.folder", "cache.socket_dir", "router.always_spec
 _RENAMED = {"api.api_keys": "api.keys"}
 _DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 _CHOICES = {"engine.dtype": _DTYPES, "draft_engine.dtype": _DTYPES}
+_FORMS = {
+    f"{section}.{field}": form
+    for section in ("engine", "draft_engine")
+    for field, form in (
+        ("device", (r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")),
+        ("factory", (r"[\w.]+:\w+", "the form module:Class")),
+    )
+}
 _URIS = {"node.router", "cache.peers", "verifier.trusted_drafters", "router.peers.uri"}
 # Any other number is below 2**63, and may be 0 only if that is its default.
 _RANGES = {
@@ -116,6 +124,8 @@ def convert(key: Key, value: object, base: Path) -> Any:
     choices = get_args(kind) if get_origin(kind) is Literal else _CHOICES.get(key.name)
     if choices and value not in choices:
         raise _needs(key, f"one of {', '.join(choices)}", value)
+    if key.name in _FORMS and not re.fullmatch(_FORMS[key.name][0], value):
+        raise _needs(key, _FORMS[key.name][1], value)
     return _string(key, value, base)
 
 
