@@ -71,22 +71,9 @@ def test_a_child_that_cannot_start_ends_serve(shell, target):
     assert not shell.leftovers()
 
 
-def consecutive_ports(count):
-    def attempt():
-        (first,) = free_ports(1)
-        try:
-            for port in range(first, first + count):
-                socket.create_server(("127.0.0.1", port)).close()
-        except (OSError, OverflowError):
-            return None
-        return first
-
-    return until(attempt, "free ports")
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_children_are_lean_and_do_not_outlive_a_killed_supervisor(shell, target):
-    first = consecutive_ports(4)
+    first = free_ports(4)[0]
     served = Served(shell, "--target", target, "--processes", "--metrics-port", first, key=KEY)
     served.wait(2).complete(prompt="hello", max_tokens=4)
     roster = served.roster()

@@ -1,5 +1,6 @@
 """Runs `sdcp` as a user does: in processes of its own, with private folders."""
 
+import itertools
 import json
 import os
 import socket
@@ -17,6 +18,7 @@ from tests.support.slow_engine import BRAKES
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 90
+_PORTS = itertools.count(10_000 + os.getpid() % 200 * 100)
 
 
 def until(condition, what):
@@ -28,11 +30,18 @@ def until(condition, what):
 
 
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    """Consecutive, and below those that the kernel gives to outgoing connections."""
+
+    def attempt():
+        ports = [next(_PORTS) for _ in range(count)]
+        try:
+            for port in ports:
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            return None
+        return ports
+
+    return until(attempt, "free ports")
 
 
 def is_running(pid):
