@@ -3,10 +3,12 @@
 The parent sends one pickled `Orders`. The child sends lines: READY, or why it failed.
 """
 
+import ctypes
 import os
 import pickle
 import signal
 import socket
+import sys
 import threading
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from sdcp.cluster.single import run_member, run_router
 from sdcp.errors import SdcpError
 
 READY = "ready"
+_PR_SET_PDEATHSIG = 1
 
 
 class Orders(NamedTuple):
@@ -28,6 +31,8 @@ class Orders(NamedTuple):
 
 
 def main() -> None:
+    if sys.platform == "linux":  # a stopped child must wake to notice that its parent is gone
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     parent = socket.socket(fileno=0)
     try:
         orders: Orders = pickle.load(parent.makefile("rb"))
