@@ -1,5 +1,6 @@
 import tempfile
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from sdcp.cache.daemon import CacheDaemon, CacheOptions
 from sdcp.cache.folders import default_shm_dir
 from sdcp.transport.client import Http2Client
 from sdcp.transport.server import serve
+from tests.support import servers
 from tests.support.pki import Authority
 
 
@@ -20,6 +22,7 @@ class Host:
         self._listener, self.uri, self._credentials = authority.endpoint("cache", "/mlc")
         self._client = self._http_client(self._credentials)
         self._callers = {}
+        self._extensions = options.pop("extensions", True)
         self.options = CacheOptions(
             self.uri, folder / "log", folder / "run", shm_dir, peers=peers, **options
         )
@@ -31,8 +34,13 @@ class Host:
         return client
 
     async def start(self):
-        self.daemon = await CacheDaemon.start(self.options, self._client)
+        self.daemon = await CacheDaemon.start(self.options, self._client, self._extensions)
         self._stack.push_async_callback(self.daemon.close)
+
+    async def restart(self, extensions=True, **options):
+        await self.daemon.close()
+        self.options, self._extensions = replace(self.options, **options), extensions
+        await self.start()
 
     async def open(self):
         await self.start()
@@ -54,11 +62,14 @@ class Host:
         return f"{self.uri}/sessions/{session}/{name}".rstrip("/")
 
     async def http(self, role, method, name, body=b"", **headers):
+        headers = {key.replace("_", "-"): value for key, value in headers.items()}
+        return await self.request(role, method, self.ref(name), body, headers)
+
+    async def request(self, role, method, url, body, headers):
         if role not in self._callers:
             self._callers[role] = self._http_client(self._authority.credentials(role))
-        headers = {key.replace("_", "-"): value for key, value in headers.items()}
         return await self._callers[role].request(
-            method, self.ref(name), role="cache", body=body, headers=headers, timeout_s=30
+            method, url, role="cache", body=body, headers=headers, timeout_s=30
         )
 
     def files(self):
@@ -83,8 +94,15 @@ async def stack(shm_dir):
 
 
 @pytest.fixture
-def new_host(authority, stack, shm_dir, tmp_path):
+def host_options():
+    """The defaults of every host in a test."""
+    return {}
+
+
+@pytest.fixture
+def new_host(authority, stack, shm_dir, tmp_path, host_options):
     async def new_host(name="home", peers=(), **options):
+        options = {**host_options, **options}
         host = Host(authority, stack, tmp_path / name, shm_dir / name[:20], peers, options)
         await host.open()
         return host
@@ -118,3 +136,40 @@ def mock_cache(authority, stack):
         return uri
 
     return mock_cache
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Gives a module its one running server of each kind, revived if a test has killed it."""
+    started = {}
+
+    def server(kind):
+        if kind not in started:
+            started[kind] = kind(tmp_path_factory.mktemp(kind.__name__))
+        started[kind].start()
+        return started[kind]
+
+    yield server
+    for each in started.values():
+        each.kill()
+
+
+@pytest.fixture
+def etcd(server):
+    return server(servers.Etcd)
+
+
+@pytest.fixture
+def redis(server):
+    redis = server(servers.Valkey)
+    with redis.client() as client:
+        client.flushall()
+    return redis
+
+
+@pytest.fixture
+def s3(server):
+    s3 = server(servers.S3)
+    for meta in s3.client().list("kv").collect():
+        s3.client().delete(meta["path"])
+    return s3

@@ -10,6 +10,11 @@ from sdcp.cache.log_file import LogFile
 from tests.support.cache import append, commit, fence, until
 
 
+@pytest.fixture(params=["embedded", pytest.param("etcd", marks=pytest.mark.full)])
+def host_options(request):
+    return request.getfixturevalue("etcd").fresh_options() if request.param == "etcd" else {}
+
+
 async def test_6_8_of_appends_on_one_version_exactly_one_wins(home, near):
     ref = home.ref("log")
     etag = await near.router.create_log(ref)
@@ -81,6 +86,21 @@ async def test_each_append_of_a_batch_has_its_own_outcome(home, away):
     assert await away.verifier.append([]) == []
 
 
+async def test_a_log_survives_a_restart_and_goes_with_its_session(home):
+    ref, other = home.ref("log"), home.ref("log", "s2")
+    etag = await append(home.router, ref, fence(2**64 - 1), await home.router.create_log(ref))
+    other_etag = await append(home.router, other, fence(1), await home.router.create_log(other))
+    await home.restart()
+    router = await home.connect("router")
+    assert await router.read_log(ref) == (fence(2**64 - 1), etag)
+    assert (await home.http("router", "DELETE", "log", if_match='"old"')).status == 412
+    await router.delete(home.ref(""))
+    with pytest.raises(Missing):
+        await router.read_log(ref)
+    assert await router.read_log(other) == (fence(1), other_etag)
+
+
+@pytest.mark.parametrize("host_options", ["embedded"], indirect=True)
 async def test_a_slow_sync_delays_no_object_and_later_appends_share_one(home, monkeypatch):
     refs = [home.ref("log", f"s{n}") for n in range(20)]
     tags = await asyncio.gather(*map(home.router.create_log, refs))
@@ -104,6 +124,7 @@ async def test_a_slow_sync_delays_no_object_and_later_appends_share_one(home, mo
     assert len(transactions) == 2
 
 
+@pytest.mark.parametrize("host_options", ["embedded"], indirect=True)
 async def test_a_failed_write_is_not_acknowledged_and_the_log_goes_on(home, monkeypatch):
     ref, extend = home.ref("log"), LogFile.extend
     etag = await home.router.create_log(ref)

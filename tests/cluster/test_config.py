@@ -138,5 +138,5 @@ def test_the_reference_lists_every_key_with_its_default():
         )
 
     page = (ROOT / "docs/configuration.md").read_text().partition("\n## Keys\n")[2]
-    listed = dict(re.findall(r"^\| `([a-z_.]+)` \| ?(.*?) ?\|", page, re.MULTILINE))
+    listed = dict(re.findall(r"^\| `([a-z0-9_.]+)` \| ?(.*?) ?\|", page, re.MULTILINE))
     assert listed == {name: shown(key.default) for name, key in keys().items()}

@@ -5,7 +5,7 @@ lists that one as a peer; the daemon then fetches or forwards. For an object in 
 scopes, `{cache uri}/scopes/{scope}/{name}`, the daemon looks through all its tiers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
@@ -51,6 +51,10 @@ class Cache(Protocol):
     @property
     def mbps(self) -> int | None:
         """Megabits a second, as measured on large puts; None before the first."""
+
+    @property
+    def tier_mbps(self) -> Mapping[str, int]:
+        """How fast each tier that has served a load did so, as of the last `present`."""
 
     async def put(self, ref: str, data: bytes | memoryview, lease_ms: int) -> None:
         """Publishes an immutable object, safe from eviction while its lease runs.

@@ -132,8 +132,10 @@ class _Stream:
                 ref, lease_ms = resolve(call.locate.ref), call.locate.lease_ms
                 return pb.Reply(path=(await service.objects.locate(role, ref, lease_ms)).path)
             case "present":
-                refs = call.present.refs[:]
-                return pb.Reply(present=await service.objects.present(role, [*map(resolve, refs)]))
+                present = await service.objects.present(role, [*map(resolve, call.present.refs)])
+                tiers = service.objects.tiers.stats()
+                mbps = {name: stats.mbps for name, stats in tiers.items() if stats.mbps}
+                return pb.Reply(present=present, tier_mbps=mbps)
             case "delete":
                 await service.delete(role, resolve(call.delete))
             case "create_log":

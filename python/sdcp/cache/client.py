@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -34,6 +34,7 @@ class GrpcCache:
         self._closed = False
         self._uri = ""
         self._mbps: float | None = None
+        self.tier_mbps: Mapping[str, int] = {}
 
     @classmethod
     async def connect(
@@ -116,7 +117,9 @@ class GrpcCache:
     async def present(self, refs: Sequence[str]) -> list[bool]:
         if not refs:
             return []
-        return (await self._call(pb.Call(present=pb.Refs(refs=refs)))).present[:]
+        reply = await self._call(pb.Call(present=pb.Refs(refs=refs)))
+        self.tier_mbps = dict(reply.tier_mbps)
+        return reply.present[:]
 
     async def get(self, ref: str) -> bytes:
         return await files.read((await self._call(pb.Call(locate=pb.Locate(ref=ref)))).path)

@@ -1,10 +1,8 @@
-"""The cache daemon: its options, and the wiring of its stores and front ends."""
+"""The cache daemon: the wiring of its stores and front ends."""
 
 import asyncio
 import time
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from sdcp.cache import cache_pb2 as pb
@@ -12,11 +10,18 @@ from sdcp.cache import folders, rpc
 from sdcp.cache.base import Unavailable
 from sdcp.cache.bridge import Bridge
 from sdcp.cache.embedded import EmbeddedLogs
-from sdcp.cache.ledger import PAGE_BYTES, Ledger
+from sdcp.cache.etcd.logs import EtcdLogs
+from sdcp.cache.ledger import Ledger
+from sdcp.cache.logs import Logs
 from sdcp.cache.memory import MemoryStore
+from sdcp.cache.objects import Objects
+from sdcp.cache.options import CacheOptions as CacheOptions
 from sdcp.cache.peers import Peers
 from sdcp.cache.refs import Directory
 from sdcp.cache.service import Service
+from sdcp.cache.stores import LogStore
+from sdcp.cache.tiers.base import TierStats
+from sdcp.cache.tiers.setup import open_tiers
 from sdcp.cache.web import Resources
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Client, Request, Response
@@ -24,31 +29,6 @@ from sdcp.transport.uris import normalise
 
 LOG_FILE = "commit-log.sqlite"
 _SWEEP_S = 5.0
-
-
-@dataclass(frozen=True)
-class CacheOptions:
-    uri: str
-    folder: Path  # holds the commit logs
-    socket_dir: Path
-    shm_dir: Path = field(default_factory=folders.default_shm_dir)
-    memory_bytes: int = 1 << 30
-    peers: tuple[str, ...] = ()  # base URIs of the other caches that references may name
-    retention_s: float = 3600  # from the last write of a log or an object
-    default_lease_ms: int = 60_000  # for an HTTP PUT
-    peer_timeout_s: float = 10
-
-    def __post_init__(self) -> None:
-        for uri in (self.uri, *self.peers):
-            try:
-                normalise(uri)
-            except ValueError as error:
-                raise SdcpError(f"the cache URI {error}") from None
-        if self.memory_bytes < PAGE_BYTES:
-            raise SdcpError(f"the cache's memory_bytes must be at least {PAGE_BYTES}")
-        for name in ("retention_s", "default_lease_ms", "peer_timeout_s"):
-            if not getattr(self, name) > 0:
-                raise SdcpError(f"the cache's {name} must be above 0")
 
 
 class CacheStats(NamedTuple):
@@ -70,28 +50,38 @@ class CacheDaemon:
         self._stack = stack
 
     @classmethod
-    async def start(cls, options: CacheOptions, client: Client) -> "CacheDaemon":
+    async def start(
+        cls, options: CacheOptions, client: Client, extensions: bool = True
+    ) -> "CacheDaemon":
         try:
             async with AsyncExitStack() as stack:
-                return await cls._start(options, client, stack)
+                return await cls._start(options, client, extensions, stack)
         except OSError as error:
             raise SdcpError(f"cannot start the cache daemon: {error}") from None
 
     @classmethod
     async def _start(
-        cls, options: CacheOptions, client: Client, stack: AsyncExitStack
+        cls, options: CacheOptions, client: Client, extensions: bool, stack: AsyncExitStack
     ) -> "CacheDaemon":
         uri = normalise(options.uri)
-        directory = Directory(uri, [normalise(peer) for peer in options.peers])
+        directory = Directory(
+            uri, [normalise(peer) for peer in options.peers], options.etcd_any_uri
+        )
         stack.enter_context(folders.exclusive(options.folder, "commit-log.lock"))
         stack.enter_context(folders.exclusive(options.socket_dir, "sockets.lock"))
         memory = stack.enter_context(folders.shared_memory(options.shm_dir))
-        logs = await EmbeddedLogs.open(options.folder / LOG_FILE)
-        stack.push_async_callback(logs.close)
+        replicated = bool(options.etcd_endpoints)
+        log_store: LogStore = (
+            EtcdLogs(options) if replicated else await EmbeddedLogs.open(options.folder / LOG_FILE)
+        )
+        stack.push_async_callback(log_store.close)
 
         ledger = Ledger(options.memory_bytes)
-        objects = MemoryStore(memory, ledger, time.monotonic)
-        peers = Peers(client, options.peer_timeout_s)
+        store = MemoryStore(memory, ledger, time.monotonic)
+        peers = Peers(client, options.peer_timeout_s, extensions)
+        tiers = await open_tiers(options, store, peers, stack)
+        objects = Objects(store, tiers, peers, options.retention_s)
+        logs = Logs(log_store, peers, directory.resolve, replicated)
         service = Service(directory, objects, logs, peers, options.retention_s)
         sweeper = asyncio.create_task(_sweep(service, min(_SWEEP_S, options.retention_s / 4)))
         stack.push_async_callback(_cancel, sweeper)
@@ -100,7 +90,8 @@ class CacheDaemon:
         for role in rpc.SOCKET_ROLES:
             bridge = Bridge(service, role, memory, welcome)
             await stack.enter_async_context(bridge.listening(options.socket_dir))
-        return cls(Resources(service, options.default_lease_ms), ledger, service, stack.pop_all())
+        resources = Resources(service, options.default_lease_ms, extensions)
+        return cls(resources, ledger, service, stack.pop_all())
 
     async def handle(self, request: Request) -> Response:
         return await self._resources.handle(request)
@@ -110,8 +101,12 @@ class CacheDaemon:
         leases = ledger.leases(time.monotonic())
         return CacheStats(len(ledger), ledger.bytes, leases, len(self._service.logs.store))
 
+    def tier_stats(self) -> dict[str, TierStats]:
+        """By tier: `memory`, `disk`, `redis`, `s3`, or a peer's URI."""
+        return self._service.objects.tiers.stats()
+
     async def close(self) -> None:
-        """Removes the sockets and all shared memory. The logs stay."""
+        """Removes the sockets and all shared memory. The logs and the lower tiers stay."""
         await self._stack.aclose()
 
 

@@ -4,9 +4,9 @@ import asyncio
 import errno
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from sdcp.cache.base import Missing, Unavailable
@@ -45,16 +45,23 @@ async def create(path: str, work: Callable[[], _T], threads: Executor | None = N
 
 
 def _write(path: str, data: bytes | memoryview) -> None:
+    write_chunks(path, [data])
+
+
+def write_chunks(path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Blocks. What `chunks` raises passes through, and leaves no file either."""
     # write(2) reports a full tmpfs as an error, where a store through a mapping raises SIGBUS.
-    try:
+    with _failures(path):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400)
-        try:
-            _write_all(descriptor, data)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
+    try:
+        for chunk in chunks:
+            with _failures(path):
+                _write_all(descriptor, chunk)
+    except BaseException:
         discard(path)
-        raise _failure(path, len(data), error) from None
+        raise
+    finally:
+        os.close(descriptor)
 
 
 def _write_all(descriptor: int, data: bytes | memoryview) -> None:
@@ -63,9 +70,14 @@ def _write_all(descriptor: int, data: bytes | memoryview) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-def _failure(path: str, size: int, error: OSError) -> Unavailable:
-    kind = Full if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unavailable
-    return kind(f"cannot write {size} bytes to {path}: {error.strerror}")
+@contextmanager
+def _failures(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        discard(path)
+        kind = Full if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unavailable
+        raise kind(f"cannot write to {path}: {error.strerror}") from None
 
 
 async def allocate(path: str, size: int) -> mmap.mmap:
@@ -74,7 +86,7 @@ async def allocate(path: str, size: int) -> mmap.mmap:
 
 
 def _allocate(path: str, size: int) -> mmap.mmap:
-    try:
+    with _failures(path):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o400)
         try:
             if hasattr(os, "posix_fallocate"):
@@ -84,9 +96,6 @@ def _allocate(path: str, size: int) -> mmap.mmap:
             return mmap.mmap(descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
         finally:
             os.close(descriptor)
-    except OSError as error:
-        discard(path)
-        raise _failure(path, size, error) from None
 
 
 async def read(path: str) -> bytes:

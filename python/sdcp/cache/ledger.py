@@ -40,6 +40,10 @@ class Ledger:
         entry = self._entries.get(ref)
         return entry.stored if entry else None
 
+    def kept_until(self, ref: Ref) -> float:
+        entry = self._entries.get(ref)
+        return entry.kept_until if entry else 0
+
     def room_for(self, size: int, now: float) -> list[Ref]:
         """What must go before `add`. Raises Full if evicting all that may go is not enough."""
         excess = self._charged_bytes + charge(size) - self._budget_bytes

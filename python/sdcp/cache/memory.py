@@ -24,12 +24,23 @@ class MemoryStore:
         # Neither a path nor a tag ever comes to mean other bytes, even after a restart.
         self._numbers = itertools.count()
         self._nonce = secrets.token_hex(8)
+        self.on_eviction: Callable[[Ref, Stored], None] = lambda ref, stored: None
+
+    @property
+    def held_bytes(self) -> int:
+        return self._ledger.bytes
+
+    def kept_for_s(self, ref: Ref) -> float:
+        return max(0, self._ledger.kept_until(ref) - self._clock())
+
+    def staging_path(self) -> str:
+        return f"{self._folder}/staged-{next(self._numbers)}"
 
     async def find(self, ref: Ref) -> Stored | None:
         return self._ledger.find(ref)
 
     async def stage(self, data: bytes) -> str:
-        path = f"{self._folder}/staged-{next(self._numbers)}"
+        path = self.staging_path()
         try:
             await files.write(path, data)
         except Full:
@@ -63,7 +74,7 @@ class MemoryStore:
         status = os.lstat(staged)
         if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
             raise Malformed("a staged object must be a plain file with one name")
-        self._drop(self._ledger.room_for(status.st_size, self._clock()))
+        self._evict(self._ledger.room_for(status.st_size, self._clock()))
         number = next(self._numbers)
         etag = terms.etag or f'"{self._nonce}-{number}"'
         stored = Stored(f"{self._folder}/{number}", status.st_size, etag, terms.writer)
@@ -76,7 +87,7 @@ class MemoryStore:
         self._ledger.renew(ref, now + lease_s, now + keep_s)
 
     def reclaim(self, size: int) -> None:
-        self._drop(self._ledger.evictable(size, self._clock()))
+        self._evict(self._ledger.evictable(size, self._clock()))
 
     async def remove(self, ref: Ref, etag: str) -> None:
         stored = self._ledger.find(ref)
@@ -88,6 +99,12 @@ class MemoryStore:
 
     async def expire(self) -> None:
         self._drop(self._ledger.expired(self._clock()))
+
+    def _evict(self, refs: list[Ref]) -> None:
+        for ref in refs:
+            if stored := self._ledger.find(ref):
+                self.on_eviction(ref, stored)
+        self._drop(refs)
 
     def _drop(self, refs: Iterable[Ref]) -> None:
         # Unlinked and never truncated, so that a reader's mapping stays valid.

@@ -15,6 +15,7 @@ MAX_REF_CHARS = 1024
 # No percent signs and no dot segments, so that an object has one spelling.
 _SEGMENT = r"(?!\.\.?(?:/|\Z))[A-Za-z0-9._~:@+=,-]+"
 _PATH = re.compile(rf"((?:sessions|scopes)/{_SEGMENT})(?:/({_SEGMENT}(?:/{_SEGMENT})*))?")
+_ANY_LOG = re.compile(rf"https://[^#\s]+/(sessions/{_SEGMENT}/{LOG})")
 
 
 class Ref(NamedTuple):
@@ -44,7 +45,9 @@ def parse_path(path: str, peer: str = "") -> Ref:
 class Directory:
     """The caches that a daemon may name: itself and its peers, by normalised base URI."""
 
-    def __init__(self, uri: str, peers: Sequence[str]) -> None:
+    def __init__(self, uri: str, peers: Sequence[str], any_log: bool = False) -> None:
+        """With `any_log`, a log under any base URI is taken for this cache's own."""
+        self._any_log = any_log
         self._uri = uri
         # Longest first, since one base URI can lie below another.
         self._bases = sorted({uri, *peers}, key=len, reverse=True)
@@ -60,4 +63,6 @@ class Directory:
             path = below(base, ref)
             if path is not None:
                 return parse_path(path, "" if base == self._uri else base)
+        if self._any_log and (match := _ANY_LOG.fullmatch(ref)):
+            return parse_path(match[1])
         raise Denied(f"{ref[:200]!r} is not a plain reference to this cache or a listed peer")

@@ -8,7 +8,6 @@ from sdcp.cache.logs import Logs
 from sdcp.cache.objects import Objects
 from sdcp.cache.peers import Peers
 from sdcp.cache.refs import LOG, Directory, Ref
-from sdcp.cache.stores import LogStore, ObjectStore
 from sdcp.transport.base import Role
 
 
@@ -16,14 +15,14 @@ class Service:
     def __init__(
         self,
         directory: Directory,
-        objects: ObjectStore,
-        logs: LogStore,
+        objects: Objects,
+        logs: Logs,
         peers: Peers,
         retention_s: float,
     ) -> None:
         self.resolve = directory.resolve
-        self.objects = Objects(objects, peers, retention_s)
-        self.logs = Logs(logs, peers, directory.resolve)
+        self.objects = objects
+        self.logs = logs
         self._peers = peers
         self._retention_s = retention_s
 
@@ -36,11 +35,12 @@ class Service:
         else:
             permissions.check(role, "delete a space")
             await self.objects.store.remove_space(ref)
-            if ref.peer:
-                await self._peers.delete(role, ref)
-            else:
+            await self.objects.tiers.remove(ref)
+            if ref.space.startswith("sessions/") and self.logs.is_here(ref):
                 with suppress(Missing):
                     await self.logs.store.delete(ref.space)
+            if ref.peer:
+                await self._peers.delete(role, ref)
 
     async def expire(self) -> None:
         await self.objects.store.expire()

@@ -24,7 +24,7 @@ class Terms(NamedTuple):
 
 
 class ObjectStore(Protocol):
-    """Immutable objects. One that a store keeps in a lower tier comes up to memory on `find`."""
+    """Immutable objects in shared memory. `tiers.base` has what lies below it."""
 
     async def find(self, ref: Ref) -> Stored | None: ...
 
@@ -34,7 +34,8 @@ class ObjectStore(Protocol):
     async def publish(self, ref: Ref, staged: str, terms: Terms) -> Stored:
         """Takes over the file, whatever the outcome.
 
-        The same bytes from the same writer renew the terms; anything else there is a Conflict.
+        The same bytes from the same writer renew the terms; anything else there is a Conflict,
+        except in a scope, where the first writer wins.
         """
 
     def renew(self, ref: Ref, lease_s: float, keep_s: float = 0) -> None:

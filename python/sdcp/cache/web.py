@@ -1,16 +1,18 @@
-"""The daemon's HTTP resources. They name only what this cache holds, so nothing is relayed."""
+"""The daemon's HTTP resources. They serve only what this host holds, so nothing is relayed."""
 
+import asyncio
 import re
 from collections.abc import Mapping
-from functools import partial
-from typing import cast, get_args
+from functools import lru_cache, partial
+from typing import Any, cast, get_args
 
-from sdcp.cache import files, permissions
+from sdcp.cache import batches, files, permissions
 from sdcp.cache.base import CacheError, Conflict, Denied, Missing
 from sdcp.cache.errors import Full, Malformed, Stale
 from sdcp.cache.peers import LEASE_HEADER, ROLE_HEADER
 from sdcp.cache.refs import LOG, Ref, parse_path
 from sdcp.cache.service import Service
+from sdcp.cache.tiers import envelope
 from sdcp.protocol.problems import MEDIA_TYPE, Problem
 from sdcp.transport.base import Request, Response, Role
 
@@ -24,22 +26,29 @@ _STATUSES = (
     (Full, 507),
 )
 _ETAG = re.compile(r'(?:W/)?"[^"]*"')
+_parse_log_path = lru_cache(maxsize=16384)(parse_path)  # every round names the same log
 
 
 class Resources:
-    def __init__(self, service: Service, default_lease_ms: int) -> None:
+    def __init__(self, service: Service, default_lease_ms: int, extensions: bool) -> None:
+        self._extensions = extensions
         self._service = service
         self._default_lease_ms = default_lease_ms
 
     async def handle(self, request: Request) -> Response:
         try:
-            return await self._route(request)
+            response = await self._route(request)
         except CacheError as error:
-            status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
-            return _problem(status, str(error))
+            response = _problem(_status(error), str(error))
+        if self._extensions and request.peer.role == "cache":
+            return response._replace(headers={**response.headers, batches.HEADER: batches.OFFER})
+        return response
 
     async def _route(self, request: Request) -> Response:
         role = _acting_role(request)
+        batched = request.path in (batches.APPENDS, batches.PRESENT)
+        if batched and self._extensions and request.peer.role == "cache":
+            return await self._batch(role, request)
         try:
             ref = parse_path(request.path)
         except Malformed as error:
@@ -55,12 +64,34 @@ class Resources:
         await self._service.delete(role, ref)
         return Response(204, {})
 
+    async def _batch(self, role: Role, request: Request) -> Response:
+        if request.method != "POST":
+            return _not_allowed(request, "POST")
+        items = batches.decode(request.body)
+        answers: list[Any]
+        if request.path == batches.PRESENT:
+            if not all(isinstance(item, str) for item in items):
+                raise Malformed(f"each item of {batches.PRESENT} is a path")
+            answers = await self._service.objects.present(role, [*map(parse_path, items)], False)
+        else:
+            if not all(batches.has_types(item, str, bytes, str) for item in items):
+                raise Malformed(f"each item of {batches.APPENDS} is a path, a record and a tag")
+            results = await self._service.logs.append(role, items, _parse_log_path)
+            answers = [r if isinstance(r, str) else [_status(r), str(r)] for r in results]
+        return Response(200, {"content-type": "application/cbor"}, batches.encode(answers))
+
     async def _object(self, role: Role, ref: Ref, request: Request) -> Response:
         objects = self._service.objects
         precondition = partial(_check_preconditions, request.headers)
         match request.method:
             case "GET":
-                found = await objects.locate(role, ref, 0)
+                found = await objects.locate(role, ref, 0, far=False)
+                if self._extensions and request.headers.get("accept") == envelope.MEDIA_TYPE:
+                    label, data = objects.tiers.label(ref, found), await files.read(found.path)
+                    body = await asyncio.to_thread(
+                        lambda: b"".join((envelope.header(ref, label, data), memoryview(data)))
+                    )
+                    return Response(200, {"content-type": envelope.MEDIA_TYPE}, body)
                 return _not_modified(request, found.etag) or _content(
                     await files.read(found.path), found.etag, "application/octet-stream"
                 )
@@ -130,6 +161,10 @@ class Resources:
         if not added:
             return log.etag
         return await self._service.logs.extend(role, ref, added, log.etag, many=True)
+
+
+def _status(error: CacheError) -> int:
+    return next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
 
 
 def _acting_role(request: Request) -> Role:

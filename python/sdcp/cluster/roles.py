@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from sdcp.cache.base import Unavailable
 from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon import CacheDaemon
+from sdcp.cache.metrics import TierMetrics
 from sdcp.cluster import engines, ports
 from sdcp.cluster.settings import SUFFIX, EngineSettings, NodeSettings, Settings
 from sdcp.cluster.state import State
@@ -115,7 +116,7 @@ async def _cache(settings: Settings, uri: str, client: Http2Client) -> CacheDaem
     state.prepare()
     socket_dir = settings.node.socket_dir or state.sockets
     options = replace(settings.cache, uri=uri, folder=state.cache, socket_dir=socket_dir)
-    return await CacheDaemon.start(options, client)
+    return await CacheDaemon.start(options, client, settings.extensions)
 
 
 def _cache_metrics(daemon: CacheDaemon) -> CollectorRegistry:
@@ -127,6 +128,7 @@ def _cache_metrics(daemon: CacheDaemon) -> CollectorRegistry:
 
     registry = CollectorRegistry()
     registry.register(Readings(read))
+    registry.register(TierMetrics(daemon.tier_stats))
     return registry
 
 

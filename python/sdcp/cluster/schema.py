@@ -27,7 +27,13 @@ _FORMS = {
         ("factory", (r"[\w.]+:\w+", "the form module:Class")),
     )
 }
-_URIS = {"node.router", "cache.peers", "verifier.trusted_drafters", "router.peers.uri"}
+_URIS = {
+    "node.router",
+    "cache.peers",
+    "cache.kv_peers",
+    "verifier.trusted_drafters",
+    "router.peers.uri",
+}
 # Any other number is below 2**63, and may be 0 only if that is its default.
 _RANGES = {
     "verifiers": (1, 64),

@@ -1,0 +1,39 @@
+"""Two resources of ours that take many references in one request. Bodies are CBOR arrays.
+
+    POST x_appends   [[path, record, tag], ...]   gives   [new tag or [status, detail], ...]
+    POST x_present   [path, ...]                  gives   [boolean, ...]
+
+A daemon that has them says so in a header of every response to another,
+ and nobody uses them before that.
+"""
+
+from typing import Any
+
+import cbor2
+
+from sdcp.cache.errors import Malformed
+
+HEADER = "sdcp-cache-extensions"
+OFFER = "batch-1"
+APPENDS = "x_appends"
+PRESENT = "x_present"
+MAX_ITEMS = 4096
+MAX_BYTES = 8 << 20
+
+
+def encode(items: list[Any]) -> bytes:
+    return cbor2.dumps(items)
+
+
+def decode(body: bytes) -> list[Any]:
+    try:
+        items = cbor2.loads(body) if len(body) <= MAX_BYTES else None
+    except (cbor2.CBORDecodeError, ValueError, RecursionError):
+        items = None
+    if not isinstance(items, list) or len(items) > MAX_ITEMS:
+        raise Malformed(f"a batch is a CBOR array of up to {MAX_ITEMS} items and {MAX_BYTES} bytes")
+    return items
+
+
+def has_types(item: object, *types: type) -> bool:
+    return isinstance(item, list) and tuple(map(type, item)) == types

@@ -1,0 +1,1 @@
+"""The commit logs of a cluster, in etcd."""

@@ -1,0 +1,1 @@
+"""The places below shared memory where the objects of scopes are kept."""

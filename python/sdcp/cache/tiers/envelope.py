@@ -1,0 +1,95 @@
+"""The form of an object on disk and on the network: a header of 48 bytes, then its content.
+
+The header's checksum covers the object's reference, so an object that was moved is damaged too.
+The checksums find accidents. They are no defence against whoever can write to a tier.
+"""
+
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import xxhash
+
+from sdcp.cache import files, permissions
+from sdcp.cache.base import Denied
+from sdcp.cache.refs import Ref
+from sdcp.transport.base import Role
+
+VERSION = 1
+MEDIA_TYPE = f"application/vnd.sdcp.object.v{VERSION}"
+
+_MAGIC = b"SDCO"
+_WRITERS: tuple[Role, ...] = ("router", "verifier", "drafter", "cache")
+# Magic, version, writer, expiry in Unix milliseconds, size, XXH3-128 of the content.
+_FIELDS = struct.Struct(">4sHHQQ16s")
+HEADER_BYTES = _FIELDS.size + 8
+
+Chunk = bytes | memoryview
+
+
+class Damaged(Exception):
+    """What a tier holds under this reference must not be used, and should go."""
+
+
+class Label(NamedTuple):
+    writer: Role
+    expires_unix_s: float
+    size: int
+
+
+def header(ref: Ref, label: Label, content: Chunk) -> bytes:
+    writer, expires_ms = _WRITERS.index(label.writer), int(label.expires_unix_s * 1000)
+    digest = xxhash.xxh3_128_digest(content)
+    fields = _FIELDS.pack(_MAGIC, VERSION, writer, expires_ms, len(content), digest)
+    return fields + _header_digest(ref, fields)
+
+
+def unpack(ref: Ref, chunks: Iterable[Chunk], path: str, max_bytes: int) -> Label | None:
+    """Writes the content to a new file, which exists afterwards only if a label is returned.
+
+    Gives None if there are no chunks, or the content is over `max_bytes`.
+    """
+    rest = iter(chunks)
+    start = memoryview(next(rest, b""))
+    if not start:
+        return None
+    while len(start) < HEADER_BYTES and (more := next(rest, None)) is not None:
+        start = memoryview(bytes(start) + more)
+    label, digest = _parse(ref, bytes(start[:HEADER_BYTES]))
+    if label.size > max_bytes:
+        return None
+
+    def checked() -> Iterator[Chunk]:
+        hasher, size = xxhash.xxh3_128(), 0
+        chunk: Chunk | None = start[HEADER_BYTES:]
+        while chunk is not None and (size := size + len(chunk)) <= label.size:
+            hasher.update(chunk)
+            yield chunk
+            chunk = next(rest, None)
+        if size != label.size or hasher.digest() != digest:
+            raise Damaged("its content does not match its checksum")
+
+    files.write_chunks(path, checked())
+    return label
+
+
+def _parse(ref: Ref, data: bytes) -> tuple[Label, bytes]:
+    fields = data[: _FIELDS.size]
+    if data[_FIELDS.size :] != _header_digest(ref, fields):
+        raise Damaged("its header does not match its checksum")
+    magic, version, writer, expires_ms, size, digest = _FIELDS.unpack(fields)
+    if (magic, version) != (_MAGIC, VERSION) or writer >= len(_WRITERS):
+        raise Damaged(f"it is not in object format {VERSION}")
+    label = Label(_WRITERS[writer], expires_ms / 1000, size)
+    try:
+        permissions.check_write(label.writer, ref.name, None)
+    except Denied as error:
+        raise Damaged(str(error)) from None
+    if label.expires_unix_s <= time.time():
+        raise Damaged("its retention has ended")
+    return label, digest
+
+
+def _header_digest(ref: Ref, fields: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(fields + f"{ref.space}/{ref.name}".encode())

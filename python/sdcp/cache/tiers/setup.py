@@ -1,0 +1,59 @@
+"""Makes the tiers that the options name. No server need be up yet."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+from sdcp.cache import folders
+from sdcp.cache.memory import MemoryStore
+from sdcp.cache.options import CacheOptions
+from sdcp.cache.peers import Peers
+from sdcp.cache.tiers.disk import DiskShelf
+from sdcp.cache.tiers.peer import PeerSource
+from sdcp.cache.tiers.shelved import ShelvedTier
+from sdcp.cache.tiers.stack import Tiers
+from sdcp.cache.tiers.tier import Tier
+from sdcp.errors import SdcpError
+from sdcp.transport.uris import normalise
+
+
+async def open_tiers(
+    options: CacheOptions, memory: MemoryStore, peers: Peers, stack: AsyncExitStack
+) -> Tiers:
+    disk = None
+    network: list[Tier] = []
+    async with AsyncExitStack() as unfinished:
+        if options.disk_bytes:
+            folder = options.disk_dir or options.folder / "objects"
+            stack.enter_context(folders.exclusive(folder, "objects.lock"))
+            shelf = await asyncio.to_thread(DiskShelf, folder, options.disk_bytes)
+            disk = ShelvedTier("disk", shelf, options.disk_bytes, options)
+            unfinished.push_async_callback(disk.close)
+        if options.redis_url:
+            network.append(_redis(options.redis_url, options))
+            unfinished.push_async_callback(network[-1].close)
+        if peers.extensions:
+            listed = options.peers if options.kv_peers is None else options.kv_peers
+            for uri in sorted({*map(normalise, listed)} - {normalise(options.uri)}):
+                network.append(Tier(uri, PeerSource(peers, uri), options.tier_timeout_s))
+        if options.s3_url:
+            network.append(_s3(options.s3_url, options))
+        unfinished.pop_all()
+    tiers = Tiers(memory, options.memory_bytes, disk, network)
+    stack.push_async_callback(tiers.close)
+    return tiers
+
+
+def _redis(url: str, options: CacheOptions) -> Tier:
+    try:
+        from sdcp.cache.tiers.redis import RedisShelf
+    except ImportError:
+        raise SdcpError("the cache's redis_url needs `pip install 'sdcp[redis]'`") from None
+    return ShelvedTier("redis", RedisShelf(url, options), options.redis_bytes, options)
+
+
+def _s3(url: str, options: CacheOptions) -> Tier:
+    try:
+        from sdcp.cache.tiers.s3 import S3Shelf
+    except ImportError:
+        raise SdcpError("the cache's s3_url needs `pip install 'sdcp[s3]'`") from None
+    return ShelvedTier("s3", S3Shelf(url, options), options.s3_bytes, options)

@@ -1,0 +1,147 @@
+"""The tiers together: where an object of a scope is looked for, and where it is written."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from sdcp.cache import files
+from sdcp.cache.errors import Full
+from sdcp.cache.memory import MemoryStore
+from sdcp.cache.refs import Ref
+from sdcp.cache.stores import Stored, Terms
+from sdcp.cache.tiers.base import TierStats
+from sdcp.cache.tiers.envelope import Label
+from sdcp.cache.tiers.shelved import ShelvedTier
+from sdcp.cache.tiers.tier import Tier
+from sdcp.service.tasks import Tasks
+
+_PROMOTION_LEASE_S = 1.0  # until whoever asked has taken a lease of their own
+_RECLAIM_BYTES = 128 << 20
+
+
+class Tiers:
+    """Calls take `far=False` to stay on this host. Objects of sessions never leave memory."""
+
+    def __init__(
+        self,
+        memory: MemoryStore,
+        max_bytes: int,
+        disk: ShelvedTier | None,
+        network: Sequence[Tier],
+    ) -> None:
+        self._memory = memory
+        self._max_bytes = max_bytes
+        self._disk = [disk] if disk else []
+        self._network = network
+        self._shelved = [*self._disk, *(t for t in network if isinstance(t, ShelvedTier))]
+        self._promotions: dict[tuple[Ref, bool], asyncio.Task[Stored | None]] = {}
+        self._removals = Counter[str]()  # those under way, by scope
+        self._tasks = Tasks()
+        self._counts = Counter[str]()
+        memory.on_eviction = self._demote
+
+    async def find(self, ref: Ref, far: bool) -> Stored | None:
+        """The object in shared memory, brought there if need be."""
+        stored = await self._memory.find(ref)
+        if not ref.shared:
+            return stored
+        self._counts["hits" if stored else "misses"] += 1
+        if stored is None and ref.space not in self._removals:
+            task = self._promotions.get((ref, far))
+            if task is None:
+                task = self._promotions[ref, far] = self._tasks.spawn(self._promote(ref, far))
+                task.add_done_callback(lambda _: self._promotions.pop((ref, far)))
+            await asyncio.wait([task])  # One caller's cancellation does not stop it for others.
+            stored = None if task.cancelled() else task.result()
+        self._counts["read_bytes"] += stored.size if stored else 0
+        return stored
+
+    async def present(self, refs: Sequence[Ref], far: bool) -> set[Ref]:
+        """Which of these a tier below memory holds."""
+        found: set[Ref] = set()
+        for group in (self._disk, self._network if far else ()):
+            wanted = [ref for ref in refs if ref.shared and ref not in found]
+            if wanted and group:
+                for answers in await asyncio.gather(*(tier.has(wanted) for tier in group)):
+                    found.update(ref for ref, has in zip(wanted, answers, strict=True) if has)
+        return found
+
+    def write_through(self, ref: Ref, stored: Stored) -> None:
+        if ref.shared:
+            self._counts["written_bytes"] += stored.size
+            for tier in self._shelved:
+                tier.offer(ref, stored.path, self.label(ref, stored))
+
+    def label(self, ref: Ref, stored: Stored) -> Label:
+        return Label(stored.writer, time.time() + self._memory.kept_for_s(ref), stored.size)
+
+    async def remove(self, ref: Ref) -> None:
+        """An object or a scope, from all tiers but peers. Unavailable if one could not be told."""
+        if not ref.shared:
+            return
+        for (promoted, _), task in self._promotions.items():
+            if ref in (promoted, promoted._replace(name="")):
+                task.cancel()
+        self._removals[ref.space] += 1
+        try:
+            removals = (tier.remove(ref) for tier in self._shelved)
+            failures = await asyncio.gather(*removals, return_exceptions=True)
+        finally:
+            self._removals -= Counter([ref.space])
+        for failure in failures:
+            if failure is not None:
+                raise failure
+
+    def stats(self) -> dict[str, TierStats]:
+        memory = TierStats(up=True, bytes=self._memory.held_bytes, **self._counts)
+        return {"memory": memory} | {t.name: t.stats() for t in (*self._disk, *self._network)}
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await asyncio.gather(*(tier.close() for tier in (*self._disk, *self._network)))
+
+    def _demote(self, ref: Ref, stored: Stored) -> None:
+        """The disk has it already, unless its queue was full or it has evicted it since."""
+        if ref.shared:
+            for tier in self._disk:
+                tier.offer(ref, stored.path, self.label(ref, stored))
+
+    async def _promote(self, ref: Ref, far: bool) -> Stored | None:
+        for tier in self._disk:
+            if stored := await self._load(tier, ref):
+                return stored
+        # All are asked at once, so that a miss costs one wait however many are slow.
+        asked = {tier: asyncio.create_task(tier.has([ref])) for tier in self._network if far}
+        try:
+            for source, answer in asked.items():
+                if not (await answer)[0]:
+                    source.counts["misses"] += 1
+                elif stored := await self._load(source, ref):
+                    self._demote(ref, stored)
+                    return stored
+        finally:
+            for answer in asked.values():
+                answer.cancel()
+        return None
+
+    async def _load(self, tier: Tier, ref: Ref) -> Stored | None:
+        path = self._memory.staging_path()
+        try:
+            try:
+                label = await tier.load(ref, path, self._max_bytes)
+            except Full:
+                self._memory.reclaim(_RECLAIM_BYTES)
+                label = await tier.load(ref, path, self._max_bytes)
+            tier.counts["hits" if label else "misses"] += 1
+            if label:
+                # Moving between tiers never lengthens an object's retention.
+                keep_s = label.expires_unix_s - time.time()
+                terms = Terms(label.writer, _PROMOTION_LEASE_S, keep_s)
+                return await self._memory.publish(ref, path, terms)
+        except Full:
+            # With no room to bring it up it is as good as absent, and the role computes it.
+            self._counts["dropped_writes"] += 1
+        finally:
+            files.discard(path)
+        return None

@@ -1,0 +1,223 @@
+"""Real etcd, Valkey and S3 servers on loopback. `.ci/servers` installs them."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import time
+from contextlib import ExitStack
+from http.client import HTTPConnection, HTTPSConnection
+from pathlib import Path
+
+from tests.support.pki import Authority
+
+HOST = "127.0.0.1"
+_TOOLS = Path(__file__).parents[2] / ".tools/bin"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+class Process:
+    def __init__(self, folder, program, *arguments):
+        path = shutil.which(program, path=f"{_TOOLS}{os.pathsep}{os.environ['PATH']}")
+        if path is None:
+            raise FileNotFoundError(f"{program} is not installed: run .ci/servers")
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._command, self._child = folder, [path, *map(str, arguments)], None
+
+    def start(self):
+        if self._child is None:
+            with open(self._folder / "output", "ab") as output:
+                self._child = subprocess.Popen(
+                    self._command, cwd=self._folder, stdout=output, stderr=output, env={}
+                )
+
+    def kill(self):
+        if self._child:
+            self._child.kill()
+            self._child.wait()
+            self._child = None
+
+    def freeze(self):
+        self._child.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._child.send_signal(signal.SIGCONT)
+
+    def wait_until(self, ready):
+        deadline = time.monotonic() + 90
+        while time.monotonic() < deadline and self._child.poll() is None:
+            try:
+                if ready():
+                    return
+            except Exception:  # Whatever a client raises before its server is up.
+                pass
+            time.sleep(0.05)
+        output = (self._folder / "output").read_text(errors="replace")[-3000:]
+        raise RuntimeError(f"{self._command[0]} did not start:\n{output}")
+
+
+class Server:
+    """A context manager. `options` are the CacheOptions that reach it."""
+
+    def start(self):
+        """Starts whichever of its processes are not running, and waits until all serve."""
+        for process in self.processes:
+            process.start()
+        for index, process in enumerate(self.processes):
+            process.wait_until(lambda index=index: self.ready(index))
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class Valkey(Server):
+    def __init__(self, folder):
+        (self._port,), self._password = free_ports(1), secrets.token_hex(16)
+        self.processes = [Process(folder, "valkey-server", "./valkey.conf")]
+        (folder / "valkey.conf").write_text(
+            f'bind {HOST}\nport {self._port}\nsave ""\nrequirepass {self._password}\n'
+        )
+        (folder / "password").write_text(f"{self._password}\n")
+        self.options = {
+            "redis_url": f"redis://{HOST}:{self._port}",
+            "redis_password_file": folder / "password",
+        }
+
+    def client(self):
+        import redis
+
+        return redis.Redis(HOST, self._port, password=self._password, retry=None)
+
+    def ready(self, _):
+        with self.client() as client:
+            return client.ping()
+
+
+class S3(Server):
+    """SeaweedFS. Every client is given its keys, region and endpoint, so none looks elsewhere."""
+
+    def __init__(self, folder):
+        parts = [
+            p + kind
+            for p in ("master", "volume", "filer", "s3")
+            for kind in (".port", ".port.grpc")
+        ]
+        ports = dict(zip(parts, free_ports(len(parts)), strict=True))
+        self._keys = {"accessKey": "tests", "secretKey": secrets.token_hex(16)}
+        self._endpoint, self._filer_port = f"http://{HOST}:{ports['s3.port']}", ports["filer.port"]
+        arguments = [
+            *("server", "-s3", "-dir=.", f"-ip={HOST}", f"-ip.bind={HOST}", "-s3.config=s3.json"),
+            *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"),
+            *("-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),
+            *("-volume.max=32", *(f"-{name}={port}" for name, port in ports.items())),
+        ]
+        self.processes = [Process(folder, "weed", *arguments)]
+        identity = {"name": "tests", "credentials": [self._keys], "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        (folder / "credentials").write_text(
+            "[default]\naws_access_key_id = {accessKey}\n"
+            "aws_secret_access_key = {secretKey}\n".format(**self._keys)
+        )
+        self.options = {
+            "s3_url": "s3://cache/kv",
+            "s3_endpoint": self._endpoint,
+            "s3_region": "us-east-1",
+            "s3_credentials_file": folder / "credentials",
+        }
+
+    def client(self):
+        from obstore.store import S3Store
+
+        return S3Store(
+            "cache",
+            endpoint=self._endpoint,
+            region="us-east-1",
+            access_key_id=self._keys["accessKey"],
+            secret_access_key=self._keys["secretKey"],
+            client_options={"allow_http": True},
+            retry_config={"max_retries": 0},
+        )
+
+    def ready(self, _):
+        _fetch(HTTPConnection(HOST, self._filer_port, timeout=5), "POST", "/buckets/cache/")
+        self.client().put("ready", bytes(2 << 20))  # too large to be kept without a volume
+        return True
+
+
+class Etcd(Server):
+    """Three members, which take only clients with a certificate of their authority."""
+
+    def __init__(self, folder):
+        authority = Authority(folder / "pki")
+        own, user = (
+            authority.credentials("cache", f"https://{HOST}"),
+            authority.credentials("cache"),
+        )
+        ports = free_ports(6)
+        self._ports, peers = ports[:3], [f"http://{HOST}:{port}" for port in ports[3:]]
+        endpoints = tuple(f"https://{HOST}:{port}" for port in self._ports)
+        cluster = ",".join(f"m{index}={peer}" for index, peer in enumerate(peers))
+        self.processes = [
+            Process(
+                folder / f"m{index}",
+                *("etcd", f"--name=m{index}", "--data-dir=data", f"--initial-cluster={cluster}"),
+                *(f"--listen-client-urls={endpoint}", f"--advertise-client-urls={endpoint}"),
+                *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
+                *(f"--cert-file={own.cert}", f"--key-file={own.key}", "--client-cert-auth"),
+                *(f"--trusted-ca-file={own.ca}", "--pre-vote"),
+            )
+            for index, (endpoint, peer) in enumerate(zip(endpoints, peers, strict=True))
+        ]
+        self._tls = ssl.create_default_context(cafile=user.ca)
+        self._tls.load_cert_chain(user.cert, user.key)
+        self.options = {
+            "etcd_endpoints": endpoints,
+            "etcd_ca": user.ca,
+            "etcd_cert": user.cert,
+            "etcd_key": user.key,
+        }
+
+    def fresh_options(self):
+        """For logs that no other test sees."""
+        return {**self.options, "etcd_prefix": f"/{secrets.token_hex(4)}"}
+
+    def request(self, index, method, path, body=None):
+        connection = HTTPSConnection(HOST, self._ports[index], timeout=5, context=self._tls)
+        return _fetch(connection, method, path, body)
+
+    def ready(self, index):
+        return json.loads(self.request(index, "GET", "/health"))["health"] == "true"
+
+    def leader(self):
+        """The index of the leading member, while all three run."""
+        mark = "\netcd_server_is_leader 1"
+        return next(i for i in range(3) if mark in self.request(i, "GET", "/metrics"))
+
+
+def _fetch(connection, method, path, body=None):
+    try:
+        connection.request(method, path, body)
+        return connection.getresponse().read().decode()
+    finally:
+        connection.close()
