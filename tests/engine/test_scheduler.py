@@ -1,8 +1,12 @@
 import random
 
 import numpy as np
+import pytest
 
 from sdcp.engine.scheduler import Scheduler
+from sdcp.engine.base import EngineOptions, Job
+from sdcp.engine.torch_engine import load
+from tests.support.tiny_models import tiny_model
 from tests.support.toy import ToyScorer
 
 
@@ -35,9 +39,10 @@ def test_parked_streams_lose_their_kv_first_then_the_youngest_and_never_an_older
     assert scheduler.plan([(young, 1)]).starved == [young]
     parked.parked = True
     old.settle([1])
-    assert scheduler.plan([(old, 1)]).releases == [parked.number]
+    scheduler.plan([(old, 1)])
+    assert [stream.cached for stream in streams] == [0, 5, 4, 4]
     old.settle([1] * 4)
-    assert scheduler.plan([(old, 1)]).releases == [young.number]
+    scheduler.plan([(old, 1)])
     assert (middle.cached, young.cached, scheduler.used_blocks) == (4, 0, 4)
 
 
@@ -64,3 +69,49 @@ def test_random_work_under_a_tight_budget_always_gets_the_right_logits():
                 scheduler.evict(stream)
                 streams.remove(stream)
     assert scheduler.preemptions > 0 and scheduler.used_blocks == 0
+
+
+@pytest.mark.parametrize(("kv_tokens", "idle_tokens"), [(176, 10_000), (320, 48), (4096, 10_000)])
+def test_streams_that_share_prefixes_get_the_logits_of_streams_that_do_not(
+    tmp_path, kv_tokens, idle_tokens
+):
+    rng = random.Random(kv_tokens)
+    scorer = load(tiny_model(tmp_path), EngineOptions(kv_tokens=kv_tokens))  # it checks the budget
+    alone = load(tmp_path, EngineOptions())
+    scheduler = Scheduler(scorer, prefill_tokens=21, idle_tokens=idle_tokens)
+    pages = {}
+
+    def keep(_scope, digest, keys):
+        pages[digest] = [memoryview(bytearray(scorer.block_bytes)) for _ in keys]
+        for key, block in zip(keys, pages[digest], strict=True):
+            scorer.read_block(key, block)
+
+    scheduler.on_page = keep
+    common = rng.choices(range(256), k=100)
+    streams, reused = [], 0
+    for _ in range(400):
+        if len(streams) < 5:
+            tokens = common[: rng.randint(1, 100)] + rng.choices(range(2), k=rng.randint(0, 20))
+            streams.append(new := scheduler.open(tokens, rng.choice([b"a", b"a", b"b", None])))
+            for end in range(1, len(tokens) // 16, 2) if new.chain else ():
+                digests = [new.chain.digest(tokens, index) for index in (end - 1, end)]
+                new.supplies.update(zip(digests, pages.get(digests[1], []), strict=False))
+        wanted = rng.sample(streams, rng.randint(1, len(streams)))
+        for stream in wanted:
+            stream.redraft(rng.choices(range(2), k=rng.randint(0, 5)))
+        step = scheduler.plan((stream, len(stream.draft) + 1) for stream in wanted)
+        rows = iter(step.run(scorer))
+        scheduler.done(step)
+        for stream, job in zip(step.streams, step.jobs, strict=True):
+            if job.rows:
+                for expected in alone.score([Job(0, 0, stream.tokens + stream.draft, job.rows)]):
+                    np.testing.assert_array_equal(next(rows), expected)
+                stream.settle(rng.choices(range(2), k=rng.randint(1, 6)))
+                if len(stream.tokens) > 140 or rng.random() < 0.1:
+                    scheduler.evict(stream)
+                    streams.remove(stream)
+                    reused += stream.reused
+        assert scheduler.prefixes.idle * 16 <= idle_tokens
+    for stream in streams:
+        scheduler.evict(stream)
+    assert reused > 200 and scheduler.used_blocks == 0

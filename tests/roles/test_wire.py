@@ -104,13 +104,14 @@ async def test_a_role_without_extensions_works_among_those_with_them(tmp_path, p
         assert all(r.status not in (404, 405) for node in nodes for _, r in node.traffic)
 
 
-@pytest.mark.parametrize("mode", ["sparse", "dense", "one-hot", "coupled"])
+@pytest.mark.parametrize("mode", ["sparse", "dense", "one-hot", "coupled", "ahead"])
 async def test_6_4_sampled_sequences_follow_the_target_through_all_roles(rig, mode):
-    target = ToyScorer(vocab=3)
+    target = ToyScorer(vocab=3, delay_s=0.02 * (mode == "ahead"))
     await rig.router()
     verifier = await rig.verifier(target)
     source = (lambda tokens, limit: [0, 1]) if mode == "one-hot" else ToyScorer(vocab=3, noise=3)
-    await rig.drafter(source, suffix=False, sparse_top=0 if mode == "dense" else 2)
+    drafter = await rig.drafter(
+ source, suffix=False, sparse_top=0 if mode == "dense" else 2, ahead=mode == "ahead")
     request = {
         "max_tokens": 3,
         "sampling": {"temperature_milli": 3000},
@@ -129,6 +130,7 @@ async def test_6_4_sampled_sequences_follow_the_target_through_all_roles(rig, mo
     expected = [400 * chance(sequence) for sequence in sequences]
     assert stats.chisquare([counts[s] for s in sequences], expected).pvalue > 1e-6
     accepted = verifier.metric("sdcp_spec_decode_num_accepted_tokens_total")
+    assert (drafter.metric("sdcp_drafts_made_ahead") > 0) == (mode == "ahead")
     assert 100 < accepted < verifier.metric("sdcp_spec_decode_num_draft_tokens_total")
 
 

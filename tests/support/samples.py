@@ -82,6 +82,8 @@ OUTPUT = _HEAD | {
     "x_origins": b"\0\1",
     "x_logprobs": [b"one", b"two"],
     "x_reason": "stop",
+    "x_cached": 32,
+    "x_kv": "https://cache.invalid/scopes/a/target_kv-1",
 }
 MESSAGES = {
     "contract": CONTRACT,

@@ -43,7 +43,7 @@ class App:
         self._options = options
         self._intake = Intake(router, models, options)
         self._metrics = RequestMetrics(router.metrics)
-        self._exchanges = Exchanges(router, self._metrics)
+        self._exchanges = Exchanges(router, self._metrics, options.api_keys)
         self._started_at = time.monotonic()
         self._created = int(time.time())
 

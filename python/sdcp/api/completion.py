@@ -16,7 +16,7 @@ from sdcp.models import TextStream, Tokenizer
 from sdcp.protocol import origins
 from sdcp.protocol.origins import Origin, Tally
 from sdcp.router.generation import Generation
-from sdcp.router.request import Chunk, FinishReason, Request, Target
+from sdcp.router.request import OPEN_SCOPE, Chunk, FinishReason, Request, Target
 from sdcp.router.service import Router
 
 __all__ = ["Completion", "Delta", "Logprob", "Params", "ServedModel"]
@@ -79,6 +79,7 @@ class Completion:
         prompt: Sequence[int],
         params: Params,
         choice: int = 0,
+        scope: bytes = OPEN_SCOPE,
     ) -> Self:
         """Each `choice` derives a seed of its own. Raises BadRequest, Overloaded or NotReady."""
         started_at = time.monotonic()
@@ -91,6 +92,7 @@ class Completion:
             params.sampling(choice),
             params.options(),
             params.speculation,
+            scope,
         )
         text = TextStream(model.tokenizer, prompt, params.stop)
         completion = cls(await router.generate(request), request, text, params)
@@ -101,6 +103,10 @@ class Completion:
     def id(self) -> str:
         """The session identifier, as in logs."""
         return self._generation.id
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._generation.cached_tokens
 
     @property
     def rule(self) -> int:

@@ -1,6 +1,7 @@
 """Runs the choices of a request for as long as its client stays."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
@@ -16,7 +17,7 @@ from sdcp.api.intake import Order
 from sdcp.api.metrics import RequestMetrics
 from sdcp.api.replies import Json, Reply
 from sdcp.api.schema import SamplingUpdate
-from sdcp.router.request import BadRequest, GenerationFailed
+from sdcp.router.request import OPEN_SCOPE, BadRequest, GenerationFailed
 from sdcp.router.service import Router
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,11 @@ class WhileConnected(Response):
         await _run([self._serve(scope, receive, send), departure()], asyncio.FIRST_COMPLETED)
 
 
+def _scope_of(key: str) -> bytes:
+    """The same on every router. Drafters see it, so it is made slow to guess the key from."""
+    return hashlib.scrypt(key.encode(), salt=b"SDCP-SCOPE-1", n=1 << 12, r=8, p=1, dklen=16)
+
+
 class _Running(NamedTuple):
     caller: int | None
     completions: Sequence[Completion]
@@ -47,7 +53,8 @@ class _Running(NamedTuple):
 class Exchanges:
     """The requests in progress."""
 
-    def __init__(self, router: Router, metrics: RequestMetrics) -> None:
+    def __init__(self, router: Router, metrics: RequestMetrics, keys: Sequence[str]) -> None:
+        self._scopes = [_scope_of(key) for key in keys]
         self._router = router
         self._metrics = metrics
         self._running: dict[str, _Running] = {}
@@ -70,7 +77,7 @@ class Exchanges:
         send: Send,
     ) -> None:
         with ExitStack() as stack:
-            completions = await self._start(order, stack)
+            completions = await self._start(order, scope["auth"], stack)
             reply = kind(order, completions)
             self._running[reply.id] = _Running(scope["auth"], completions)
             stack.callback(self._running.pop, reply.id)
@@ -113,14 +120,15 @@ class Exchanges:
             raise refusals[0]
         return {"id": request_id, "choices": choices}
 
-    async def _start(self, order: Order, stack: ExitStack) -> list[Completion]:
+    async def _start(self, order: Order, caller: int | None, stack: ExitStack) -> list[Completion]:
         """All the choices or none: the stack cancels those that began."""
         started: dict[int, Completion] = {}
+        scope = OPEN_SCOPE if caller is None else self._scopes[caller]
 
         async def start(index: int) -> None:
             prompt, choice = divmod(index, order.body.n)
             completion = await Completion.start(
-                self._router, order.model, order.prompts[prompt], order.params, choice
+                self._router, order.model, order.prompts[prompt], order.params, choice, scope
             )
             started[index] = stack.enter_context(completion)
 

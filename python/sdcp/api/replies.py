@@ -94,10 +94,15 @@ class Reply:
     def _usage(self) -> Json:
         prompt = sum(map(len, self._order.prompts))
         output = sum(len(completion.token_ids) for completion in self._completions)
+        # A prompt counts once, however many choices it has.
+        n = self._order.body.n
+        choices = [self._completions[at : at + n] for at in range(0, len(self._completions), n)]
+        cached = sum(min(choice.cached_tokens for choice in group) for group in choices)
         usage: Json = {
             "prompt_tokens": prompt,
             "completion_tokens": output,
             "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
         tallies = [tally for c in self._completions if (tally := c.tally) is not None]
         if len(tallies) == len(self._completions):

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
-from sdcp._native.sampling import BadLogits, SuffixIndex
+from sdcp._native.sampling import SuffixIndex
 from sdcp.drafter import picking
+from sdcp.drafter.ahead import Outlook
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.seat import Draft, Seat
+from sdcp.drafter.stepper import Stepper, Work
 from sdcp.engine.costs import CostCurve
 from sdcp.engine.scheduler import Scheduler, Stream, common_prefix
 from sdcp.protocol.codes import Rule
@@ -40,45 +42,35 @@ class _Track:
     match_length: int = 0
 
 
-@dataclass
-class _Work:
-    seat: Seat
-    track: _Track
-    plan: Plan
-    draft: Draft = field(default_factory=Draft)
-    reach: float = 1.0
-
-    def draft_or_guess(self) -> Draft:
-        if self.draft.tokens:
-            return self.draft
-        return picking.certain(self.seat, self.track.copied[:1] or self.track.tokens[-1:])
-
-
 class Composer:
     def __init__(
         self, source: Source, options: DrafterOptions, now: Callable[[], float], random: Random
     ) -> None:
-        self._scorer = source.scorer
+        self.scheduler: Scheduler | None = None
+        self.drafts_made_ahead = 0
+        self._stepper: Stepper | None = None
+        if source.scorer is not None:
+            self.scheduler = Scheduler(source.scorer, options.prefill_tokens, options.prefix_tokens)
+            self._stepper = Stepper(source.scorer, self.scheduler, now, random)
         self._propose = source.propose
         self._with_suffix = source.propose is None and (source.scorer is None or options.suffix)
-        self._now = now
-        self._random = random
-        self.scheduler = Scheduler(source.scorer, options.prefill_tokens) if source.scorer else None
+        self._ahead = options.ahead
         self._tracks: dict[bytes, _Track] = {}
+        self._outlooks: dict[bytes, Outlook] = {}
         self._trips: dict[str, CostCurve] = {}
-        self._confidence: dict[int, Calibration] = defaultdict(Calibration.of_confidence)
         self._matches: dict[int, Calibration] = defaultdict(Calibration.of_match_length)
-        self._step_s = 0.0
 
     def can_draft(self, length: int) -> bool:
         return self._with_suffix or self.scheduler is None or length < self.scheduler.longest
 
     def park(self, session: bytes) -> None:
+        self._outlooks.pop(session, None)
         track = self._tracks.get(session)
         if track is not None and track.stream is not None:
             track.stream.parked = True
 
     def forget(self, session: bytes) -> None:
+        self._outlooks.pop(session, None)
         track = self._tracks.pop(session, None)
         if track is not None and track.stream is not None and self.scheduler is not None:
             self.scheduler.evict(track.stream)
@@ -86,10 +78,11 @@ class Composer:
     def compose(self, seats: Sequence[Seat], cache_mbps: int | None) -> dict[Seat, Draft]:
         """A seat is left out while its prefix is still being scored, and must ask again."""
         drafts: dict[Seat, Draft] = {}
-        for_model: dict[Stream, _Work] = {}
+        works: list[Work] = []
         verify_s: dict[tuple[str, int], list[float]] = {}
         for seat in seats:
-            track = self._catch_up(seat)
+            track, fresh = self._catch_up(seat)
+            outlook = self._outlooks.pop(seat.id, None)
             key = (seat.verifier, seat.limit)
             if key not in verify_s:
                 verify_s[key] = self._verify_s(*key)
@@ -97,21 +90,48 @@ class Composer:
             tokens = self._without_model(seat, track, plan)
             if tokens is not None:
                 drafts[seat] = picking.certain(seat, tokens)
+            elif outlook is not None and (ready := outlook.draft_for(seat, fresh)) is not None:
+                self.drafts_made_ahead += 1
+                drafts[seat] = self._deliver(_resumed(ready, seat, plan))
             elif track.stream is not None:
-                for_model[track.stream] = _Work(seat, track, plan)
-        self._run_model(for_model, drafts)
+                # Penalties count the output as it grows, so they cannot follow a guess.
+                looks_ahead = self._ahead and seat.penalties is None
+                works.append(Work(seat, track.stream, plan, rows=[] if looks_ahead else None))
+        if self._stepper is not None:
+            self._stepper.run(works)
+        for work in works:
+            if work.draft.tokens:
+                drafts[work.seat] = self._deliver(work)
+            elif work.stuck:
+                track = self._tracks[work.seat.id]
+                drafts[work.seat] = picking.certain(work.seat, track.copied[:1] or track.tokens[-1:])
         return drafts
 
-    def _catch_up(self, seat: Seat) -> _Track:
+    def look_ahead(self, interrupted: Callable[[], bool]) -> None:
+        """Works on the likely next rounds until it is interrupted or there are no more."""
+        while self._stepper is not None and not interrupted():
+            outlooks = [outlook for outlook in self._outlooks.values() if not outlook.exhausted]
+            if not outlooks:
+                return
+            Outlook.advance(outlooks, self._stepper, interrupted)
+
+    def _deliver(self, work: Work) -> Draft:
+        track = self._tracks[work.seat.id]
+        track.drafted, track.confidences = work.draft.tokens, work.confidences
+        if work.rows is not None:
+            self._outlooks[work.seat.id] = Outlook(work)
+        return work.draft
+
+    def _catch_up(self, seat: Seat) -> tuple[_Track, list[int]]:
         track = self._tracks.get(seat.id)
         length = len(seat.prompt) + len(seat.output)
         if track is None or track.start_digest != seat.start_digest or len(track.tokens) > length:
             self.forget(seat.id)
-            tokens = seat.prompt + seat.output
+            tokens, scope = seat.prompt + seat.output, seat.contract.get("scope")
             track = self._tracks[seat.id] = _Track(
                 seat.start_digest,
                 tokens,
-                self.scheduler.open(self._embeddable(tokens)) if self.scheduler else None,
+                self.scheduler.open(self._embeddable(tokens), scope) if self.scheduler else None,
                 SuffixIndex(tokens) if self._with_suffix else None,
                 Acceptance(_PRIOR_ALPHA, weight=6, decay=0.93),
             )
@@ -125,11 +145,13 @@ class Composer:
         if track.stream is not None:
             track.stream.parked = False
             track.stream.settle(self._embeddable(fresh))
-        return track
+            if seat.supplies:
+                track.stream.supplies, seat.supplies = seat.supplies, {}
+        return track, fresh
 
     def _embeddable(self, tokens: list[int]) -> list[int]:
         """A target with wider logits can commit an id that the draft model has no row for."""
-        vocab = self._scorer.vocab if self._scorer else 0
+        vocab = self._stepper.scorer.vocab if self._stepper else 0
         return [token if token < vocab else 0 for token in tokens]
 
     def _learn(self, seat: Seat, track: _Track, fresh: list[int]) -> None:
@@ -137,7 +159,8 @@ class Composer:
         if track.drafted:
             accepted = common_prefix(track.drafted, fresh)
             track.acceptance.observe_round(accepted, len(track.drafted))
-            self._confidence[rule].learn(track.confidences, accepted, len(fresh))
+            if self._stepper is not None:
+                self._stepper.confidence[rule].learn(track.confidences, accepted, len(fresh))
         else:  # drifts back, so that a model that was set aside is tried again
             track.acceptance.observe(0.05 * _PRIOR_ALPHA, 0.05)
         lengths = range(track.match_length, track.match_length + len(track.copied))
@@ -151,16 +174,16 @@ class Composer:
     def _verify_s(self, verifier: str, limit: int) -> list[float]:
         trips = self._trips.get(verifier)
         if not trips:
-            guess_s = _UNMEASURED_VERIFY_STEPS * (self._step_s or 1e-3)
+            guess_s = _UNMEASURED_VERIFY_STEPS * (self._stepper.step_s if self._stepper else 1e-3)
             return [guess_s * (1 + 0.02 * m) for m in range(limit)]
         return [trips.estimate(m + 1) for m in range(1, limit + 1)]
 
     def _draft_s(self, seat: Seat, cache_mbps: int | None) -> float:
-        if self._scorer is None:
+        if self._stepper is None:
             return 0.0
-        seconds = self._step_s or 1e-3
+        seconds = self._stepper.step_s
         if seat.contract["rule"] == Rule.SPECULATIVE and not seat.sparse_top and cache_mbps:
-            seconds += 32 * (seat.vocab or self._scorer.vocab) / (cache_mbps * 1e6)
+            seconds += 32 * (seat.vocab or self._stepper.scorer.vocab) / (cache_mbps * 1e6)
         return seconds
 
     def _without_model(self, seat: Seat, track: _Track, plan: Plan) -> list[int] | None:
@@ -192,53 +215,17 @@ class Composer:
         usable = [0 <= token < (seat.vocab or 2**32) for token in tokens]
         return tokens[: usable.index(False)] if False in usable else tokens
 
-    def _run_model(self, works: dict[Stream, _Work], drafts: dict[Seat, Draft]) -> None:
-        if self._scorer is None or self.scheduler is None:
-            return
-        while True:
-            step = self.scheduler.plan((stream, 1) for stream in works)
-            began = self._now()
-            try:
-                rows = iter(step.run(self._scorer))
-            except Exception:
-                self.scheduler.failed(step)
-                raise
-            scored = [s for s, job in zip(step.streams, step.jobs, strict=True) if job.rows]
-            # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
-            for stream in step.starved:
-                drafts[works[stream].seat] = works[stream].draft_or_guess()
-            going_on = {}
-            for stream, row in zip(scored, rows, strict=True):
-                work = works[stream]
-                try:
-                    confidence = picking.pick(work.seat, work.draft, row, self._random)
-                except BadLogits:
-                    drafts[work.seat] = work.draft_or_guess()
-                    continue
-                drafts[work.seat] = work.draft
-                if self._extend(stream, work, confidence):
-                    going_on[stream] = work
-            if scored and step.tokens == len(scored):
-                self._time_step(self._now() - began)
-            works = going_on
-            if not works:
-                return
 
-    def _extend(self, stream: Stream, work: _Work, confidence: float) -> bool:
-        """Notes the token just picked, and says whether to draft another."""
-        assert self.scheduler is not None
-        seat, track, token = work.seat, work.track, work.draft.tokens[-1]
-        stream.draft.append(token)
-        track.drafted.append(token)
-        track.confidences.append(confidence)
-        work.reach *= self._confidence[seat.contract["rule"]].chance(confidence)
-        return (
-            token not in seat.contract["stop"]
-            and len(stream.tokens) + len(stream.draft) <= self.scheduler.longest
-            and work.plan.worth_more(len(stream.draft), work.reach)
-        )
-
-    def _time_step(self, seconds: float) -> None:
-        """A step that waited for the verifier's turn on shared cores counts only in part."""
-        known_s = self._step_s or seconds
-        self._step_s = known_s + 0.1 * (min(seconds, 2 * known_s) - known_s)
+def _resumed(ready: Work, seat: Seat, plan: Plan) -> Work:
+    """A draft that was made ahead, as this round's, within this round's limit."""
+    length = min(len(ready.draft.tokens), seat.limit)
+    ready.stream.redraft(ready.draft.tokens[:length])
+    return Work(
+        seat,
+        ready.stream,
+        plan,
+        ready.draft.cut(length),
+        ready.confidences[:length],
+        ready.reaches[: length + 1],
+        (ready.rows or [])[:length],
+    )

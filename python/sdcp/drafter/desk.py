@@ -20,7 +20,8 @@ class DraftingFailed(Exception):
 
 
 class Desk:
-    def __init__(self, host: Host, composer: Composer, executor: Executor) -> None:
+    def __init__(self, host: Host, composer: Composer, executor: Executor, ahead: bool) -> None:
+        self._ahead = ahead
         self.load = LoadMeter(host.now)
         self._host = host
         self._composer = composer
@@ -53,7 +54,9 @@ class Desk:
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            while not self._wanted and not self._chores:
+            if self._ahead and not self._is_needed():
+                await self._look_ahead()
+            while not self._is_needed():
                 await self._wake.wait()
             wanted = {seat: future for seat, future in self._wanted.items() if not future.done()}
             chores, self._chores = self._chores, []
@@ -73,6 +76,17 @@ class Desk:
                     wanted[seat].set_exception(DraftingFailed("the draft model failed"))
                 else:
                     wanted[seat].set_result(draft)
+
+    def _is_needed(self) -> bool:
+        return bool(self._wanted or self._chores)
+
+    async def _look_ahead(self) -> None:
+        """It does not count as load, since it gives way to real work within a step."""
+        loop = asyncio.get_running_loop()
+        try:
+            await loop.run_in_executor(self._executor, self._composer.look_ahead, self._is_needed)
+        except Exception:
+            log.exception("drafting ahead failed")
 
     def _work(
         self, chores: list[Callable[[], None]], seats: list[Seat], cache_mbps: int | None

@@ -5,16 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sdcp.engine.base import Scorer
+from sdcp.service.kv import KvOptions
 
 # Given the prompt and output so far, and a limit, guesses the next tokens.
 Propose = Callable[[Sequence[int], int], Sequence[int]]
 
 
 @dataclass(frozen=True)
-class DrafterOptions:
+class DrafterOptions(KvOptions):
     max_sessions: int = 1024
     prefill_tokens: int = 512
     suffix: bool = True  # beside a model, copy from earlier text in rounds where that is better
+    ahead: bool = False  # draft while a verdict is awaited; for a drafter with cores of its own
     sparse_top: int = 64  # tokens in a sparse q row; 0 sends dense rows to every verifier
     target_vocab: int | None = None  # the target's logit width, where an assignment lacks it
     proposal_timeout_s: float = 30.0  # after this long a proposal is sent again

@@ -15,6 +15,7 @@ from sdcp.protocol.messages import Output, Proposal, Status, Verdict
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import session_url
 from sdcp.service.host import Host
+from sdcp.service.kv import KvExchange
 from sdcp.service.tasks import Tasks, backoff
 from sdcp.transport.base import NoResponse
 
@@ -25,17 +26,19 @@ _RESYNCS_IN_A_ROW = 8
 
 class Proposer:
     def __init__(
-        self, host: Host, desk: Desk, tasks: Tasks, status: Callable[[], Status], timeout_s: float
+        self, host: Host, desk: Desk, kv: KvExchange, tasks: Tasks, status: Callable[[], Status], timeout_s: float
     ) -> None:
         self.accepted_share: float | None = None  # smoothed a / M
         self._host = host
         self._desk = desk
+        self._kv = kv
         self._tasks = tasks
         self._status = status
         self._courier = Courier(host, tasks, timeout_s)
 
     async def serve(self, seat: Seat) -> Action:
         """Proposes until a verdict says to stop, and returns that action."""
+        seat.supplies = await self._kv.fetch(seat.contract.get("scope"), seat.prompt + seat.output)
         resyncs = 0
         timed = False  # the first verdict also waits for the verifier's prefill
         while True:
@@ -122,6 +125,8 @@ class Proposer:
             "tokens": draft.tokens,
             "status": self._status(),
         }
+        if (page := self._kv.latest(seat.contract.get("scope"))) is not None:
+            proposal["draft_kv"] = page
         if draft.sparse_rows:
             proposal["x_q_sparse"] = b"".join(draft.sparse_rows)
         elif draft.dense_rows:

@@ -49,17 +49,23 @@ class Seat:
         self.start_digest = self.digest = wire.chain_start(wire.contract_digest(contract), prompt)
         self.round = assignment["round"]
         self.m_cap = first_cap(contract, assignment["m_init"])
-        self.profile = profile_of(assignment.get("sampling", contract.get("sampling", {})))
+        self._sampling = assignment.get("sampling", contract.get("sampling", {}))
+        self.profile = profile_of(self._sampling)
         self.penalties = Penalties.of(assignment.get("x_options", {}))
         self.key = b""
         if contract["rule"] == Rule.COUPLED:
             self.key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
+        self.supplies: dict[bytes, memoryview] = {}  # stored KV, until the composer takes it
         self.last_trip: tuple[int, float] | None = None  # M, and the seconds to its verdict
+
+    @property
+    def room(self) -> int:
+        return self.contract["max_new"] - len(self.output)
 
     @property
     def limit(self) -> int:
         """The longest useful proposal: the verifier adds a token of its own."""
-        return max(1, min(self.m_cap, self.contract["max_new"] - len(self.output) - 1))
+        return max(1, min(self.m_cap, self.room - 1))
 
     def extend(self, tokens: list[int], digest: bytes) -> None:
         if max(tokens, default=0) >= 2**32 or wire.chain_extend(self.digest, tokens) != digest:
@@ -72,8 +78,9 @@ class Seat:
         self.extend(verdict["emitted"], verdict["digest"])
         self.round = verdict["round"]
         self.m_cap = first_cap(self.contract, verdict["m_cap"])
-        if "x_sampling" in verdict:
-            self.profile = profile_of(verdict["x_sampling"])
+        if verdict.get("x_sampling", self._sampling) != self._sampling:
+            self._sampling = verdict["x_sampling"]
+            self.profile = profile_of(self._sampling)
 
     def take_state(self, state: SessionState, missing: list[int]) -> None:
         self.extend(missing, state["digest"])

@@ -19,6 +19,7 @@ from sdcp.protocol.messages import Assignment, Status, without_extensions
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
 from sdcp.service.host import Host
+from sdcp.service.kv import KvExchange
 from sdcp.service.metrics import Reading, Readings, role_readings
 from sdcp.service.routes import Call, Route, Routes, base_uri
 from sdcp.service.status import WATCH_ROUTE, Reporting, report_status
@@ -50,9 +51,12 @@ class Drafter:
         self._boot = host.entropy(8)
         self._tasks = Tasks()
         self._composer = Composer(source, options, host.now, Random(host.entropy(32)))
-        self._desk = Desk(host, self._composer, executor)
+        self._desk = Desk(host, self._composer, executor, options.ahead)
+        self._kv = KvExchange(
+            host, options, "draft_kv", source.model, source.scorer, self._composer.scheduler
+        )
         self._proposer = Proposer(
-            host, self._desk, self._tasks, self._plain_status, options.proposal_timeout_s
+            host, self._desk, self._kv, self._tasks, self._plain_status, options.proposal_timeout_s
         )
         self._seats: dict[bytes, tuple[Seat, asyncio.Task[None]]] = {}
         # Sessions that may come back, so their KV is kept for a while. The oldest first.
@@ -69,6 +73,7 @@ class Drafter:
 
     async def start(self) -> None:
         self._tasks.spawn(self._desk.run())
+        self._tasks.spawn(self._kv.publish_forever())
         self._tasks.spawn(self._expire_parked())
         self._tasks.spawn(report_status(self._host, self._reporting, self._status, self._desk.load))
 
@@ -80,6 +85,8 @@ class Drafter:
         return [
             *role_readings(len(self._seats), desk.waiting, desk.load, self._composer.scheduler),
             Reading("accepted_share", "Smoothed share of proposed tokens accepted.", share),
+            Reading("drafts_made_ahead", "Proposals that were ready.", self._composer.drafts_made_ahead),
+            *self._kv.readings(),
         ]
 
     def _plain_status(self) -> Status:

@@ -7,6 +7,7 @@ M_LIMIT = 64
 UNDECIDED = 202  # in the reply to a batch: send this proposal again to wait for its verdict
 
 # Values of an event's `x_reason` that a router may act on.
+NOTICE = "notice"  # the ladder took this step; no drafter is asked for
 SELF_DECODING_ENDED = "self-decoding ended"
 
 

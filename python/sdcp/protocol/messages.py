@@ -179,6 +179,8 @@ Output = TypedDict(
         "x_origins": NotRequired[bytes],
         "x_logprobs": NotRequired[list[bytes]],
         "x_reason": NotRequired[str],
+        "x_cached": NotRequired[int],
+        "x_kv": NotRequired[str],
     },
 )
 

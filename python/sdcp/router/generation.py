@@ -44,6 +44,11 @@ class Generation:
         return self._session.contract
 
     @property
+    def cached_tokens(self) -> int:
+        """Of the prompt, whose KV was found and not computed. Known with the first chunk."""
+        return self._session.cached_tokens
+
+    @property
     def sampling(self) -> Sampling:
         """The latest profile asked for."""
         updates = self._session.policies.updates
@@ -170,12 +175,15 @@ class Generation:
             except Unavailable:
                 await asyncio.sleep(next(pauses))
                 continue
-            return Tenure(session, verifier, history.epoch), {
+            resume: Resume = {
                 "round": history.round,
                 "committed": len(history.tokens),
                 "digest": history.digest,
                 "committed_tokens": tokens_ref,
             }
+            if session.kv_page is not None:
+                resume["target_kv"] = session.kv_page
+            return Tenure(session, verifier, history.epoch), resume
         return None
 
     def _successor(self, old: Instance) -> Instance | None:

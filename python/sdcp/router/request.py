@@ -7,6 +7,8 @@ from sdcp.errors import SdcpError
 from sdcp.protocol.codes import Action
 from sdcp.protocol.messages import Options, Sampling
 
+OPEN_SCOPE = bytes(16)  # of requests that come with no API key
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -56,6 +58,7 @@ class Request:
     sampling: Sampling = field(default_factory=lambda: Sampling(temperature_milli=0))
     options: Options = field(default_factory=Options)
     speculation: Speculation = Speculation()
+    scope: bytes = OPEN_SCOPE  # requests share KV only within one
 
 
 class Chunk(NamedTuple):

@@ -10,6 +10,7 @@ from sdcp.protocol.messages import Event, Status, without_extensions
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.refs import base64url
 from sdcp.router import terms
+from sdcp.router.affinity import Affinity
 from sdcp.router.generation import Generation
 from sdcp.router.journal import Journal
 from sdcp.router.registry import Instance, Registry
@@ -31,6 +32,7 @@ class Router:
         self.registry = Registry(options.peers)
         self.generations: dict[str, Generation] = {}  # by id, until cleaned up
         self._cluster = Cluster(host, options, self.registry, self.journal)
+        self._affinity = Affinity()
         self._runs: set[asyncio.Task[None]] = set()
         Gauge("sdcp_sessions", "Sessions in progress.", registry=self.metrics).set_function(
             lambda: len(self.generations)
@@ -65,7 +67,9 @@ class Router:
         verifiers = self.registry.verifiers(request.target, now)
         if not verifiers:
             raise NotReady(f"no verifier is serving {request.target.name}")
-        verifier = min(verifiers, key=lambda v: bool(request.options) > v.has(Feature.OPTIONS))
+        able = [v for v in verifiers if not request.options or v.has(Feature.OPTIONS)]
+        terms.check_fit(request, (able or verifiers)[0])
+        verifier = self._affinity.place(request, able)
         drafters = self.registry.alive("drafter", request.target.tokenizer, now)
         contract = terms.draw_up(request, verifier, drafters, self.host.entropy)
         generation = Generation(Session(self._cluster, request, contract), verifier)

@@ -60,10 +60,14 @@ class Session:
         self.folder = session_url(cluster.host.cache.uri, self.id)
         self.log_ref = f"{self.folder}/log"
         self.objects: set[str] = set()
+        self.cached_tokens = 0
+        self.kv_page: str | None = None  # on the cache where its KV was last published
 
     def take(self, output: Output) -> None:
         before = len(self.transcript.tokens)
         self.transcript.take(output)
+        self.cached_tokens = output.get("x_cached", self.cached_tokens)
+        self.kv_page = output.get("x_kv", self.kv_page)
         if len(self.transcript.tokens) > before or self.transcript.ended:
             self.progress_at = self.cluster.host.now()
             self.progress.notify()

@@ -5,7 +5,7 @@ import contextlib
 import math
 
 from sdcp._native import wire
-from sdcp.protocol.codes import SELF_DECODING_ENDED, Feature, known_action
+from sdcp.protocol.codes import NOTICE, SELF_DECODING_ENDED, Action, Feature, known_action
 from sdcp.protocol.messages import Assignment, Event, SessionState
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.refs import base64url, session_url
@@ -53,18 +53,19 @@ class Steering:
 
     def on_event(self, event: Event) -> None:
         kind = known_action(event["kind"])
+        reason = event.get("x_reason", "the verifier asked for a drafter")
+        journal, label = self._cluster.journal, self._session.label
+        if reason == NOTICE:
+            journal.note("reduce" if kind == Action.REDUCE else "self_decode", label, "too many low rounds")
+            return
         mark = (kind, event["committed"])
         stale = event["x_seq"] < self._seq if "x_seq" in event else mark == self._seen
         if stale:
             return
         self._seen = mark
         self._session.round = max(self._session.round, event.get("x_round", 0))
-        reason = event.get("x_reason", "the verifier asked for a drafter")
-        self._cluster.journal.note(
-            "self_decode" if reason == SELF_DECODING_ENDED else "switch",
-            self._session.label,
-            reason,
-        )
+        if reason != SELF_DECODING_ENDED:
+            journal.note("switch", label, reason)
         self._leaving = self._drafter
         self._due = True
 

@@ -23,7 +23,7 @@ def draw_up(
     drafters: Sequence[Instance],
     entropy: Callable[[int], bytes],
 ) -> Contract:
-    _check_fit(request, verifier)
+    """For a request that has passed `check_fit`."""
     wishes = request.speculation
     if wishes.drafters is not None:
         drafters = [found for name in wishes.drafters for found in _named(name, drafters)]
@@ -40,6 +40,7 @@ def draw_up(
         "low_rounds": _LOW_ROUNDS,
         "fallback": [],
         "self_load": 100,
+        "scope": request.scope,
     }
     if not 1 <= contract["m_max"] <= M_LIMIT:
         raise BadRequest(f"m_max must be from 1 to {M_LIMIT}, not {contract['m_max']}")
@@ -75,7 +76,7 @@ def check_update(contract: Contract, sampling: Sampling) -> None:
         raise BadRequest("the seed of a rule 192 session cannot be changed")
 
 
-def _check_fit(request: Request, verifier: Instance) -> None:
+def check_fit(request: Request, verifier: Instance) -> None:
     if not request.prompt:
         raise BadRequest("the prompt is empty")
     if request.options and not verifier.has(Feature.OPTIONS):

@@ -12,13 +12,14 @@ from sdcp.protocol.messages import Sampling
 from sdcp.service.status import LoadMeter
 from sdcp.service.tasks import Signal
 from sdcp.verifier.acceptance import Outcome
+from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.pacing import Pacing
 from sdcp.verifier.session import Round, Session
 
 log = logging.getLogger(__name__)
 
 Scored = list[tuple[Round, Outcome | str]]  # text says why the round has no outcome
-_WARM_UP_ROWS = (1, 1, 32, 1)
+_WARM_UP_ROWS = (1, 1, 6, 8, 36, 1)
 _SHORTEST_WINDOW_S = 0.001
 
 
@@ -28,10 +29,10 @@ class Batcher:
         scorer: Scorer,
         executor: Executor,
         now: Callable[[], float],
-        prefill_tokens: int,
+        options: VerifierOptions,
         on_scored: Callable[[Scored], None],
     ) -> None:
-        self.scheduler = Scheduler(scorer, prefill_tokens)
+        self.scheduler = Scheduler(scorer, options.prefill_tokens, options.prefix_tokens)
         self.pacing = Pacing()
         self.load = LoadMeter(now)
         self._scorer = scorer
@@ -121,7 +122,7 @@ class Batcher:
             for session, round_ in self._queue.items()
         )
         rounds = self._start_rounds(step, [by_stream[stream] for stream in step.streams])
-        if not step.jobs and not step.releases:
+        if not step.jobs and not step.chores:
             return
         loop = asyncio.get_running_loop()
         try:
@@ -138,9 +139,10 @@ class Batcher:
                 if (unscored := self._queue.pop(by_stream[stream], None)) is not None:
                     scored.append((unscored, f"scoring failed: {error!r}"))
         else:
+            self.scheduler.done(step)
             if step.jobs:
                 self.pacing.costs.observe(step.tokens, seconds)
-        self._due = self._due or bool(self._queue)
+        self._due = self._due or bool(self._queue) or self.scheduler.has_chores
         if step.jobs:
             self._expected = {r.session: rows for r, rows, _ in rounds if r.session.live}
         if scored:
@@ -162,6 +164,7 @@ class Batcher:
 
     def _score(self, step: Step, rounds: list[tuple[Round, int, Sampling]]) -> tuple[Scored, float]:
         """On the engine's thread. A started round's session holds still until it is decided."""
+        step.do_chores()
         began = self._now()
         logits = step.run(self._scorer)
         seconds = self._now() - began

@@ -41,11 +41,18 @@ class Opener:
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         records, etag = await self._read_log(opening)
-        # Another copy of this request may have got there while the log was being read.
+        # Another copy of this request may get there during either wait.
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         history = _history(opening, records, start_digest)
         check_tokens(history.tokens, self._vocab, "the commit log", Kind.BAD_CONTRACT)
+        stream = self._rounds.batcher.scheduler.open(prompt + history.tokens, contract.get("scope"))
+        hints = [opening.get("prompt_kv")]
+        if "resume" in opening:
+            hints.append(opening["resume"].get("target_kv"))
+        stream.supplies = await self._rounds.kv.fetch(contract.get("scope"), stream.tokens, hints)
+        if (session := self._already_open(opening, start_digest)) is not None:
+            return session
         session = Session(
             opening,
             router,
@@ -53,7 +60,7 @@ class Opener:
             start_digest,
             history,
             etag,
-            self._rounds.batcher.scheduler.open(prompt + history.tokens),
+            stream,
             self._host.extensions,
             TokenBucket(self._options.session_rounds_per_s, self._host.now()),
         )

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from sdcp.service.kv import KvOptions
+
 
 @dataclass(frozen=True)
-class VerifierOptions:
+class VerifierOptions(KvOptions):
     max_sessions: int = 1024
     max_polls: int = 4096
-    prefill_tokens: int = 256  # of prompts in one pass; more stalls running streams for longer
+    prefill_tokens: int = 192  # of prompts in one pass; more stalls running streams for longer
     # If set, only these drafters may take rule 2 sessions, whatever a router says.
     trusted_drafters: tuple[str, ...] | None = None
     session_rounds_per_s: float = 2_000.0

@@ -7,10 +7,11 @@ from concurrent.futures import Executor
 from sdcp._native import wire
 from sdcp.cache.base import Append, CacheError
 from sdcp.engine.base import Scorer
-from sdcp.protocol.codes import SELF_DECODING_ENDED, Action
+from sdcp.protocol.codes import NOTICE, SELF_DECODING_ENDED, Action
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
 from sdcp.service.host import Host
+from sdcp.service.kv import KvExchange
 from sdcp.service.metrics import Reading, role_readings
 from sdcp.service.tasks import Signal, Tasks
 from sdcp.verifier import appends
@@ -31,9 +32,10 @@ class Rounds:
     """All of this runs in the verifier's own tasks, so no client can cancel a commit."""
 
     def __init__(
-        self, host: Host, options: VerifierOptions, scorer: Scorer, executor: Executor, tasks: Tasks
+        self, host: Host, options: VerifierOptions, weights: bytes, scorer: Scorer, executor: Executor, tasks: Tasks
     ) -> None:
-        self.batcher = Batcher(scorer, executor, host.now, options.prefill_tokens, self._on_scored)
+        self.batcher = Batcher(scorer, executor, host.now, options, self._on_scored)
+        self.kv = KvExchange(host, options, "target_kv", weights, scorer, self.batcher.scheduler)
         self.metrics = VerifierMetrics(self._readings)
         self.live: dict[bytes, Session] = {}
         self._ended: dict[bytes, Session] = {}  # the oldest first
@@ -45,7 +47,8 @@ class Rounds:
 
     def _readings(self) -> list[Reading]:
         batcher = self.batcher
-        return role_readings(len(self.live), batcher.waiting, batcher.load, batcher.scheduler)
+        readings = role_readings(len(self.live), batcher.waiting, batcher.load, batcher.scheduler)
+        return readings + self.kv.readings()
 
     def find(self, session_id: bytes) -> Session | None:
         return self.live.get(session_id) or self._ended.get(session_id)
@@ -206,6 +209,7 @@ class Rounds:
         session.etag = etag
         session.idle_since = now
         session.publish(decision)
+        session.kv_page = self.kv.latest(session.contract.get("scope"))
         proposed, accepted = len(round_.tokens), decision.outcome.accepted
         self.metrics.count_round(proposed, accepted, len(decision.outcome.emitted), action)
         if proposed:
@@ -223,6 +227,8 @@ class Rounds:
             session.self_tokens_left -= 1
             if not session.self_tokens_left or not may_self_decode(session.contract, decision.load):
                 self._ask_for_drafter(session, SELF_DECODING_ENDED)
+        if session.extended and action in (Action.REDUCE, Action.SELF_DECODE):
+            self._notifier.event(session, action, NOTICE)
         self._advance(session)
         self._announce(session)
 

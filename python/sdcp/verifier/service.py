@@ -53,7 +53,7 @@ class Verifier:
         self._boot = host.entropy(8)
         self._polls = 0
         self._tasks = Tasks()
-        self._rounds = Rounds(host, options, scorer, executor, self._tasks)
+        self._rounds = Rounds(host, options, card.weights, scorer, executor, self._tasks)
         self._opener = Opener(host, options, card, scorer.vocab, self._rounds)
         proposals = Proposals(host, options, scorer.vocab, self._rounds, self._tasks)
         self.metrics = CollectorRegistry()
@@ -80,6 +80,7 @@ class Verifier:
         batcher = self._rounds.batcher
         await batcher.warm_up()
         self._tasks.spawn(batcher.run())
+        self._tasks.spawn(self._rounds.kv.publish_forever())
         self._tasks.spawn(self._review_forever())
         self._tasks.spawn(report_status(self._host, self._reporting, self._status, batcher.load))
 

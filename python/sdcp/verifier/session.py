@@ -113,6 +113,8 @@ class Session:
         self.idle_since = 0.0
         self.drafting_since: float | None = None  # when its drafter last got a verdict
         self.delivered = len(self.output)  # pushed to the router
+        self.kv_page: str | None = None
+        self._reused: int | None = None  # positions of the prompt that were not computed for it
         self.changed = Signal()
 
     @property
@@ -237,6 +239,8 @@ class Session:
         """Makes a logged decision the session's state."""
         round_, action = decision.round, decision.action
         accepted, emitted, logprobs = decision.outcome
+        if round_.number == 1:
+            self._reused = min(self.stream.reused, len(self.stream.tokens) - 1)
         self.round = round_.number
         self.digest = decision.record["digest"]
         self.output += emitted
@@ -286,6 +290,10 @@ class Session:
             output["x_origins"] = bytes(self._origins[start:end])
             if reaches_end and start <= len(self.output):
                 output["x_digest"] = self.digest
+            if start == 0 and self._reused is not None:
+                output["x_cached"] = self._reused
+            if self.kv_page is not None:
+                output["x_kv"] = self.kv_page
             if self._logprobs is not None:
                 output["x_logprobs"] = self._logprobs[start:end]
             if output["final"] and self.reason is not None:

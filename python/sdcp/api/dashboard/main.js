@@ -48,7 +48,7 @@ function showPlots({ uptime_s: now, unix_s: clock, counters, incidents }) {
 }
 
 function isGrave({ kind }) {
-  return kind !== "switch" && kind !== "self_decode";
+  return !["reduce", "switch", "self_decode"].includes(kind);
 }
 
 function instanceRow(instance) {

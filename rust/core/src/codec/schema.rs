@@ -121,6 +121,7 @@ rules! {
     OUTPUT {
         session: SESSION, epoch: UINT, from: UINT, tokens: UINTS, final: Bool, [?] finish: UINT,
         [?] x_digest: HASH, [?] x_origins: Bytes, [?] x_logprobs: Array(&Bytes), [?] x_reason: Text,
+        [?] x_cached: UINT, [?] x_kv: Text,
     }
     EVENT {
         session: SESSION, epoch: UINT, kind: UINT, committed: UINT, digest: HASH,

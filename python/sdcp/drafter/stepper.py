@@ -1,0 +1,102 @@
+"""Runs the draft model for many sessions, a token each a step, until each draft should stop."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp._native.sampling import BadLogits
+from sdcp.drafter import picking
+from sdcp.drafter.length import Calibration, Plan
+from sdcp.drafter.seat import Draft, Seat
+from sdcp.engine.base import Scorer
+from sdcp.engine.scheduler import Scheduler, Stream
+
+
+@dataclass(eq=False)
+class Work:
+    """A draft in the making, which continues the stream and whatever tentative tokens it has."""
+
+    seat: Seat
+    stream: Stream
+    plan: Plan
+    draft: Draft = field(default_factory=Draft)
+    confidences: list[float] = field(default_factory=list)
+    reaches: list[float] = field(default_factory=lambda: [1.0])  # chance that the first i stand
+    rows: list[NDArray[np.float32]] | None = None  # the logits of each token, if they are wanted
+    stuck: bool = False  # the model cannot give it another token
+
+
+class Stepper:
+    def __init__(
+        self, scorer: Scorer, scheduler: Scheduler, now: Callable[[], float], random: Random
+    ) -> None:
+        self.scorer = scorer
+        self.scheduler = scheduler
+        self.step_s = 1e-3
+        self.confidence: dict[int, Calibration] = defaultdict(Calibration.of_confidence)  # by rule
+        self._now = now
+        self._random = random
+        self._timed = False
+
+    def run(self, works: Sequence[Work], interrupted: Callable[[], bool] = lambda: False) -> None:
+        """A work is left with no token, and not stuck, while its prefix is still being scored."""
+        while True:
+            going_on = []
+            for work, row in self.step(works):
+                try:
+                    confidence = picking.pick(work.seat, work.draft, row, self._random)
+                except BadLogits:
+                    work.stuck = True
+                    continue
+                if work.rows is not None:
+                    work.rows.append(row)
+                if self._extend(work, confidence):
+                    going_on.append(work)
+            works = going_on
+            if not works or interrupted():
+                return
+
+    def step(self, works: Sequence[Work]) -> Iterator[tuple[Work, NDArray[np.float32]]]:
+        """The next logits of each work that gets so far in one pass."""
+        by_stream = {work.stream: work for work in works}
+        step = self.scheduler.plan((stream, 1) for stream in by_stream)
+        try:
+            step.do_chores()
+            began = self._now()
+            rows = step.run(self.scorer)
+        except Exception:
+            self.scheduler.failed(step)
+            raise
+        if step.jobs and step.tokens == len(rows):
+            self._time(self._now() - began)
+        self.scheduler.done(step)
+        # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
+        for stream in step.starved:
+            by_stream[stream].stuck = True
+        scored = [by_stream[s] for s, job in zip(step.streams, step.jobs, strict=True) if job.rows]
+        return zip(scored, rows, strict=True)
+
+    def has_room(self, stream: Stream) -> bool:
+        return len(stream.tokens) + len(stream.draft) <= self.scheduler.longest
+
+    def _extend(self, work: Work, confidence: float) -> bool:
+        """Notes the token just picked, and says whether to draft another."""
+        contract, token = work.seat.contract, work.draft.tokens[-1]
+        work.stream.draft.append(token)
+        work.confidences.append(confidence)
+        work.reaches.append(work.reaches[-1] * self.confidence[contract["rule"]].chance(confidence))
+        return (
+            token not in contract["stop"]
+            and self.has_room(work.stream)
+            and work.plan.worth_more(len(work.confidences), work.reaches[-1])
+        )
+
+    def _time(self, seconds: float) -> None:
+        """A step that waited for the verifier's turn on shared cores counts only in part."""
+        if self._timed:
+            seconds = self.step_s + 0.1 * (min(seconds, 2 * self.step_s) - self.step_s)
+        self.step_s, self._timed = max(seconds, 1e-6), True

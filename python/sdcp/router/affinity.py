@@ -1,0 +1,37 @@
+"""Which verifiers have seen the beginning of a prompt, and so may still hold its KV. No I/O."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from sdcp.engine.prefixes import Chain
+from sdcp.router.registry import Instance
+from sdcp.router.request import Request
+
+_STRIDE_TOKENS = 64
+_STRIDES_REMEMBERED = 512
+_TOKENS_WORTH_A_SESSION = 128
+_MOST_SESSIONS_AHEAD = 6  # a popular prefix must not pile every request on one verifier
+
+
+class Affinity:
+    def __init__(self) -> None:
+        self._seen: WeakKeyDictionary[Instance, dict[bytes, None]] = WeakKeyDictionary()
+
+    def place(self, request: Request, verifiers: Sequence[Instance]) -> Instance:
+        chain = Chain(request.scope, _STRIDE_TOKENS)
+        count = min(len(request.prompt) // _STRIDE_TOKENS, _STRIDES_REMEMBERED)
+        digests = [chain.digest(request.prompt, index) for index in range(count)]
+
+        def cost(verifier: Instance) -> float:
+            seen = self._seen.get(verifier, {})
+            held_tokens = _STRIDE_TOKENS * sum(digest in seen for digest in digests)
+            return verifier.burden - min(held_tokens / _TOKENS_WORTH_A_SESSION, _MOST_SESSIONS_AHEAD)
+
+        chosen = min(verifiers, key=cost)
+        seen = self._seen.setdefault(chosen, {})
+        for digest in reversed(digests):
+            seen.pop(digest, None)
+            seen[digest] = None
+        while len(seen) > _STRIDES_REMEMBERED:
+            del seen[next(iter(seen))]
+        return chosen

@@ -1,0 +1,171 @@
+"""KV that is reused or loaded gives the output of KV that is computed, on a real tiny model."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from sdcp.engine.base import EngineOptions
+from sdcp.engine.torch_engine import load
+from sdcp.protocol.refs import base64url
+from sdcp.router.request import OPEN_SCOPE
+from sdcp.service.kv_pages import PageFormat
+from tests.support import toy
+from tests.support.cache import until
+from tests.support.rig import Rig, read, sent
+from tests.support.tiny_models import tiny_model
+
+PROMPT = [(7 * n) % 251 for n in range(150)]
+REQUEST = {"max_tokens": 40, "sampling": {"seed": 1}, "options": {"logprobs": 3}}
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "kv-page-v1.safetensors"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), context=1024)
+
+
+def counted(folder, **options):
+    """The real engine, noting how many positions it has computed since it warmed up."""
+    scorer = load(folder, EngineOptions(**options))
+    score, scorer.computed = scorer.score, 0
+
+    def counting(jobs):
+        scorer.computed += sum(len(job.tokens) for job in jobs if job.sequence)
+        return score(jobs)
+
+    scorer.score = counting
+    return scorer
+
+
+async def answer(rig, prompt=PROMPT, **changes):
+    """The tokens with their exact logprobs, and how much of the prompt was not computed."""
+    generation = await rig.generate(prompt, **REQUEST | changes)
+    await read(generation)
+    [chunk] = [chunk async for chunk in generation]
+    return (chunk.tokens, chunk.logprobs), generation.cached_tokens
+
+
+async def published(node, pages):
+    await until(lambda: node.metric("sdcp_kv_pages_published") >= pages)
+
+
+async def test_a_prefix_is_computed_once_in_a_scope_and_shared_with_no_other(rig, folder):
+    await rig.router()
+    scorer = counted(folder)
+    verifier = await rig.verifier(scorer)
+    cold, cached = await answer(rig)
+    assert (cached, scorer.computed) == (0, 150 + 39)
+    assert await answer(rig) == (cold, 144)
+    assert scorer.computed == 150 + 6 + 2 * 39
+    assert (await answer(rig, [*PROMPT[:70], 1, *PROMPT[71:]]))[1] == 64
+    assert await answer(rig, scope=b"another API key.") == (cold, 0)
+    await until(lambda: verifier.metric("sdcp_kv_blocks_used") == 0)
+
+
+async def test_6_1_kv_is_loaded_on_open_by_a_verifier_that_never_saw_the_prompt(rig, folder):
+    await rig.router()
+    first = await rig.verifier(counted(folder))
+    cold, _ = await answer(rig)
+    await published(first, 5)
+    await first.kill()
+    await rig.verifier(scorer := counted(folder))
+    assert await answer(rig) == (cold, 128)
+    assert scorer.computed == 22 + 39
+    assert (await answer(rig, scope=b"another API key."))[1] == 0
+
+
+async def test_6_9_a_failover_resumes_from_target_kv_and_a_new_drafter_from_draft_kv(rig, folder):
+    await rig.router()
+    first = await rig.verifier(counted(folder))
+    old_drafter = await rig.drafter(counted(folder, dtype="int8"), suffix=False)
+    cold, _ = await answer(rig, max_tokens=600, scope=b"an undisturbed 1")
+    pages = [node.metric("sdcp_kv_pages_published") for node in (first, old_drafter)]
+    generation = await rig.generate(PROMPT, **REQUEST | {"max_tokens": 600})
+    new = {}
+
+    async def kill():
+        await published(first, pages[0] + 6)
+        await published(old_drafter, pages[1] + 6)
+        await first.kill()
+        await old_drafter.kill()
+        new["drafter"] = await rig.drafter(counted(folder, dtype="int8"), suffix=False)
+        new["verifier"] = await rig.verifier(counted(folder))
+
+    assert await read(generation, {80: kill}) == cold[0]
+    assert [chunk.logprobs async for chunk in generation] == [cold[1]]
+    [opening] = sent(new["verifier"], "POST", "sessions")
+    assert f"/scopes/{base64url(OPEN_SCOPE)}/target_kv-" in opening["resume"]["target_kv"]
+    assert all(node.metric("sdcp_kv_pages_loaded") >= 6 for node in new.values())
+    assert "/draft_kv-" in sent(first, "POST", "proposals")[-1][0]["draft_kv"]
+
+
+@pytest.mark.parametrize("fault", ["payload", "header", "short", "swapped", "late", "gone"])
+async def test_a_page_that_is_damaged_late_or_missing_is_recomputed(rig, folder, tmp_path, fault):
+    class Spoiling:
+        def __init__(self, cache):
+            self._cache, self._paths = cache, []
+
+        def __getattr__(self, name):
+            return getattr(self._cache, name)
+
+        async def locate(self, ref):
+            number = len(self._paths)
+            self._paths.append(None)
+            path = self._paths[number] = await self._cache.locate(ref)
+            if number != 1:
+                return path
+            if fault == "late":
+                await until(lambda: False)
+            data = bytearray(Path(self._paths[0] if fault == "swapped" else path).read_bytes())
+            if fault in ("payload", "header"):
+                data[-1 if fault == "payload" else 60] ^= 1
+            if fault != "gone":
+                (tmp_path / "spoilt").write_bytes(data[:-4] if fault == "short" else data)
+            return str(tmp_path / "spoilt")
+
+    await rig.router()
+    first = await rig.verifier(counted(folder))
+    cold, _ = await answer(rig)
+    await published(first, 5)
+    await first.kill()
+    second = await rig.verifier(counted(folder), wrap_cache=Spoiling, kv_wait_s=1.0)
+    assert await answer(rig) == (cold, 0 if fault == "late" else 32)
+    assert second.metric("sdcp_kv_pages_rejected") == (fault not in ("late", "gone"))
+
+
+@pytest.mark.parametrize("other", ["weights", "dtype"])
+async def test_pages_of_another_model_or_dtype_are_not_used(rig, folder, other):
+    await rig.router()
+    first = await rig.verifier(counted(folder))
+    await answer(rig)
+    await published(first, 5)
+    await first.kill()
+    if other == "weights":
+        rig.card = toy.card("other weights")
+    await rig.verifier(counted(folder, dtype="bfloat16" if other == "dtype" else "auto"))
+    assert (await answer(rig))[1] == 0
+
+
+async def test_the_router_prefers_the_verifier_that_holds_the_prefix(tmp_path, folder):
+    async with Rig(tmp_path) as rig:
+        await rig.router()
+        verifiers = [await rig.verifier(toy.ToyScorer(vocab=256, delay_s=0.01)) for _ in range(2)]
+        shared = PROMPT * 4
+        for ending in range(3):
+            await rig.generate([*shared, ending])
+        assert [len(sent(node, "POST", "sessions")) for node in verifiers] in ([3, 0], [0, 3])
+        await rig.generate(shared, scope=b"another API key.")
+        assert all(sent(node, "POST", "sessions") for node in verifiers)
+
+
+def test_a_version_1_page_still_opens_and_is_a_safetensors_file():
+    pages = PageFormat(bytes(range(32)), "a layout", 64)
+    data = FIXTURE.read_bytes()
+    assert pages.is_sound(memoryview(data), b"p" * 32)
+    assert not pages.is_sound(memoryview(data), b"q" * 32)
+    assert load_file(FIXTURE)["kv"].tobytes() == pages.payload(memoryview(data)) == bytes(range(64))
+    (length,) = struct.unpack_from("<Q", data)
+    assert json.loads(data[8 : 8 + length])["__metadata__"]["format"] == "sdcp-kv-1"
