@@ -26,7 +26,13 @@ def sessions_by_verifier(server: served.Server) -> dict[int, float]:
     }
 
 
-def pause_s(server: served.Server, prompt: list[int], tokens: int) -> float:
+def wait_for_verifiers(server: served.Server) -> served.Server:
+    while len(sessions_by_verifier(server)) < 2:
+        time.sleep(0.2)
+    return server
+
+
+def pause_s(server: served.Server, prompt: list[int]) -> float:
     killed_at: list[int] = []
 
     def kill(count: int) -> None:
@@ -35,14 +41,13 @@ def pause_s(server: served.Server, prompt: list[int], tokens: int) -> float:
             os.kill(max(holding, key=lambda pid: holding[pid]), signal.SIGKILL)
             killed_at.append(count)
 
-    run = server.complete(prompt, tokens, kill, ignore_eos=True)
+    run = server.complete(prompt, 4 * _KILL_AFTER_TOKENS, kill, ignore_eos=True)
     return max(after[0] - before[0] for before, after in itertools.pairwise(run.deliveries))
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--runs", type=int, default=5)
-    arguments.set_defaults(tokens=2 * _KILL_AFTER_TOKENS)
     options = arguments.parse_args()
     tokenizer = Tokenizer.load(locate(options.target))
     prompts = load_prompts(options.prompts, options.per_category, tokenizer)
@@ -57,14 +62,13 @@ def main() -> None:
         "2",
     ]
     pauses, rebuilds = [], []
-    with served.serve(flags) as server:
+    with served.serve(flags, "[verifier]\npublish_kv = false") as server:
         for number, (_, prompt) in zip(range(options.runs), itertools.cycle(prompts)):
-            while len(sessions_by_verifier(server)) < 2:
-                time.sleep(0.2)
+            wait_for_verifiers(server)
             # Distinct first tokens keep either request from finding KV that another left.
             as_long = [2 * number, *prompt, *prompt[:1] * _KILL_AFTER_TOKENS]
             rebuilds.append(server.complete(as_long, 1, sdcp={"drafters": []}).first_token_s)
-            pauses.append(pause_s(server, [2 * number + 1, *prompt], options.tokens))
+            pauses.append(pause_s(server, [2 * number + 1, *prompt]))
     excess = [pause - rebuild for pause, rebuild in zip(pauses, rebuilds, strict=True)]
     print_table(
         ["pause, s", "scoring as many tokens afresh, s", "difference, s"],
