@@ -1,5 +1,6 @@
 """Runs the work of a whole process, and ends it in good order on a signal."""
 
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ def run(work: Coroutine[Any, Any, None], drain_s: float = 0) -> int | None:
 
     import uvloop
 
+    # One batch of rounds outlives the default 700 allocations, and so would be scanned many times.
+    gc.set_threshold(50_000)
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     task = loop.create_task(work)

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _PRIOR_ALPHA = 0.65
 _UNMEASURED_VERIFY_STEPS = 12  # a verdict is guessed to take as long as this many draft steps
 _VERIFIERS_TRACKED = 1024
+_TRIP_MEMORY = 40
 
 
 @dataclass(eq=False)
@@ -104,7 +105,9 @@ class Composer:
                 drafts[work.seat] = self._deliver(work)
             elif work.stuck:
                 track = self._tracks[work.seat.id]
-                drafts[work.seat] = picking.certain(work.seat, track.copied[:1] or track.tokens[-1:])
+                drafts[work.seat] = picking.certain(
+                    work.seat, track.copied[:1] or track.tokens[-1:]
+                )
         return drafts
 
     def look_ahead(self, interrupted: Callable[[], bool]) -> None:
@@ -169,7 +172,9 @@ class Composer:
             if seat.verifier not in self._trips and len(self._trips) >= _VERIFIERS_TRACKED:
                 self._trips.clear()
             proposed, seconds = seat.last_trip
-            self._trips.setdefault(seat.verifier, CostCurve()).observe(proposed + 1, seconds)
+            self._trips.setdefault(seat.verifier, CostCurve(_TRIP_MEMORY)).observe(
+                proposed + 1, seconds
+            )
 
     def _verify_s(self, verifier: str, limit: int) -> list[float]:
         trips = self._trips.get(verifier)

@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 
 _EXACT_ROWS = 32
-_FORGET_AFTER = 400  # observations; a size that once looked dear gets another chance
+_YOUNG_SAMPLES = 4
 _UNKNOWN_GROWTH = 0.15
 
 
@@ -24,10 +24,12 @@ def _bucket(rows: int) -> int:
 class CostCurve:
     """Time is a level, which follows load and noise quickly, times a shape that changes slowly.
 
-    So sizes measured at different moments can still be compared.
+    So sizes measured at different moments can still be compared. A size that is not seen in
+    `memory` observations is forgotten, so one that once looked dear gets another chance.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, memory: int = 200) -> None:
+        self._memory = memory
         self._level = 1.0
         self._points: dict[int, _Point] = {}
         self._sizes: list[int] = []
@@ -50,11 +52,13 @@ class CostCurve:
             surprise = min(2.0, max(0.5, seconds / (self._level * point.shape)))
             point.samples += 1
             point.seen_at = self._observations
-            shape_share = max(0.05, 1 / (1 + point.samples))
+            # Noise only ever adds time, so of a size's first few samples the quickest is best.
+            young = point.samples <= _YOUNG_SAMPLES and surprise < 1
+            shape_share = 0.8 if young else max(0.05, 0.5 / point.samples)
             point.shape *= surprise**shape_share
             self._level *= surprise ** (0.5 * (1 - shape_share))
-        for stale in self._sizes[1:]:
-            if self._observations - self._points[stale].seen_at > _FORGET_AFTER:
+        for stale in self._sizes[1:-1]:
+            if self._observations - self._points[stale].seen_at > self._memory:
                 self._sizes.remove(stale)
                 del self._points[stale]
 

@@ -49,7 +49,8 @@ class Stream:
         self.draft = []
 
     def redraft(self, draft: list[int]) -> None:
-        self.cached = min(self.cached, len(self.tokens) + common_prefix(self.draft, draft))
+        if self.cached > len(self.tokens):
+            self.cached = min(self.cached, len(self.tokens) + common_prefix(self.draft, draft))
         self.draft = draft
 
     @property

@@ -56,8 +56,7 @@ class Batcher:
     def submit(self, round_: Round) -> None:
         session = round_.session
         room = session.contract["max_new"] - len(session.output)
-        session.stream.settle(())
-        session.stream.draft = round_.tokens[: room - 1]
+        session.stream.redraft(round_.tokens[: room - 1])
         self._queue[session] = round_
         self._expected.pop(session, None)
         self._rouse()
