@@ -161,8 +161,11 @@ class S3(Server):
 
     def ready(self, _):
         _fetch(HTTPConnection(HOST, self._filer_port, timeout=5), "POST", "/buckets/cache/")
-        self.client().put("ready", bytes(2 << 20))  # too large to be kept without a volume
-        return True
+        # A new server takes one write, and can then hold up the next for 15 s.
+        client, data = self.client(), bytes(2 << 20)
+        for name in ("ready-1", "ready-2", "ready-3"):
+            client.put(name, data)
+        return client.get("ready-3").bytes() == data
 
 
 class Etcd(Server):
