@@ -13,7 +13,7 @@ import numpy as np
 
 from bench.measure import hardware, interleave, per_call_s, print_table, ratio, spread
 from sdcp._native.kernels import Cpu
-from sdcp.engine.base import EngineOptions, Job, Scorer
+from sdcp.engine.base import EngineOptions, Job, Scorer, SharedKv
 from sdcp.engine.torch_engine import load
 from sdcp.errors import SdcpError
 from sdcp.models import locate, weight_files
@@ -64,6 +64,34 @@ def report_prefill(scorer: Scorer, length: int, runs: int) -> None:
     print(f"prefill of {length} tokens: {rate:.0f} tokens/s")
 
 
+def report_blocks(scorer: Scorer, runs: int) -> None:
+    """Against numpy's copy of as many bytes, to and from an odd address."""
+    assert isinstance(scorer, SharedKv)
+    scorer.score([Job(1, 0, tokens(scorer, scorer.block_tokens), 0)])
+    scorer.pin(0, 1, 0)
+    outside, inside = (
+        np.ones(scorer.block_bytes + 1, np.uint8)[1:],
+        np.ones(scorer.block_bytes, np.uint8),
+    )
+
+    def write() -> None:
+        scorer.write_block(1, outside.data)
+        scorer.unpin(1)
+
+    contenders = {
+        "memcpy": per_call_s(lambda: np.copyto(outside, inside)),
+        "read": per_call_s(lambda: scorer.read_block(0, outside.data)),
+        "write": per_call_s(write),
+    }
+    rates = [
+        [name, f"{spread([scorer.block_bytes / each / 1e9 for each in seconds]):.1f}"]
+        for name, seconds in interleave(contenders, runs).items()
+    ]
+    print_table([f"a block of {scorer.block_bytes} bytes", "GB/s"], rates)
+    scorer.unpin(0)
+    scorer.release(1)
+
+
 def report_target(args: argparse.Namespace) -> None:
     folder, scorer = timed_load(args.target, EngineOptions(args.device, args.dtype, args.threads))
     scorer.score([Job(0, 0, tokens(scorer, args.context), 0)])
@@ -81,6 +109,7 @@ def report_target(args: argparse.Namespace) -> None:
         bandwidth = spread([weight_bytes / seconds / 1e9 for seconds in samples["read"]])
         share = ratio(samples["read"], samples["1"])
         print(f"numpy reads memory at {bandwidth:.1f} GB/s; 1 row reads weights at {share} of that")
+    report_blocks(scorer, args.runs)
     if args.prefill:
         report_prefill(scorer, args.prefill, args.prefill_runs)
 

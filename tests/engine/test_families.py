@@ -176,7 +176,10 @@ def encoded(folder):
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
 def test_real_models_decode_as_transformers_does(name, device):
     folder = locate(name)
-    scorer, prompt = load(folder, EngineOptions(device=device, dtype="float32")), encoded(folder)
+    scorer, prompt = (
+        load(folder, EngineOptions(device, "float32", device_logits=False)),
+        encoded(folder),
+    )
     assert_greedy(folder, prompt, greedy(scorer, prompt, 24))
 
 

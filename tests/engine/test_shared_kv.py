@@ -2,17 +2,19 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from sdcp.engine.base import Job, SharedKv
-from tests.support.engines import FUSED_PATHS, GENERAL_PATHS, load_path
+from tests.support.engines import FLAGGED_PATHS, FUSED_PATHS, GENERAL_PATHS, load_path
 from tests.support.tiny_models import TOKENIZER_SIZE, tiny_model
 
 BLOCK = 16
 BLOCKS = 12
 CONTEXT = 70
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +30,7 @@ def folder(tmp_path_factory):
     )
 
 
-@pytest.fixture(params=FUSED_PATHS + GENERAL_PATHS)
+@pytest.fixture(params=FUSED_PATHS + FLAGGED_PATHS + GENERAL_PATHS)
 def path(request):
     return request.param
 
@@ -189,3 +191,22 @@ def test_the_layout_tells_apart_engines_whose_bytes_differ(folder, tmp_path):
         for model, dtype in [(folder, "auto"), (folder, "bfloat16"), (changed, "auto")]
     ]
     assert len(set(layouts)) == len(layouts)
+
+
+@pytest.mark.parametrize(
+    ("path", "dtype", "file"),
+    [
+        ("fused-cpu:portable", "auto", "kv-cpu-float32-v1.bin"),
+        ("fused-cpu:portable", "int8", "kv-cpu-float16-v1.bin"),
+        ("fused-torch:cpu", "auto", "kv-torch-float32-v1.bin"),
+        ("general:cpu", "auto", "kv-torch-float32-v1.bin"),
+    ],
+)
+def test_a_stored_block_still_means_what_it_did(path, dtype, file, folder):
+    """If this fails, raise the path's LAYOUT_VERSION and store new blocks."""
+    scorer = load_path(path, folder, dtype=dtype)
+    assert scorer.kv_layout.split()[1] == "v1"
+    scorer.write_block(0, memoryview((FIXTURES / file).read_bytes()))
+    scorer.attach(0, 0, [0])
+    expected = recomputed(scorer, list(range(20)), 4)
+    np.testing.assert_allclose(scorer.score([Job(0, 16, [16, 17, 18, 19], 4)]), expected, atol=0.02)

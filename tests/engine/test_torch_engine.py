@@ -117,6 +117,7 @@ def test_a_stored_head_wins_over_a_configuration_that_ties_it(tmp_path):
         (EngineOptions(dtype="int4"), "dtype int4 is none of"),
         (EngineOptions(device="tpu"), "device tpu is none of"),
         (EngineOptions(device=f"cuda:{torch.cuda.device_count()}"), "there is no device cuda:"),
+        (EngineOptions(device="cpu", cuda_graphs=True), "cuda_graphs needs a CUDA device"),
         (EngineOptions(threads=-1), "cannot be negative"),
         (EngineOptions(device="cpu", kv_tokens=2**62), "too many blocks"),
     ],

@@ -1,5 +1,7 @@
 """Each path of the built-in engine, on each device that it runs on."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,6 +9,9 @@ from sdcp._native import kernels
 from sdcp.engine import fused_cpu, fused_torch, general
 from sdcp.engine.base import EngineOptions
 from sdcp.engine.checkpoint import Checkpoint
+
+# On tiny models, threads only spin and take the cores from whatever else runs.
+torch.set_num_threads(1)
 
 _CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -16,13 +21,20 @@ FUSED_PATHS = [
     "fused-torch:cpu",
     pytest.param("fused-torch:cuda", marks=_CUDA),
 ]
+FLAGS = ["cuda_graphs", "flex_attention", "cuda_graphs+flex_attention"]
+FLAGGED_PATHS = [
+    "fused-torch:cpu+cuda_graphs",
+    "fused-torch:cpu+cuda_graphs+flex_attention",
+    *(pytest.param(f"fused-torch:cuda+{flags}", marks=_CUDA) for flags in FLAGS),
+]
 GENERAL_PATHS = ["general:kernels", "general:cpu", pytest.param("general:cuda", marks=_CUDA)]
 
 
 def load_path(path, folder, **options):
     """Loads one of the paths above, whichever the engine would have chosen."""
-    name, variant = path.split(":")
-    checkpoint, options = Checkpoint(folder), EngineOptions(**{"kv_tokens": 2048, **options})
+    name, variant, *flags = re.split("[:+]", path)
+    defaults = {"kv_tokens": 2048, "device_logits": False, **dict.fromkeys(flags, True)}
+    checkpoint, options = Checkpoint(folder), EngineOptions(**defaults | options)
     if name == "fused-cpu":
         return fused_cpu.load(checkpoint, options, kernels.Cpu(options.threads, variant))
     if name == "fused-torch":

@@ -8,16 +8,25 @@ from numpy.typing import NDArray
 
 from sdcp._native import sampling
 from sdcp.drafter.seat import Draft, Seat
+from sdcp.engine.base import DeviceLogits, Logits
 from sdcp.protocol.codes import Rule
 
 
-def pick(seat: Seat, draft: Draft, logits: NDArray[np.float32], random: Random) -> float:
+def pick(seat: Seat, draft: Draft, logits: Logits, random: Random) -> float:
     """Appends the model's choice, and returns its confidence. Raises BadLogits."""
+    rule = seat.contract["rule"]
+    if not isinstance(logits, np.ndarray):
+        (best,), (softmax,) = logits.best()
+        usable = softmax > 0 and best < (seat.vocab or logits.vocab) and seat.penalties is None
+        if usable and rule == Rule.GREEDY:
+            draft.tokens.append(int(best))
+            return float(softmax)
+        dense = rule == Rule.SPECULATIVE and not seat.sparse_top
+        logits = _top_only(logits) if usable and not dense else np.asarray(logits)
     width = seat.vocab or len(logits)
     logits = logits[:width]  # ids that the target lacks are cut before sampling, never after
     if seat.penalties is not None:
         seat.penalties.apply(logits, seat.output, draft.tokens)
-    rule = seat.contract["rule"]
     if rule == Rule.GREEDY:
         token, confidence = sampling.draft_greedy(logits)
     elif rule == Rule.COUPLED:
@@ -34,6 +43,14 @@ def pick(seat: Seat, draft: Draft, logits: NDArray[np.float32], random: Random) 
         draft.dense_rows.append(row)
     draft.tokens.append(token)
     return confidence
+
+
+def _top_only(logits: DeviceLogits) -> NDArray[np.float32]:
+    """A draft from a row cut to its top keeps the output exact: a sparse row reports the cut."""
+    row = np.full(logits.vocab, -np.inf, np.float32)
+    ids, values = logits.top()
+    row[ids] = values
+    return row
 
 
 def certain(seat: Seat, tokens: list[int]) -> Draft:

@@ -1,6 +1,6 @@
 """What the drafter and the verifier ask of an engine. Importing this does not import torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -24,6 +24,10 @@ class EngineOptions:
     dtype: str = "auto"
     threads: int = 0  # 0: every core that the process may use
     kv_tokens: int = 0  # 0: what a share of the free memory holds
+    # These apply on CUDA.
+    device_logits: bool = True  # `score` returns `DeviceLogits`
+    cuda_graphs: bool = False
+    flex_attention: bool = False
 
 
 class Job(NamedTuple):
@@ -33,6 +37,40 @@ class Job(NamedTuple):
     start: int  # positions to keep, at most what the sequence holds; the rest are rolled back
     tokens: Sequence[int]  # at least one, for the positions from `start` on
     rows: int  # logits are wanted after each of the last `rows` tokens; may be 0
+
+
+class DeviceLogits(Protocol):
+    """Rows of logits that stay on a device. Each method fetches only what it returns.
+
+    Slices and the single rows that iteration yields are of this kind too. `np.asarray` fetches
+    float32 rows in full. A row's *rest* is the tokens that `top` leaves out.
+    """
+
+    @property
+    def vocab(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: int | slice) -> "DeviceLogits": ...
+
+    def __iter__(self) -> Iterator["DeviceLogits"]: ...
+
+    def __array__(self) -> NDArray[np.float32]: ...
+
+    def best(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Each row's first argmax and its softmax, which is NaN where the row is unusable."""
+
+    def top(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Ids and values of each row's highest logits, falling: two [rows, count] arrays."""
+
+    def rest_level(self, temperature: float) -> NDArray[np.float32]:
+        """For each row, the logit at which its rest, if all equal, would weigh what it does."""
+
+    def rest_ceiling(self) -> NDArray[np.float32]:
+        """A new [rows, vocab] array that no logit of the rest exceeds."""
+
+
+Logits = NDArray[np.float32] | DeviceLogits
 
 
 class Scorer(Protocol):
@@ -54,10 +92,11 @@ class Scorer(Protocol):
     def blocks(self) -> int:
         """How many blocks there are. The caller keeps within them."""
 
-    def score(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
+    def score(self, jobs: Sequence[Job]) -> Logits:
         """One pass over jobs for distinct sequences.
 
-        Returns a C-contiguous [sum of rows, vocab] array in job order, which the caller owns.
+        Returns a C-contiguous [sum of rows, vocab] array in job order, which the caller owns,
+        or the same rows as `DeviceLogits`.
         """
 
     def release(self, sequence: int) -> None:

@@ -5,22 +5,29 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
-from sdcp.engine.base import EngineOptions, UnsupportedModel
+from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.checkpoint import Checkpoint, Stored
 from sdcp.engine.llama_config import LlamaConfig, parse
 from sdcp.engine.llama_weights import Layer, Projection, Weights, load_weights
 from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
 from sdcp.engine.torch_attention import Batch, LayerKv, free_bytes, torch_dtype
-from sdcp.engine.torch_blocks import kv_store
+from sdcp.engine.torch_blocks import TorchKv
+from sdcp.engine.torch_graphs import Graphs
+from sdcp.engine.torch_logits import deliver
+from sdcp.engine.torch_tiles import FlexTiles, Shape, Tiles, begun_blocks, pack
+
+# Without FlexAttention a graph copies every tile's KV, padded to the longest, in each layer.
+MAX_GATHERED_BLOCKS = 4096
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedScorer:
     config = parse(checkpoint.config)
     dtype = torch_dtype(options.dtype, checkpoint.dtype or "float32", device)
+    if options.flex_attention and config.head_size < 16:
+        raise UnsupportedModel("flex_attention needs heads of at least 16 dimensions")
 
     def stacked(parts: Sequence[Stored]) -> Tensor:
         return torch.cat([_read(part).to(device, dtype) for part in parts])
@@ -30,11 +37,11 @@ def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedSc
         slot = weights.norm.new_empty(1, config.kv_heads, config.head_size)
         block_bytes = len(weights.layers) * LayerKv.like(slot, slot, 1).block_bytes
         blocks = block_budget(options, config.context, block_bytes, free_bytes(device))
-        kv = [LayerKv.like(slot, slot, blocks) for _ in weights.layers]
+        kv = TorchKv([LayerKv(slot, slot)] * len(weights.layers), blocks, options.flex_attention)
+        model = _Llama(config, weights, kv, options)
     except torch.OutOfMemoryError as error:
         raise UnsupportedModel(f"{checkpoint.folder} and its KV do not fit on {device}") from error
-    model = _Llama(config, weights, kv, device)
-    store = kv_store(kv, checkpoint, weights=dtype)
+    store = kv.store(checkpoint, weights=dtype)
     return PagedScorer("fused-torch", model.forward, config.vocab, config.context, store)
 
 
@@ -51,27 +58,53 @@ def _project(rows: Tensor, projection: Projection[Tensor, Tensor]) -> Tensor:
 
 class _Llama:
     def __init__(
-        self, config: LlamaConfig, weights: Weights[Tensor, Tensor], kv: list[LayerKv], device: str
+        self,
+        config: LlamaConfig,
+        weights: Weights[Tensor, Tensor],
+        kv: TorchKv,
+        options: EngineOptions,
     ) -> None:
         self._config = config
         self._weights = weights
+        self._options = options
+        self._device = weights.norm.device
+        self._frequencies = torch.from_numpy(config.frequencies).to(self._device)
         self._kv = kv
-        self._device = device
-        self._frequencies = torch.from_numpy(config.frequencies).to(device)
+        self._graphs = None
+        if options.cuda_graphs:
+            limit = math.inf if options.flex_attention else MAX_GATHERED_BLOCKS
+            self._graphs = Graphs(self._run_tiles, weights.head, kv.spare_block, limit)
 
-    def forward(self, jobs: Sequence[PagedJob]) -> NDArray[np.float32]:
+    def forward(self, jobs: Sequence[PagedJob]) -> Logits:
         with torch.inference_mode():
-            weights, batch = self._weights, Batch(jobs, self._device)
-            hidden = weights.embedding[batch.tokens]
-            turns = self._turns(batch.positions, hidden.dtype)
-            for layer, kv in zip(weights.layers, self._kv, strict=True):
-                attended = self._attend(layer, kv, batch, hidden, turns)
-                if layer is weights.layers[-1]:
-                    hidden, attended = hidden[batch.wanted], attended[batch.wanted]
-                hidden += _project(attended, layer.output)
-                gate, up = _project(self._norm(hidden, layer.mlp_norm), layer.gate_up).chunk(2, -1)
-                hidden += _project(silu(gate) * up, layer.down)
-            return linear(self._norm(hidden, weights.norm), weights.head).float().cpu().numpy()
+            return deliver(self._score(jobs), self._options.device_logits)
+
+    def _score(self, jobs: Sequence[PagedJob]) -> Tensor:
+        if self._options.flex_attention and (begun := begun_blocks(jobs)):
+            self._kv.clear(begun)  # a NaN from their last holder would survive the mask
+        if self._graphs and (logits := self._graphs.score(jobs)) is not None:
+            return logits
+        if not self._options.flex_attention:
+            return self._run(Batch(jobs, str(self._device)))
+        shape = Shape.of(jobs)
+        packed = torch.from_numpy(pack(jobs, shape, self._kv.spare_block))
+        return self._run_tiles(packed.to(self._device), shape)
+
+    def _run_tiles(self, packed: Tensor, shape: Shape) -> Tensor:
+        return self._run((FlexTiles if self._options.flex_attention else Tiles)(packed, shape))
+
+    def _run(self, batch: Batch | Tiles) -> Tensor:
+        weights = self._weights
+        hidden = weights.embedding[batch.tokens]
+        turns = self._turns(batch.positions, hidden.dtype)
+        for layer, kv in zip(weights.layers, self._kv.layers, strict=True):
+            attended = self._attend(layer, kv, batch, hidden, turns)
+            if layer is weights.layers[-1]:
+                hidden, attended = hidden[batch.wanted], attended[batch.wanted]
+            hidden += _project(attended, layer.output)
+            gate, up = _project(self._norm(hidden, layer.mlp_norm), layer.gate_up).chunk(2, -1)
+            hidden += _project(silu(gate) * up, layer.down)
+        return linear(self._norm(hidden, weights.norm), weights.head)
 
     def _norm(self, rows: Tensor, weights: Tensor) -> Tensor:
         return rms_norm(rows, [len(weights)], weights, self._config.epsilon)
@@ -84,7 +117,12 @@ class _Llama:
         return (turns * self._config.rope_gain).to(dtype)
 
     def _attend(
-        self, layer: Layer[Tensor, Tensor], kv: LayerKv, batch: Batch, hidden: Tensor, turns: Tensor
+        self,
+        layer: Layer[Tensor, Tensor],
+        kv: LayerKv,
+        batch: Batch | Tiles,
+        hidden: Tensor,
+        turns: Tensor,
     ) -> Tensor:
         heads, kv_heads, size = self._config.heads, self._config.kv_heads, self._config.head_size
         qkv = _project(self._norm(hidden, layer.attention_norm), layer.qkv).view(

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp._native import kernels
-from sdcp.engine.base import EngineOptions, UnsupportedModel
+from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.checkpoint import Checkpoint, packed_dtype
 from sdcp.engine.packed_modules import pack_model
 from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
 from sdcp.engine.torch_attention import Batch, LayerKv, free_bytes, torch_dtype
-from sdcp.engine.torch_blocks import kv_store
+from sdcp.engine.torch_blocks import TorchKv
+from sdcp.engine.torch_logits import deliver
 
 ATTENTION = "sdcp_ragged"
 LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -49,10 +49,14 @@ def load(
     weights = (
         f"{packed_dtype(options.dtype, 'stored')}/{cpu.instruction_set}"
         if cpu
-        else kv[0].keys.dtype
+        else kv.layers[0].keys.dtype
     )
-    store = kv_store(kv, checkpoint, weights=weights, transformers=transformers.__version__)
-    return PagedScorer("general", model.forward, vocab, context, store)
+    store = kv.store(checkpoint, weights=weights, transformers=transformers.__version__)
+
+    def forward(jobs: Sequence[PagedJob]) -> Logits:
+        return deliver(model.forward(jobs), options.device_logits and not cpu)
+
+    return PagedScorer("general", forward, vocab, context, store)
 
 
 @contextmanager
@@ -179,9 +183,10 @@ class _Model:
     def block_bytes(self) -> int:
         return sum(layer.block_bytes for layer in self._kv)
 
-    def allocate(self, blocks: int) -> list[LayerKv]:
-        self._kv = [LayerKv.like(*layer, blocks) for layer in self._kv]
-        return self._kv
+    def allocate(self, blocks: int) -> TorchKv:
+        kv = TorchKv(self._kv, blocks)
+        self._kv = kv.layers
+        return kv
 
     def probe(self) -> int:
         """Switches to our attention if that reproduces a plain pass. Returns the vocabulary's size.
@@ -197,8 +202,13 @@ class _Model:
             expected = plain[0, half:].float().cpu().numpy()
         self._model.set_attn_implementation(ATTENTION)
         self.forward([PagedJob([0], 0, tokens[-3:], 0), PagedJob([1], 0, tokens[:half], 1)])
-        ours = self.forward(
-            [PagedJob([0], 3, tokens[:2], 0), PagedJob([1], half, tokens[half:], half)]
+        ours = (
+            self.forward(
+                [PagedJob([0], 3, tokens[:2], 0), PagedJob([1], half, tokens[half:], half)]
+            )
+            .float()
+            .cpu()
+            .numpy()
         )
         # The median spares a row in which rounding chose another expert.
         error = np.median((ours - expected).std(axis=1) / expected.std(axis=1))
@@ -207,7 +217,7 @@ class _Model:
             raise UnsupportedModel("it gives other logits in a ragged batch than alone")
         return int(ours.shape[1])
 
-    def forward(self, jobs: Sequence[PagedJob]) -> NDArray[np.float32]:
+    def forward(self, jobs: Sequence[PagedJob]) -> Tensor:
         with self._running():
             batch = Batch(jobs, self._device)
             logits: Tensor = self._model(
@@ -217,7 +227,7 @@ class _Model:
                 use_cache=False,
                 sdcp_pass=_Pass(batch, self._kv),
             ).logits
-            return logits[0].float().cpu().contiguous().numpy()
+            return logits[0]
 
     @contextmanager
     def _running(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ import psutil
 from numpy.typing import NDArray
 
 from sdcp._native.kernels import BLOCK_TOKENS
-from sdcp.engine.base import EngineOptions, Job
+from sdcp.engine.base import EngineOptions, Job, Logits
 from sdcp.engine.checkpoint import Checkpoint
 
 # A drafter and a verifier often share a machine, and each takes this share of what is free.
@@ -28,7 +28,7 @@ class PagedJob(NamedTuple):
     rows: int
 
 
-Forward = Callable[[Sequence[PagedJob]], NDArray[np.float32]]
+Forward = Callable[[Sequence[PagedJob]], Logits]
 
 
 class KvStore(NamedTuple):
@@ -123,7 +123,7 @@ class PagedScorer:
         self._lengths: dict[int, int] = {}
         self._keys: dict[int, int] = {}
 
-    def score(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
+    def score(self, jobs: Sequence[Job]) -> Logits:
         self._check(jobs)
         if not jobs:
             return np.empty((0, self.vocab), np.float32)

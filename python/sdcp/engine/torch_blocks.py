@@ -1,12 +1,13 @@
-"""Copies blocks of torch's KV to and from bytes: each layer's keys, then its values."""
+"""The KV of the torch paths. As bytes, a block is each layer's keys, then its values."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.checkpoint import Checkpoint
@@ -16,36 +17,47 @@ from sdcp.engine.torch_attention import LayerKv
 LAYOUT_VERSION = 1
 
 
-def kv_store(kv: Sequence[LayerKv], checkpoint: Checkpoint, **facts: object) -> KvStore:
-    sides = [side for layer in kv for side in layer]
-    blocks, device = len(sides[0]) // BLOCK_TOKENS, sides[0].device
-    pages = [side.view(blocks, -1).view(torch.uint8) for side in sides]
-    sizes = [page.shape[1] for page in pages]
+class TorchKv:
+    """Layers shaped as `samples` are, with `blocks` blocks and a spare one after them."""
 
-    @torch.inference_mode()
-    def read(block: int, out: NDArray[np.uint8]) -> None:
-        host = _borrow(out)
-        # Gathered on the device, a block crosses the bus in one piece.
-        gathered = host if device == host.device else torch.empty_like(host, device=device)
-        host.copy_(torch.cat([page[block] for page in pages], out=gathered))
+    def __init__(self, samples: Sequence[LayerKv], blocks: int, zeroed: bool = False) -> None:
+        self.spare_block = blocks
+        allocate = samples[0].keys.new_zeros if zeroed else samples[0].keys.new_empty
+        runs = groupby(side.shape[1:] for layer in samples for side in layer)
+        # Sides of one shape share a tensor, so that a block is usually copied in one call.
+        self._slabs = [
+            allocate(len(list(run)), blocks + 1, BLOCK_TOKENS, *shape) for shape, run in runs
+        ]
+        self._bytes = [slab.flatten(2).view(torch.uint8) for slab in self._slabs]
+        self._sizes = [slab[:, 0].nbytes for slab in self._slabs]
+        sides = [side for slab in self._slabs for side in slab.flatten(1, 2)]
+        self.layers = [LayerKv(*pair) for pair in zip(sides[::2], sides[1::2], strict=True)]
 
-    @torch.inference_mode()
-    def write(block: int, data: NDArray[np.uint8]) -> None:
-        parts = [page[block] for page in pages]
-        torch.split_with_sizes_copy(_borrow(data).to(device), sizes, out=parts)
+    def clear(self, blocks: list[int]) -> None:
+        for slab in self._slabs:
+            slab[:, blocks] = 0
 
-    shapes = groupby(f"{side.shape[1]}x{side.shape[2]}" for side in sides)
-    layout = describe_layout(
-        LAYOUT_VERSION,
-        checkpoint,
-        compute=f"{sides[0].dtype}/{device.type}",
-        kv="+".join(f"{len(list(run))}x{shape}" for shape, run in shapes),
-        **facts,
-    )
-    return KvStore(blocks, sum(sizes), layout, read, write)
+    def store(self, checkpoint: Checkpoint, **facts: object) -> KvStore:
+        layout = describe_layout(
+            LAYOUT_VERSION,
+            checkpoint,
+            compute=f"{self._slabs[0].dtype}/{self._slabs[0].device.type}",
+            kv="+".join(f"{len(slab)}x{slab.shape[3]}x{slab.shape[4]}" for slab in self._slabs),
+            **facts,
+        )
+        return KvStore(self.spare_block, sum(self._sizes), layout, self._read, self._write)
 
+    def _read(self, block: int, out: NDArray[np.uint8]) -> None:
+        for inside, outside in self._parts(block, out):
+            outside.copy_(inside)
 
-def _borrow(array: NDArray[np.uint8]) -> torch.Tensor:
-    """The same memory, valid while `array` lives. `from_numpy` would warn of a read-only one."""
-    memory = (ctypes.c_char * len(array)).from_address(array.ctypes.data)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    def _write(self, block: int, data: NDArray[np.uint8]) -> None:
+        for inside, outside in self._parts(block, data):
+            inside.copy_(outside)
+
+    def _parts(self, block: int, array: NDArray[np.uint8]) -> Iterator[tuple[Tensor, Tensor]]:
+        # `from_numpy` would warn of a read-only array.
+        memory = (ctypes.c_char * len(array)).from_address(array.ctypes.data)
+        parts = torch.frombuffer(memory, dtype=torch.uint8).split_with_sizes(self._sizes)
+        for slab, part in zip(self._bytes, parts, strict=True):
+            yield slab[:, block], part.view(len(slab), -1)

@@ -23,6 +23,9 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
     if options.threads < 0 or options.kv_tokens < 0:
         raise UnsupportedModel("the numbers of threads and of KV tokens cannot be negative")
     device = _choose_device(options.device)
+    flags = [flag for flag in ("cuda_graphs", "flex_attention") if getattr(options, flag)]
+    if flags and device == "cpu":
+        raise UnsupportedModel(f"{flags[0]} needs a CUDA device, and this engine runs on the CPU")
     checkpoint = Checkpoint(folder)
     if checkpoint.config.get("quantization_config"):
         raise UnsupportedModel(f"{folder} is quantised; use its 16-bit or 32-bit original")
@@ -33,6 +36,8 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
         from sdcp.engine import fused_torch
 
         return fused_torch.load(checkpoint, options, device)
+    if flags:
+        raise UnsupportedModel(f"{flags[0]} is for the fused path, which cannot score {folder}")
     from sdcp.engine import general
 
     return general.load(checkpoint, options, device, cpu)

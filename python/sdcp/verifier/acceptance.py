@@ -1,16 +1,18 @@
 """Step 7 of section 6.3: from a round's logits to the tokens that it emits."""
 
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sdcp._native import sampling
+from sdcp.engine.base import Logits
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
 from sdcp.protocol.messages import Contract, Options, Sampling
 from sdcp.protocol.penalties import Penalties
+from sdcp.verifier import stand_ins
 
 
 class Outcome(NamedTuple):
@@ -37,7 +39,7 @@ class Judge:
 
     def judge(
         self,
-        logits: NDArray[np.float32],
+        logits: Logits,
         output: Sequence[int],
         round_number: int,
         proposed: list[int],
@@ -46,26 +48,21 @@ class Judge:
     ) -> Outcome:
         """Raises BadLogits. `logits` lacks the rows that lie beyond max_new."""
         missing = len(proposed) + 1 - len(logits)
-        if missing:  # whatever is decided from these stand-ins is cut off below
-            logits = np.concatenate([logits, np.repeat(logits[-1:], missing, axis=0)])
-        raw = logits
-        if self._penalties is not None:
-            logits = logits if self._top_logprobs is None else logits.copy()
-            for position, row in enumerate(logits):
-                self._penalties.apply(row, output, proposed[:position])
-
-        if self._rule == Rule.GREEDY:
-            accepted, extra = sampling.greedy_round(logits, proposed)
-        elif self._rule == Rule.COUPLED:
-            accepted, extra = sampling.coupled_round(
-                logits, proposed, profile_of(profile), self._key, len(output)
-            )
+        on_device = not isinstance(logits, np.ndarray)
+        apply = self._rule_for(len(output), round_number, proposed, rows, profile, on_device)
+        plain = not missing and self._penalties is None and self._top_logprobs is None
+        if plain and not isinstance(logits, np.ndarray):
+            accepted, extra = stand_ins.decide(logits, self._rule, proposed, profile, apply)
         else:
-            if "seed" in profile:
-                draws = sampling.Draws.seeded(profile["seed"], self._session, round_number)
-            else:
-                draws = sampling.Draws.secure()
-            accepted, extra = sampling.speculative_round(logits, rows, profile_of(profile), draws)
+            raw = np.asarray(logits)
+            if missing:  # whatever is decided from these stand-ins is cut off below
+                raw = np.concatenate([raw, np.repeat(raw[-1:], missing, axis=0)])
+            penalised = raw
+            if self._penalties is not None:
+                penalised = raw if self._top_logprobs is None else raw.copy()
+                for position, row in enumerate(penalised):
+                    self._penalties.apply(row, output, proposed[:position])
+            accepted, extra = apply(penalised)
 
         emitted = [*proposed[:accepted], extra][: self._max_new - len(output)]
         if not self._stop.isdisjoint(emitted):
@@ -75,3 +72,25 @@ class Judge:
             top = self._top_logprobs
             logprobs = [sampling.logprobs(raw[i], token, top) for i, token in enumerate(emitted)]
         return Outcome(min(accepted, len(emitted)), emitted, logprobs)
+
+    def _rule_for(
+        self,
+        index: int,
+        round_number: int,
+        proposed: list[int],
+        rows: sampling.DraftRows | None,
+        profile: Sampling,
+        repeatable: bool,
+    ) -> stand_ins.Apply:
+        if self._rule == Rule.GREEDY:
+            return lambda logits: sampling.greedy_round(logits, proposed)
+        cuts = profile_of(profile)
+        if self._rule == Rule.COUPLED:
+            return lambda logits: sampling.coupled_round(logits, proposed, cuts, self._key, index)
+        if "seed" in profile:
+            draws = sampling.Draws.seeded(profile["seed"], self._session, round_number)
+        elif repeatable:  # fresh draws in a second run would bias the outcome
+            draws = sampling.Draws.seeded(secrets.randbits(64), secrets.token_bytes(16), 0)
+        else:
+            draws = sampling.Draws.secure()
+        return lambda logits: sampling.speculative_round(logits, rows, cuts, draws)
