@@ -1,6 +1,5 @@
 """The KV of the torch paths. As bytes, a block is each layer's keys, then its values."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -29,7 +28,6 @@ class TorchKv:
             allocate(len(list(run)), blocks + 1, BLOCK_TOKENS, *shape) for shape, run in runs
         ]
         self._bytes = [slab.flatten(2).view(torch.uint8) for slab in self._slabs]
-        self._sizes = [slab[:, 0].nbytes for slab in self._slabs]
         sides = [side for slab in self._slabs for side in slab.flatten(1, 2)]
         self.layers = [LayerKv(*pair) for pair in zip(sides[::2], sides[1::2], strict=True)]
 
@@ -45,19 +43,25 @@ class TorchKv:
             kv="+".join(f"{len(slab)}x{slab.shape[3]}x{slab.shape[4]}" for slab in self._slabs),
             **facts,
         )
-        return KvStore(self.spare_block, sum(self._sizes), layout, self._read, self._write)
+        block_bytes = sum(layer.block_bytes for layer in self.layers)
+        return KvStore(self.spare_block, block_bytes, layout, self._read, self._write)
 
+    # numpy copies strided bytes several times as fast as torch, and starts no threads.
     def _read(self, block: int, out: NDArray[np.uint8]) -> None:
         for inside, outside in self._parts(block, out):
-            outside.copy_(inside)
+            np.copyto(outside, inside.cpu().numpy())
 
     def _write(self, block: int, data: NDArray[np.uint8]) -> None:
         for inside, outside in self._parts(block, data):
-            inside.copy_(outside)
+            if inside.is_cpu:
+                np.copyto(inside.numpy(), outside)
+            else:
+                inside.copy_(torch.tensor(outside))
 
-    def _parts(self, block: int, array: NDArray[np.uint8]) -> Iterator[tuple[Tensor, Tensor]]:
-        # `from_numpy` would warn of a read-only array.
-        memory = (ctypes.c_char * len(array)).from_address(array.ctypes.data)
-        parts = torch.frombuffer(memory, dtype=torch.uint8).split_with_sizes(self._sizes)
-        for slab, part in zip(self._bytes, parts, strict=True):
-            yield slab[:, block], part.view(len(slab), -1)
+    def _parts(
+        self, block: int, array: NDArray[np.uint8]
+    ) -> Iterator[tuple[Tensor, NDArray[np.uint8]]]:
+        for slab in self._bytes:
+            inside = slab[:, block]
+            yield inside, array[: inside.nbytes].reshape(inside.shape)
+            array = array[inside.nbytes :]

@@ -136,7 +136,9 @@ class FlexTiles(Tiles):
         ranks = tables.new_full((len(tables), slots // BLOCK_TOKENS), -1, dtype=torch.int32)
         ranks.scatter_(1, tables, order.int().expand_as(tables))
         first, last = starts[:, :1] // BLOCK_TOKENS, ends[:, -1:] // BLOCK_TOKENS
-        visited = tables.gather(1, (first + order).minimum(last))
+        # Only the first few are read, but torch wants room for every block of the KV.
+        steps = torch.arange(ranks.shape[1], device=tables.device)
+        visited = tables.gather(1, (first + steps).minimum(last))
         starts, ends = starts.flatten(), ends.flatten()
 
         def sees(_batch: Tensor, _head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
