@@ -17,6 +17,7 @@ test-full: test test-servers
 # The tests that need servers, a browser, root or a wheel.
 test-servers: .venv/built .venv/dev
 	.ci/browser
+	.ci/servers
 	$(BIN)/pytest -m full
 
 lint: .venv/built .venv/dev
