@@ -13,6 +13,7 @@ from bench import gpu
 PACKAGE = Path(sdcp.__file__).parent
 
 
+@pytest.mark.full
 def test_the_smoke_mode_tests_and_measures_what_is_in_the_wheel(tmp_path):
     with zipfile.ZipFile(tmp_path / "sdcp.whl", "w") as wheel:
         for file in [*PACKAGE.rglob("*.py"), *PACKAGE.glob("*.so")]:
