@@ -221,3 +221,39 @@ async def test_6_6_a_greedy_session_cannot_be_heated(rig):
     with pytest.raises(BadRequest, match="greedy rule"):
         await generation.update_sampling({"temperature_milli": 700})
     assert await read(generation) == TARGET.greedy(PROMPT, 50)
+
+
+async def test_6_6_going_back_to_an_earlier_profile_is_not_taken_for_a_repeat(rig):
+    await rig.router()
+    target = ToyScorer()
+    verifier = await rig.verifier(target)
+    await rig.drafter(lambda tokens, limit: [0], intercept=hold(go := asyncio.Event()))
+    hot, cold = {"temperature_milli": 9000}, {"temperature_milli": 0}
+    generation = await rig.generate([1], max_tokens=30, sampling=hot | {"seed": 1})
+    target.gate.clear()
+    assert await generation.update_sampling(cold) == 1
+    go.set()
+    [session] = verifier.role._rounds.live.values()
+    await until(lambda: session.current and session.current.started)
+    assert await generation.update_sampling(hot) == 2
+    assert await generation.update_sampling(cold) == 2
+    target.gate.set()
+    assert await read(generation) == TARGET.greedy([1], 30)
+
+
+def hold(go):
+    async def intercept(request, handle):
+        await go.wait()
+        return await handle(request)
+
+    return intercept
+
+
+@pytest.mark.parametrize("sampling", [{"top_p_milli": 1001}, {"top_k": -1}, {"top_k": 2**64}])
+async def test_6_6_an_invalid_profile_is_refused_and_the_session_goes_on(rig, sampling):
+    router = await rig.router()
+    await rig.verifier(ToyScorer(delay_s=0.003))
+    generation = await rig.generate(PROMPT, max_tokens=30, sampling={})
+    with pytest.raises(BadRequest, match="not valid"):
+        await generation.update_sampling(sampling)
+    assert len(await read(generation)) == 30 and router.metric("sdcp_failovers_total") == 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from sdcp._native import wire
 from sdcp.protocol.codes import M_LIMIT, Action, Feature, Rule
 from sdcp.protocol.contract import check_options, check_tokens
 from sdcp.protocol.messages import Contract, Sampling
@@ -66,6 +67,11 @@ def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
 
 
 def check_update(contract: Contract, sampling: Sampling) -> None:
+    policy = {"session": bytes(16), "from_round": 1, "sampling": sampling}
+    try:  # a verifier's refusal would be taken for its failure
+        wire.decode("policy", wire.encode(policy))
+    except (wire.DecodeError, ValueError, TypeError, OverflowError) as error:
+        raise BadRequest(f"the sampling profile is not valid: {error}") from None
     if contract["rule"] == Rule.GREEDY and sampling.get("temperature_milli", 1000) > 0:
         raise BadRequest(
             "this request runs under the greedy rule, which is fixed for the session, so its "

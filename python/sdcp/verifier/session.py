@@ -193,7 +193,7 @@ class Session:
             raise Problem(Kind.LIMIT, detail, m_cap=cap if self.drafter_extended else None)
 
     def set_policy(self, from_round: int, sampling: Sampling) -> None:
-        if (from_round, sampling) in self.policies.updates:
+        if self.policies.updates[-1:] == [(from_round, sampling)]:  # a repeat of the latest
             return
         started = self.round + (self.current is not None and self.current.started)
         if from_round <= started:
