@@ -330,3 +330,44 @@ async def test_a_model_that_fails_ends_its_session_with_the_cause(rig, fault):
     with pytest.raises(GenerationFailed, match="memory" if fault == "crash" else "logits"):
         await rig.tokens([9], max_tokens=20)
     assert await rig.tokens(PROMPT, max_tokens=20) == GREEDY[:20]
+
+
+async def test_6_9_a_verifier_that_cannot_reach_the_log_gives_its_session_up(rig):
+    async def cut_off(number, append):
+        if number <= 5:
+            result = await append()
+        return result if number < 5 else [Unavailable("the daemon is down")]
+
+    router = await rig.router()
+    await rig.verifier(slow(), False, FaultyCache(cut_off), append_s=0.1, grace_s=0.01)
+    generation = await rig.generate(PROMPT, max_tokens=COUNT)
+    await rig.verifier(ToyScorer())
+    assert await read(generation) == GREEDY
+    assert router.metric("sdcp_failovers_total") == 1
+
+
+async def test_6_9_a_fence_that_loses_a_race_does_not_go_through_the_log_again(rig, monkeypatch):
+    async def outrun(number, append):
+        if number <= 3:
+            committed = verifier.metric("sdcp_committed_tokens_total")
+            await until(lambda: verifier.metric("sdcp_committed_tokens_total") > committed + 1)
+        else:
+            target.gate.clear()
+        return await append()
+
+    def counting(data):
+        parsed.append(len(data))
+        return parse(data)
+
+    router = await rig.router(extensions=False, wrap_cache=FaultyCache(outrun))
+    verifier = await rig.verifier(target := slow(), grace_s=0.01)
+    generation = await rig.generate(PROMPT)
+    await until(lambda: verifier.metric("sdcp_committed_tokens_total") > 30)
+    parsed, parse = [], log.parse
+    monkeypatch.setattr(log, "parse", counting)
+    generation.cancel()
+    await until(lambda: not router.role.generations)
+    data = (await router.host.cache.read_log(log_ref(rig, generation))).records
+    assert len(parsed) >= 4 and sum(parsed) <= 2 * len(data)
+    assert parse(data)[-1] == {"epoch": 2}
+    target.gate.set()

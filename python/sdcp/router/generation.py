@@ -196,15 +196,17 @@ class Generation:
         """Shuts out every earlier writer, and returns the log as it stood at the fence.
 
         Only an acknowledged append confers an epoch; after any doubt the next try goes higher.
+        A live verifier races it, so little is done between the read and the append.
         """
         session, cache = self._session, self._host.cache
         pauses = backoff()
+        parsed = 0
         while True:
             try:
                 records, etag = await cache.read_log(session.log_ref)
-                history = log.replay(records, session.start_digest)
-                history.epoch = max(history.epoch, epoch) + 1
-                fence = Append(session.log_ref, wire.encode({"epoch": history.epoch}), etag)
+                epoch = max([epoch, *(record["epoch"] for record in log.parse(records[parsed:]))])
+                parsed = len(records)
+                fence = Append(session.log_ref, wire.encode({"epoch": epoch + 1}), etag)
                 [result] = await cache.append([fence])
                 if isinstance(result, CacheError):
                     raise result
@@ -214,6 +216,8 @@ class Generation:
                 if isinstance(error, Unavailable):
                     await asyncio.sleep(next(pauses))
             else:
+                history = log.replay(records, session.start_digest)
+                history.epoch = epoch + 1
                 return history
 
     async def _clean_up(self) -> None:

@@ -18,4 +18,5 @@ class VerifierOptions(KvOptions):
     grace_s: float = 2.0  # with no drafter for this long, a session is self-decoded
     orphan_s: float = 120.0  # and if it may not be, it fails after this long
     proposal_s: float = 30.0  # a drafter that is silent for this long loses the session
+    append_s: float = 30.0  # with its log out of reach for this long, a session is given up
     retention_s: float = 60.0  # how long an ended session's output can still be read

@@ -32,7 +32,13 @@ class Rounds:
     """All of this runs in the verifier's own tasks, so no client can cancel a commit."""
 
     def __init__(
-        self, host: Host, options: VerifierOptions, weights: bytes, scorer: Scorer, executor: Executor, tasks: Tasks
+        self,
+        host: Host,
+        options: VerifierOptions,
+        weights: bytes,
+        scorer: Scorer,
+        executor: Executor,
+        tasks: Tasks,
     ) -> None:
         self.batcher = Batcher(scorer, executor, host.now, options, self._on_scored)
         self.kv = KvExchange(host, options, "target_kv", weights, scorer, self.batcher.scheduler)
@@ -193,13 +199,18 @@ class Rounds:
 
     async def _settle(self, decision: Decision, append: Append, error: CacheError) -> None:
         session = decision.round.session
-        result = await appends.settle(self._host.cache, session, append, decision.record, error)
+        deadline = self._host.now() + self._options.append_s
+
+        def goes_on() -> bool:
+            return session.live and self._host.now() < deadline
+
+        result = await appends.settle(self._host.cache, append, decision.record, error, goes_on)
         if isinstance(result, str):
             self._publish(decision, result, self._host.now())
-        elif session.live and result == appends.Failure.FENCED:
-            self._depose(session)
-        elif session.live:
+        elif session.live and result == appends.Failure.NO_LOG:
             self._fail_unlogged(session, result.value)
+        elif session.live:  # if the outcome is unknown, the router's fence will settle it
+            self._depose(session)
 
     def _publish(self, decision: Decision, etag: str, now: float) -> None:
         round_, action = decision.round, decision.action
