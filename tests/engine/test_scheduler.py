@@ -3,8 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from sdcp.engine.scheduler import Scheduler
 from sdcp.engine.base import EngineOptions, Job
+from sdcp.engine.scheduler import Scheduler
 from sdcp.engine.torch_engine import load
 from tests.support.tiny_models import tiny_model
 from tests.support.toy import ToyScorer
@@ -115,3 +115,21 @@ def test_streams_that_share_prefixes_get_the_logits_of_streams_that_do_not(
     for stream in streams:
         scheduler.evict(stream)
     assert reused > 200 and scheduler.used_blocks == 0
+
+
+def test_a_chore_that_fails_costs_one_step_and_leaks_no_kv(tmp_path):
+    scorer = load(tiny_model(tmp_path), EngineOptions(kv_tokens=64))
+    scheduler = Scheduler(scorer, prefill_tokens=100, idle_tokens=64)
+    tokens = list(range(40))
+    spoilt = scheduler.open(list(tokens), b"a")
+    spoilt.supplies = {spoilt.chain.digest(tokens, 0): memoryview(b"too short")}
+    step = scheduler.plan([(spoilt, 1)])
+    with pytest.raises(ValueError, match="contiguous bytes"):
+        step.run(scorer)
+    scheduler.failed(step)
+    for text in (tokens, [7] * 64):  # the same prefix, and then every block
+        stream = scheduler.open(list(text), b"a")
+        step = scheduler.plan([(stream, 1)])
+        assert len(step.run(scorer)) == 1
+        scheduler.done(step)
+        scheduler.evict(stream)

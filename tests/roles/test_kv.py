@@ -1,6 +1,7 @@
 """KV that is reused or loaded gives the output of KV that is computed, on a real tiny model."""
 
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -169,3 +170,17 @@ def test_a_version_1_page_still_opens_and_is_a_safetensors_file():
     assert load_file(FIXTURE)["kv"].tobytes() == pages.payload(memoryview(data)) == bytes(range(64))
     (length,) = struct.unpack_from("<Q", data)
     assert json.loads(data[8 : 8 + length])["__metadata__"]["format"] == "sdcp-kv-1"
+
+
+async def test_pages_that_wait_for_the_engine_leave_file_descriptors_over(rig, folder, monkeypatch):
+    await rig.router()
+    first = await rig.verifier(counted(folder))
+    cold, _ = await answer(rig)
+    await published(first, 5)
+    await first.kill()
+    second = await rig.verifier(counted(folder))
+    sysconf = os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: 8 if name == "SC_OPEN_MAX" else sysconf(name))
+    assert (await answer(rig))[0] == cold
+    assert second.metric("sdcp_kv_pages_loaded") <= 2
+    await until(lambda: not second.role._rounds.kv._mapped)

@@ -1,5 +1,6 @@
 """What goes into the next forward pass: chunked prefill, rollback and the KV budget. No tensors."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -74,9 +75,19 @@ class Step(NamedTuple):
         return scorer.score(self.jobs) if self.jobs else np.empty((0, scorer.vocab), np.float32)
 
     def do_chores(self) -> None:
-        for chore in self.chores:
-            chore()
+        """One that fails stays in the list, with those after it."""
+        for index, chore in enumerate(self.chores):
+            try:
+                chore()
+            except Exception:
+                del self.chores[:index]
+                raise
         self.chores.clear()
+
+
+def _attempt(chore: Callable[[], None]) -> None:
+    with contextlib.suppress(Exception):
+        chore()
 
 
 class Scheduler:
@@ -132,8 +143,13 @@ class Scheduler:
                 self._offer(stream, stream.chain)
 
     def failed(self, step: Step) -> None:
-        for stream in step.streams:
+        """After a failed chore nobody knows what the engine holds, so all of its KV is dropped."""
+        for stream in list(self._holders.values()) if step.chores else step.streams:
             self.evict(stream)
+        if step.chores:
+            while self._kv is not None and self.prefixes.idle:
+                self._chores.append(partial(self._kv.unpin, self.prefixes.drop_oldest().key))
+            self._chores = [partial(_attempt, chore) for chore in step.chores + self._chores]
 
     def plan(self, wants: Iterable[tuple[Stream, int]]) -> Step:
         """Serves wants in order: a stream, and for how many of its last tokens it needs logits.

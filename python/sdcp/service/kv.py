@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import logging
 import mmap
+import os
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import numpy as np
 
@@ -56,6 +58,7 @@ class KvExchange:
         self._backlog: deque[tuple[bytes, bytes, memoryview]] = deque()
         self._pending = asyncio.Event()
         self._latest: dict[bytes, str] = {}
+        self._mapped: WeakSet[mmap.mmap] = WeakSet()
         self._published = self._loaded = self._rejected = 0
 
     def readings(self) -> list[Reading]:
@@ -153,11 +156,19 @@ class KvExchange:
                         self._loaded += 1
         return supplies
 
+    def _map(self, path: str) -> memoryview:
+        """A mapping keeps a file descriptor until the engine takes it, and sockets need some."""
+        if len(self._mapped) >= os.sysconf("SC_OPEN_MAX") // 4:
+            raise OSError("too many pages of KV are waiting for the engine")
+        with open(path, "rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._mapped.add(mapping)
+        return memoryview(mapping)
+
     async def _load(self, pages: PageFormat, refs: list[str], prefix: bytes) -> memoryview | None:
         for ref in refs:
             try:
-                with open(await self._host.cache.locate(ref), "rb") as file:
-                    page = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                page = self._map(await self._host.cache.locate(ref))
             except (CacheError, OSError, ValueError):
                 continue
             if await asyncio.to_thread(pages.is_sound, page, prefix):
