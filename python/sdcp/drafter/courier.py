@@ -11,6 +11,7 @@ from sdcp.service.tasks import Tasks
 from sdcp.transport.base import NoResponse
 
 _BATCH_PROPOSALS = 256
+_ROWS_BYTES = 32 << 10  # a full batch of such proposals is half of a message's limit
 
 _Parcel = tuple[Proposal, asyncio.Future[Verdict]]
 
@@ -24,7 +25,7 @@ class Courier:
 
     async def send(self, verifier: str, proposal: Proposal, may_batch: bool) -> Verdict:
         """One attempt. Raises Problem or NoResponse."""
-        if not may_batch:
+        if not may_batch or len(proposal.get("x_q_sparse", b"")) > _ROWS_BYTES:
             url = f"{verifier}/proposals"
             verdict: Verdict = await self._host.call(
                 "verifier", "POST", url, proposal, reply="verdict", timeout_s=self._timeout_s

@@ -10,7 +10,7 @@ from sdcp.cache.base import CacheError, Unavailable
 from sdcp.drafter.courier import Courier
 from sdcp.drafter.desk import Desk
 from sdcp.drafter.seat import Diverged, Draft, Seat
-from sdcp.protocol.codes import Action, Feature, known_action
+from sdcp.protocol.codes import Action, Feature, Rule, known_action
 from sdcp.protocol.messages import Output, Proposal, Status, Verdict
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import session_url
@@ -26,7 +26,13 @@ _RESYNCS_IN_A_ROW = 8
 
 class Proposer:
     def __init__(
-        self, host: Host, desk: Desk, kv: KvExchange, tasks: Tasks, status: Callable[[], Status], timeout_s: float
+        self,
+        host: Host,
+        desk: Desk,
+        kv: KvExchange,
+        tasks: Tasks,
+        status: Callable[[], Status],
+        timeout_s: float,
     ) -> None:
         self.accepted_share: float | None = None  # smoothed a / M
         self._host = host
@@ -99,7 +105,7 @@ class Proposer:
                     return verdict, len(draft.tokens), self._host.now() - began
                 except Problem as problem:
                     if problem.kind == Kind.LIMIT and len(draft.tokens) > 1:
-                        seat.m_cap = max(1, min(problem.m_cap or 1, len(draft.tokens) - 1))
+                        seat.m_cap = _lower_cap(seat, len(draft.tokens), problem.m_cap)
                         self._discard_rows(proposal)
                         draft = draft.cut(seat.m_cap)
                         proposal = self._proposal(seat, draft)
@@ -141,3 +147,9 @@ class Proposer:
     async def _delete(self, ref: str) -> None:
         with contextlib.suppress(CacheError):  # the lease runs out by itself
             await self._host.cache.delete(ref)
+
+
+def _lower_cap(seat: Seat, refused: int, stated: int | None) -> int:
+    """A draft's length depends on its tokens, so under rule 2 it is cut at the true cap only."""
+    guess = refused - 1 if seat.contract["rule"] == Rule.SPECULATIVE else 1
+    return max(1, min(stated or guess, refused - 1))

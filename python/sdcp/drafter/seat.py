@@ -13,7 +13,7 @@ from sdcp.protocol.penalties import Penalties
 
 
 class Diverged(Exception):
-    """What a peer says is committed does not match its own digest."""
+    """What a peer says is committed cannot be."""
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class Seat:
         self.prompt = prompt
         self.output: list[int] = []
         self.start_digest = self.digest = wire.chain_start(wire.contract_digest(contract), prompt)
-        self.round = assignment["round"]
+        self.round = _checked_round(assignment["round"])
         self.m_cap = first_cap(contract, assignment["m_init"])
         self._sampling = assignment.get("sampling", contract.get("sampling", {}))
         self.profile = profile_of(self._sampling)
@@ -68,7 +68,9 @@ class Seat:
         return max(1, min(self.m_cap, self.room - 1))
 
     def extend(self, tokens: list[int], digest: bytes) -> None:
-        if max(tokens, default=0) >= 2**32 or wire.chain_extend(self.digest, tokens) != digest:
+        if max(tokens, default=0) >= (self.vocab or 2**32):
+            raise Diverged(f"the committed token {max(tokens)} is outside the vocabulary")
+        if wire.chain_extend(self.digest, tokens) != digest:
             raise Diverged("the committed tokens do not match their digest")
         self.output += tokens
         self.digest = digest
@@ -76,7 +78,7 @@ class Seat:
     def take_verdict(self, verdict: Verdict) -> None:
         """Goes by `emitted` alone: a replayed verdict may have judged other tokens."""
         self.extend(verdict["emitted"], verdict["digest"])
-        self.round = verdict["round"]
+        self.round = _checked_round(verdict["round"])
         self.m_cap = first_cap(self.contract, verdict["m_cap"])
         if verdict.get("x_sampling", self._sampling) != self._sampling:
             self._sampling = verdict["x_sampling"]
@@ -85,4 +87,13 @@ class Seat:
     def take_state(self, state: SessionState, missing: list[int]) -> None:
         self.extend(missing, state["digest"])
         # A verifier may leave the round out; then one round is the best guess for the gap.
-        self.round = state["round"] if state["epoch"] else self.round + bool(missing)
+        self.round = _checked_round(
+            state["round"] if state["epoch"] else self.round + bool(missing)
+        )
+
+
+def _checked_round(number: int) -> int:
+    """A proposal that cannot be encoded would spoil the batch that it travels in."""
+    if not 0 <= number < 2**32:
+        raise Diverged(f"round {number} is out of range")
+    return number

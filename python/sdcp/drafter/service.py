@@ -85,7 +85,9 @@ class Drafter:
         return [
             *role_readings(len(self._seats), desk.waiting, desk.load, self._composer.scheduler),
             Reading("accepted_share", "Smoothed share of proposed tokens accepted.", share),
-            Reading("drafts_made_ahead", "Proposals that were ready.", self._composer.drafts_made_ahead),
+            Reading(
+                "drafts_made_ahead", "Proposals that were ready.", self._composer.drafts_made_ahead
+            ),
             *self._kv.readings(),
         ]
 
@@ -175,8 +177,8 @@ class Drafter:
         may_refuse = Feature.CONTROL in assignment.get("x_features", ())
         if may_refuse and not self._composer.can_draft(len(prompt) + assignment["committed"]):
             raise Problem(Kind.BAD_CONTRACT, f"the text is too long for {self._source.name}")
-        seat = Seat(assignment, verifier, prompt, vocab, self._options.sparse_top)
         try:
+            seat = Seat(assignment, verifier, prompt, vocab, self._options.sparse_top)
             if "committed_tokens" in assignment:
                 ref = assignment["committed_tokens"]
                 tokens = await self._host.tokens(ref, session, contract.get("scope"))

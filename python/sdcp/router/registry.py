@@ -51,6 +51,11 @@ class Instance:
     def rules(self) -> Collection[int]:
         return self.status.get("x_rules", (Rule.GREEDY, Rule.SPECULATIVE))
 
+    @property
+    def features(self) -> list[str]:
+        """Only those that we know, so that no instance can make us send another too much."""
+        return [feature for feature in Feature if self.has(feature)]
+
     def has(self, feature: Feature) -> bool:
         return feature in self.status.get("x_features", ())
 

@@ -16,6 +16,7 @@ from sdcp.transport.base import NoResponse, Unreachable
 
 ROUND_S = 600.0  # a verifier answers some calls only once the round in progress is over
 _BUSY_DRAFTER_S = 2.0
+_MOST_DOUBLINGS = 6
 
 
 class Steering:
@@ -32,6 +33,8 @@ class Steering:
         self._drafter: Instance | None = None
         self._leaving: Instance | None = None
         self._barred_until: dict[Instance, float] = {}
+        self._assigned_at: int | None = None  # the committed length at the present assignment
+        self._fruitless = 0  # assignments in a row that ended with no token
         self._due = True
         self._acted_at = self._host.now()
         self._seen: tuple[int, int] | None = None
@@ -56,7 +59,9 @@ class Steering:
         reason = event.get("x_reason", "the verifier asked for a drafter")
         journal, label = self._cluster.journal, self._session.label
         if reason == NOTICE:
-            journal.note("reduce" if kind == Action.REDUCE else "self_decode", label, "too many low rounds")
+            journal.note(
+                "reduce" if kind == Action.REDUCE else "self_decode", label, "too many low rounds"
+            )
             return
         mark = (kind, event["committed"])
         stale = event["x_seq"] < self._seq if "x_seq" in event else mark == self._seen
@@ -66,8 +71,22 @@ class Steering:
         self._session.round = max(self._session.round, event.get("x_round", 0))
         if reason != SELF_DECODING_ENDED:
             journal.note("switch", label, reason)
-        self._leaving = self._drafter
-        self._due = True
+        self._leave(event["committed"])
+
+    def _leave(self, committed: int) -> None:
+        """A drafter that takes assignments and never gets a round through must not keep them."""
+        self._leaving, self._due = self._drafter, True
+        assigned_at, self._assigned_at = self._assigned_at, None
+        if self._drafter is None or assigned_at is None:
+            return
+        self._fruitless = self._fruitless + 1 if committed <= assigned_at else 0
+        if self._fruitless > 1:
+            rest_s = self._cluster.options.stall_s * 2 ** min(self._fruitless - 1, _MOST_DOUBLINGS)
+            self._barred_until[self._drafter] = self._host.now() + rest_s
+
+    def _stalled(self) -> bool:
+        idle_s = self._host.now() - max(self._acted_at, self._session.progress_at)
+        return idle_s > self._cluster.options.stall_s
 
     def on_policy(self) -> None:
         """A drafter without extensions hears of a profile only through a new assignment."""
@@ -83,19 +102,21 @@ class Steering:
             return True
         if drafter is None:
             return self.choose() is not None
-        idle_s = self._host.now() - max(self._acted_at, self._session.progress_at)
         check_at = self._policy_check_at
         return (
             drafter.lost
             or not self._pays()
-            or idle_s > self._cluster.options.stall_s
+            or self._stalled()
             or (check_at is not None and len(self._session.transcript.tokens) >= check_at)
         )
 
     async def act(self) -> None:
         """Raises what the verifier or the cache raises; a drafter's failure is handled here."""
+        # Our own verifier tells a silent drafter from a long queue, and says so in an event.
+        if self._stalled() and not self._verifier.has(Feature.CONTROL):
+            self._leave(len(self._session.transcript.tokens))
         self._due = False
-        self._policy_check_at = None
+        self._policy_check_at = self._assigned_at = None
         previous, drafter = self._drafter, self.choose()
         if previous is not drafter:
             self.dismiss()
@@ -135,7 +156,7 @@ class Steering:
             self._bar(drafter, problem)  # the verifier has its own idea of whom to trust
             return
         session.round = state["round"]
-        committed = state["committed"]
+        committed = self._assigned_at = state["committed"]
         while len(transcript.tokens) < committed and not transcript.ended:
             await session.progress.wait()
         if transcript.ended:
@@ -169,7 +190,7 @@ class Steering:
             assignment["committed_tokens"] = await session.publish_tokens(committed)
         if self._verifier.has(Feature.CONTROL):
             assignment["x_seq"] = self._seq
-            assignment["x_features"] = drafter.status.get("x_features", [])
+            assignment["x_features"] = drafter.features
         return assignment
 
     def _for_drafter(self, told: Assignment, drafter: Instance) -> Assignment:
@@ -179,7 +200,7 @@ class Steering:
         request, status = self._session.request, self._verifier.status
         if drafter.has(Feature.CONTROL):
             assignment["x_seq"] = self._seq
-            assignment["x_features"] = status.get("x_features", [])
+            assignment["x_features"] = self._verifier.features
             assignment["x_vocab"] = status.get("x_vocab", request.target.vocab)
         if drafter.has(Feature.OPTIONS) and request.options:
             assignment["x_options"] = request.options
