@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from bench.engine import tokens
 from bench.measure import hardware, interleave, per_call_s, print_table, ratio, spread
 from bench.peers.llama import Model, decode
@@ -43,7 +45,7 @@ def once_s(call: Callable[[], object]) -> Callable[[], float]:
 
 def check_same_model(scorer: Scorer, model: Model, prompt: list[int]) -> None:
     theirs, _ = decode(model, None, (0, 0.0), (), prompt, _CHECKED_TOKENS)
-    logits = scorer.score([Job(0, 0, prompt + theirs[:-1], len(theirs))])
+    logits = np.asarray(scorer.score([Job(0, 0, prompt + theirs[:-1], len(theirs))]))
     if max(row.max() - row[token] for row, token in zip(logits, theirs, strict=True)) > 0.1:
         raise SdcpError("llama.cpp's greedy output is not the model's, so its file is wrong")
 

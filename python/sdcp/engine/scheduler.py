@@ -7,9 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sdcp.engine.base import Job, Scorer, SharedKv
+from sdcp.engine.base import Job, Logits, Scorer, SharedKv
 from sdcp.engine.prefixes import Block, Chain, PrefixIndex
 
 PAGE_TOKENS = 32  # KV leaves the engine in pages of about this many positions
@@ -70,7 +69,7 @@ class Step(NamedTuple):
     def tokens(self) -> int:
         return sum(len(job.tokens) for job in self.jobs)
 
-    def run(self, scorer: Scorer) -> NDArray[np.float32]:
+    def run(self, scorer: Scorer) -> Logits:
         self.do_chores()
         return scorer.score(self.jobs) if self.jobs else np.empty((0, scorer.vocab), np.float32)
 
