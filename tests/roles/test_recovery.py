@@ -12,7 +12,7 @@ from sdcp.protocol.messages import Options
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.router.request import GenerationFailed, Speculation
 from sdcp.service.routes import refusal
-from tests.support.cache import until
+from tests.support.cache import fence, until
 from tests.support.rig import Rig, read, sent
 from tests.support.toy import ToyScorer
 
@@ -371,3 +371,45 @@ async def test_6_9_a_fence_that_loses_a_race_does_not_go_through_the_log_again(r
     assert len(parsed) >= 4 and sum(parsed) <= 2 * len(data)
     assert parse(data)[-1] == {"epoch": 2}
     target.gate.set()
+
+
+async def test_6_8_a_verifier_appends_only_on_the_tag_of_its_own_last_record(rig):
+    class Watching(FaultyCache):
+        async def append(self, appends):
+            if len(tags) == 5:
+                _, etag = await router.host.cache.read_log(appends[0].ref)
+                await router.host.cache.append([Append(appends[0].ref, fence(2), etag)])
+            results = await self._cache.append(appends)
+            tags.append((appends[0].etag, results[0]))
+            return results
+
+    tags = []
+    router = await rig.router()
+    verifier = await rig.verifier(ToyScorer(), wrap_cache=Watching(None))
+    await rig.generate(PROMPT, max_tokens=COUNT)
+    await until(lambda: verifier.metric("sdcp_sessions") == 0)
+    # The tag alone stops it, so it would stop on a cache that knows nothing of epochs too.
+    assert [used for used, _ in tags[1:]] == [given for _, given in tags[:5]]
+    assert verifier.metric("sdcp_committed_tokens_total") == 5
+
+
+async def test_6_9_a_failover_goes_fence_open_put_post(rig):
+    async def note(request, handle):
+        if request.path.endswith(("sessions", "drafter", "assignments")) and request.body:
+            message = cbor2.loads(request.body)
+            steps.append((request.path.rpartition("/")[2], message["epoch"]))
+            if "resume" in message:
+                assert (await records(rig, generation))[-1] == {"epoch": 2}
+                resume = message["resume"]
+                data = await router.host.cache.get(resume["committed_tokens"])
+                assert cbor2.loads(data) == GREEDY[: resume["committed"]] != []
+        return await handle(request)
+
+    steps = []
+    router = await rig.router()
+    verifiers = [await rig.verifier(slow(), intercept=note) for _ in range(2)]
+    await rig.drafter(ToyScorer(), intercept=note)
+    generation = await rig.generate(PROMPT, max_tokens=COUNT, speculation=Speculation(m_max=1))
+    assert await read(generation, {5: lambda: holder(generation, verifiers).kill()}) == GREEDY
+    order = ("sessions", "drafter", "assignments")
+    assert steps == [(resource, epoch) for epoch in (1, 2) for resource in order]

@@ -104,17 +104,18 @@ async def test_a_role_without_extensions_works_among_those_with_them(tmp_path, p
         assert all(r.status not in (404, 405) for node in nodes for _, r in node.traffic)
 
 
-@pytest.mark.parametrize("mode", ["sparse", "dense", "one-hot", "coupled", "ahead"])
+@pytest.mark.parametrize("mode", ["sparse", "dense", "one-hot", "coupled", "ahead", "seeded"])
 async def test_6_4_sampled_sequences_follow_the_target_through_all_roles(rig, mode):
     target = ToyScorer(vocab=3, delay_s=0.02 * (mode == "ahead"))
     await rig.router()
     verifier = await rig.verifier(target)
     source = (lambda tokens, limit: [0, 1]) if mode == "one-hot" else ToyScorer(vocab=3, noise=3)
     drafter = await rig.drafter(
- source, suffix=False, sparse_top=0 if mode == "dense" else 2, ahead=mode == "ahead")
+        source, suffix=False, sparse_top=0 if mode == "dense" else 2, ahead=mode == "ahead"
+    )
     request = {
         "max_tokens": 3,
-        "sampling": {"temperature_milli": 3000},
+        "sampling": {"temperature_milli": 3000} | ({"seed": 1} if mode == "seeded" else {}),
         "speculation": Speculation(rule=192 if mode == "coupled" else 2),
     }
     counts = Counter()

@@ -1,0 +1,11 @@
+from sdcp.verifier.pacing import Pacing
+
+
+def test_8_a_pass_is_held_for_less_than_it_takes():
+    pacing = Pacing()
+    for rows, seconds in ((1, 0.1), (6, 0.11), (8, 0.15), (36, 0.7)):
+        pacing.costs.observe(rows, seconds)
+    assert pacing.window_s(1, 4) > 0
+    for ready in (1, 5, 40):
+        for expected in (1, 5, 400):
+            assert pacing.window_s(ready, expected) <= pacing.costs.estimate(ready) / 2
