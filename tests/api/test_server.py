@@ -318,3 +318,13 @@ async def test_logs_name_the_session_and_never_the_prompt(api, caplog):
 async def test_the_front_end_imports_no_torch():
     code = "import sys, sdcp.api.server; sys.exit('torch' in sys.modules)"
     assert (await asyncio.to_thread(subprocess.run, [sys.executable, "-c", code])).returncode == 0
+
+
+async def test_a_prompt_is_cached_for_its_own_key_only(cluster):
+    prompt = [(11 * n) % 250 for n in range(70)]
+    async with serve(cluster, api_keys=("one", "two")) as api:
+        outputs = [await api.whole(prompt, max_tokens=4), await api.streamed(prompt, max_tokens=4)]
+        api.client.api_key = "two"
+        outputs.append(await api.whole(prompt, max_tokens=4))
+    assert [output.usage.prompt_tokens_details.cached_tokens for output in outputs] == [0, 64, 0]
+    assert outputs[0].tokens == outputs[1].tokens == outputs[2].tokens

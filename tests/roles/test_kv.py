@@ -8,49 +8,21 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from sdcp.engine.base import EngineOptions
-from sdcp.engine.torch_engine import load
 from sdcp.protocol.refs import base64url
 from sdcp.router.request import OPEN_SCOPE
 from sdcp.service.kv_pages import PageFormat
 from tests.support import toy
 from tests.support.cache import until
+from tests.support.kv import PROMPT, REQUEST, answer, counted, published
 from tests.support.rig import Rig, read, sent
 from tests.support.tiny_models import tiny_model
 
-PROMPT = [(7 * n) % 251 for n in range(150)]
-REQUEST = {"max_tokens": 40, "sampling": {"seed": 1}, "options": {"logprobs": 3}}
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "kv-page-v1.safetensors"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), context=1024)
-
-
-def counted(folder, **options):
-    """The real engine, noting how many positions it has computed since it warmed up."""
-    scorer = load(folder, EngineOptions(**options))
-    score, scorer.computed = scorer.score, 0
-
-    def counting(jobs):
-        scorer.computed += sum(len(job.tokens) for job in jobs if job.sequence)
-        return score(jobs)
-
-    scorer.score = counting
-    return scorer
-
-
-async def answer(rig, prompt=PROMPT, **changes):
-    """The tokens with their exact logprobs, and how much of the prompt was not computed."""
-    generation = await rig.generate(prompt, **REQUEST | changes)
-    await read(generation)
-    [chunk] = [chunk async for chunk in generation]
-    return (chunk.tokens, chunk.logprobs), generation.cached_tokens
-
-
-async def published(node, pages):
-    await until(lambda: node.metric("sdcp_kv_pages_published") >= pages)
 
 
 async def test_a_prefix_is_computed_once_in_a_scope_and_shared_with_no_other(rig, folder):

@@ -197,6 +197,21 @@ async def test_6_3_nothing_is_released_before_its_append_succeeds(rig):
     assert await read(generation) == GREEDY[:20]
 
 
+async def test_6_3_self_decoding_scores_the_next_token_while_its_append_is_in_flight(rig):
+    async def wait_for_the_next_pass(number, append):
+        if number < 20:
+            await until(lambda: max(map(len, target.sequences.values())) == len(PROMPT) + number)
+            assert verifier.metric("sdcp_committed_tokens_total") == number - 1
+        return await append()
+
+    await rig.router()
+    target = ToyScorer()
+    verifier = await rig.verifier(target, wrap_cache=FaultyCache(wait_for_the_next_pass))
+    target.passes.clear()
+    assert await rig.tokens(PROMPT, max_tokens=20) == GREEDY[:20]
+    assert len(target.passes) == 20
+
+
 @pytest.mark.parametrize("spare", [True, False])
 async def test_6_9_a_dead_drafter_is_replaced_long_before_its_status_lapses(rig, spare):
     await rig.router()

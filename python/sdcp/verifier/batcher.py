@@ -1,12 +1,13 @@
 """Steps 6 and 7 of section 6.3: many sessions' rounds in one pass, off the event loop."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
 
 from sdcp._native.sampling import BadLogits
-from sdcp.engine.base import Job, Scorer
+from sdcp.engine.base import Job, Logits, Scorer
 from sdcp.engine.scheduler import Scheduler, Step
 from sdcp.protocol.messages import Sampling
 from sdcp.service.status import LoadMeter
@@ -19,6 +20,7 @@ from sdcp.verifier.session import Round, Session
 log = logging.getLogger(__name__)
 
 Scored = list[tuple[Round, Outcome | str]]  # text says why the round has no outcome
+_Started = tuple[Round, Sampling]  # with the profile that held when it started
 _WARM_UP_ROWS = (1, 1, 6, 8, 36, 1)
 _SHORTEST_WINDOW_S = 0.001
 
@@ -39,7 +41,9 @@ class Batcher:
         self._executor = executor
         self._now = now
         self._on_scored = on_scored
-        self._queue: dict[Session, Round | None] = {}  # None: only its prompt is to be scored
+        self._queue: dict[Session, Round | None] = {}  # None: scoring, but no round yet
+        # Self-decoded sessions whose next logits are wanted, or are here, ahead of their round.
+        self._ahead: dict[Session, Logits | None] = {}
         self._expected: dict[Session, int] = {}  # in the last pass, with so many rows
         self._due = False
         self._wake = Signal()
@@ -47,6 +51,17 @@ class Batcher:
     @property
     def waiting(self) -> int:
         return len(self._queue)
+
+    @property
+    def crowd(self) -> int:
+        return len(self._queue.keys() | self._ahead.keys())
+
+    def score_ahead(self, session: Session, token: int) -> None:
+        """Scores what follows a token whose record is on its way to the log. Nothing is drawn."""
+        session.stream.redraft([token])
+        self._queue[session] = self._ahead[session] = None
+        self._expected.pop(session, None)
+        self._rouse()
 
     def prefill(self, session: Session) -> None:
         if not session.stream.prefilled:
@@ -57,6 +72,8 @@ class Batcher:
         session = round_.session
         room = session.contract["max_new"] - len(session.output)
         session.stream.redraft(round_.tokens[: room - 1])
+        if round_.tokens or session in self._queue:
+            self._ahead.pop(session, None)
         self._queue[session] = round_
         self._expected.pop(session, None)
         self._rouse()
@@ -72,6 +89,7 @@ class Batcher:
     def drop(self, session: Session) -> None:
         self._expected.pop(session, None)
         self._queue.pop(session, None)
+        self._ahead.pop(session, None)
         self.scheduler.evict(session.stream)
         self._rouse()
 
@@ -101,6 +119,8 @@ class Batcher:
             while not self._due:
                 await self._wake.wait()
             await self._gather()
+            while await self._judge_scored_ahead():
+                pass
             self._due = False
             await self._pass()
 
@@ -108,80 +128,106 @@ class Batcher:
         """Sessions that fall out of step would each pay for reading the weights."""
         if not self._expected or not self._queue:
             return
-        ready = sum(len(session.stream.draft) + 1 for session in self._queue)
+        ready = sum(map(self._rows_wanted, self._queue)) or 1
         window_s = self.pacing.window_s(ready, sum(self._expected.values()))
         deadline = self._now() + window_s
         while self._expected and (left_s := deadline - self._now()) >= _SHORTEST_WINDOW_S:
             await self._wake.wait(left_s)
 
+    def _rows_wanted(self, session: Session) -> int:
+        if self._queue[session] is None:
+            return int(session in self._ahead)
+        return len(session.stream.draft) + 1
+
+    def _start(self, session: Session) -> _Started | None:
+        round_ = self._queue.pop(session)
+        if round_ is None:
+            return None
+        round_.started = True
+        self._ahead.pop(session, None)
+        return round_, session.policies.at(round_.number)
+
+    async def _judge_scored_ahead(self) -> bool:
+        ready = [
+            (session, logits)
+            for session, logits in self._ahead.items()
+            if logits is not None and self._queue.get(session) is not None
+        ]
+        rounds = [(started, logits) for s, logits in ready if (started := self._start(s))]
+        if rounds:
+            loop = asyncio.get_running_loop()
+            self._on_scored(await loop.run_in_executor(self._executor, _judge, rounds))
+        return bool(rounds)
+
     async def _pass(self) -> None:
         by_stream = {session.stream: session for session in self._queue}
-        step = self.scheduler.plan(
-            (session.stream, 0 if round_ is None else len(session.stream.draft) + 1)
-            for session, round_ in self._queue.items()
-        )
-        rounds = self._start_rounds(step, [by_stream[stream] for stream in step.streams])
+        step = self.scheduler.plan((s.stream, self._rows_wanted(s)) for s in self._queue)
+        served = [
+            (by_stream[stream], job.rows)
+            for job, stream in zip(step.jobs, step.streams, strict=True)
+            if job.rows
+        ]
+        starts = [(self._start(session), rows) for session, rows in served]
+        for session in [s for s in self._queue if not self._rows_wanted(s) and s.stream.prefilled]:
+            del self._queue[session]
         if not step.jobs and not step.chores:
             return
         loop = asyncio.get_running_loop()
         try:
             with self.load.busy():
-                scored, seconds = await loop.run_in_executor(
-                    self._executor, self._score, step, rounds
+                scored, rows, seconds = await loop.run_in_executor(
+                    self._executor, self._score, step, starts
                 )
         except Exception as error:
             log.exception("a forward pass failed")
             self.scheduler.failed(step)
-            scored = [(round_, f"scoring failed: {error!r}") for round_, _, _ in rounds]
+            failed = [started[0] for started, _ in starts if started is not None]
             # A failing prefill fails its round, if it has one, so that it is not tried for ever.
             for stream in step.streams:
+                self._ahead.pop(by_stream[stream], None)
                 if (unscored := self._queue.pop(by_stream[stream], None)) is not None:
-                    scored.append((unscored, f"scoring failed: {error!r}"))
+                    failed.append(unscored)
+            scored = [(round_, f"scoring failed: {error!r}") for round_ in failed]
         else:
             self.scheduler.done(step)
             if step.jobs:
                 self.pacing.costs.observe(step.tokens, seconds)
+            for (session, _), logits in zip(served, rows, strict=True):
+                if session in self._ahead:
+                    self._ahead[session] = logits
         self._due = self._due or bool(self._queue) or self.scheduler.has_chores
         if step.jobs:
-            self._expected = {r.session: rows for r, rows, _ in rounds if r.session.live}
+            self._expected = {s: rows for s, rows in served if s.live and s not in self._queue}
         if scored:
             self._on_scored(scored)
 
-    def _start_rounds(
-        self, step: Step, sessions: list[Session]
-    ) -> list[tuple[Round, int, Sampling]]:
-        rounds = []
-        for job, session in zip(step.jobs, sessions, strict=True):
-            round_ = self._queue[session]
-            if round_ is not None and job.rows:
-                round_.started = True
-                rounds.append((round_, job.rows, session.policies.at(round_.number)))
-                del self._queue[session]
-        for session in [s for s, r in self._queue.items() if r is None and s.stream.prefilled]:
-            del self._queue[session]
-        return rounds
-
-    def _score(self, step: Step, rounds: list[tuple[Round, int, Sampling]]) -> tuple[Scored, float]:
-        """On the engine's thread. A started round's session holds still until it is decided."""
+    def _score(
+        self, step: Step, starts: list[tuple[_Started | None, int]]
+    ) -> tuple[Scored, list[Logits], float]:
+        """On the engine's thread. Also returns each job's logits, and the time of the pass."""
         step.do_chores()
         began = self._now()
         logits = step.run(self._scorer)
         seconds = self._now() - began
-        scored: Scored = []
-        first = 0
-        for round_, rows, profile in rounds:
-            session = round_.session
-            try:
-                outcome: Outcome | str = session.judge.judge(
-                    logits[first : first + rows],
-                    session.output,
-                    round_.number,
-                    round_.tokens,
-                    round_.rows,
-                    profile,
-                )
-            except BadLogits as error:
-                outcome = f"the target model's logits are unusable: {error}"
-            scored.append((round_, outcome))
-            first += rows
-        return scored, seconds
+        ends = itertools.accumulate(count for _, count in starts)
+        rows = [logits[end - count : end] for (_, count), end in zip(starts, ends, strict=True)]
+        rounds = [(started, own) for (started, _), own in zip(starts, rows, strict=True) if started]
+        return _judge(rounds), rows, seconds
+
+
+def _judge(rounds: list[tuple[_Started, Logits]]) -> Scored:
+    """On the engine's thread. A started round's session holds still until it is decided."""
+    scored: Scored = []
+    for (round_, profile), logits in rounds:
+        session = round_.session
+        try:
+            outcome: Outcome | str = session.judge.judge(
+                logits, session.output, round_.number, round_.tokens, round_.rows, profile
+            )
+        except BadLogits as error:
+            outcome = f"the target model's logits are unusable: {error}"
+        except Exception as error:
+            log.exception("a round could not be judged")
+            outcome = f"scoring failed: {error!r}"
+        scored.append((round_, outcome))
+    return scored

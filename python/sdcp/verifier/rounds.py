@@ -169,7 +169,7 @@ class Rounds:
 
     def _on_scored(self, scored: Scored) -> None:
         load = self.batcher.load.percent
-        load_cap = self.batcher.pacing.load_cap(len(scored) + self.batcher.waiting, load)
+        load_cap = self.batcher.pacing.load_cap(len(scored) + self.batcher.crowd, load)
         decisions = []
         for round_, outcome in scored:
             session = round_.session
@@ -181,6 +181,9 @@ class Rounds:
                 self.fail(session, outcome)
             else:
                 decisions.append(session.decide(round_, outcome, load, load_cap))
+                goes_on = decisions[-1].action == Action.CONTINUE and session.self_tokens_left > 1
+                if goes_on and not round_.tokens:
+                    self.batcher.score_ahead(session, outcome.emitted[0])
         if decisions:
             self._tasks.spawn(self._commit(decisions))
 

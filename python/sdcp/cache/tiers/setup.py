@@ -47,7 +47,9 @@ def _redis(url: str, options: CacheOptions) -> Tier:
     try:
         from sdcp.cache.tiers.redis import RedisShelf
     except ImportError:
-        raise SdcpError("the cache's redis_url needs `pip install 'sdcp[redis]'`") from None
+        raise SdcpError(
+            "the cache's redis_url needs the redis extra: pip install 'redis[hiredis]'"
+        ) from None
     return ShelvedTier("redis", RedisShelf(url, options), options.redis_bytes, options)
 
 
@@ -55,5 +57,5 @@ def _s3(url: str, options: CacheOptions) -> Tier:
     try:
         from sdcp.cache.tiers.s3 import S3Shelf
     except ImportError:
-        raise SdcpError("the cache's s3_url needs `pip install 'sdcp[s3]'`") from None
+        raise SdcpError("the cache's s3_url needs the s3 extra: pip install obstore") from None
     return ShelvedTier("s3", S3Shelf(url, options), options.s3_bytes, options)
