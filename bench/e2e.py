@@ -92,7 +92,7 @@ def report(results: Sequence[tuple[str, dict[str, Run]]], names: Sequence[str]) 
 
 def report_round(server: served.Server, prompt: list[int], tokens: int) -> None:
     """Reads the roles' own clocks at the first token and at the last."""
-    marks = []
+    marks: list[dict[tuple[str, str], float]] = []
 
     def mark(_count: int) -> None:
         if not marks:

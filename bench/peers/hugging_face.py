@@ -45,7 +45,7 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
         return model.cuda()
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and dtype != torch.float32:
-            layer.forward = partial(_linear, layer)  # type: ignore[method-assign, assignment]
+            layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
     return model
 
 

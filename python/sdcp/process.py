@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import sys
 from collections.abc import Coroutine
@@ -19,6 +20,10 @@ def run(work: Coroutine[Any, Any, None], drain_s: float = 0) -> int | None:
 
     # One batch of rounds outlives the default 700 allocations, and so would be scanned many times.
     gc.set_threshold(50_000)
+    # Every client and every mapped page of KV takes a descriptor.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     task = loop.create_task(work)

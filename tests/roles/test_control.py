@@ -257,3 +257,32 @@ async def test_6_6_an_invalid_profile_is_refused_and_the_session_goes_on(rig, sa
     with pytest.raises(BadRequest, match="not valid"):
         await generation.update_sampling(sampling)
     assert len(await read(generation)) == 30 and router.metric("sdcp_failovers_total") == 0
+
+
+async def test_a_full_verifier_is_passed_over_even_if_it_holds_the_prefix(rig):
+    await rig.router()
+    verifiers = [await rig.verifier(ToyScorer(delay_s=0.01), max_sessions=1) for _ in range(2)]
+    generations = [await rig.generate([1] * 1000) for _ in range(2)]
+    assert {g.tenure.verifier.uri for g in generations} == {node.uri for node in verifiers}
+
+
+async def test_6_9_a_request_without_a_limit_fits_a_successor_with_less_memory(rig):
+    await rig.router()
+    first = await rig.verifier(ToyScorer(blocks=30, delay_s=0.003))
+    generation = await rig.generate(PROMPT)
+    await rig.verifier(ToyScorer(blocks=28))
+    assert await read(generation, {5: first.kill}) == TARGET.greedy(PROMPT, 104)
+
+
+async def test_a_useless_draft_model_gets_only_the_odd_trial(rig):
+    router = (await rig.router(always_speculate=False)).role
+    await rig.verifier(ToyScorer(delay_s=0.01))
+    drafter = await rig.drafter(ToyScorer(sign=-1), suffix=False, ttl_ms=1500)
+    instance = router.registry.instances[drafter.uri]
+    await rig.tokens(PROMPT, max_tokens=10)
+    await until(lambda: "accept_milli" in instance.status)
+    assert await rig.tokens(PROMPT, max_tokens=10) == TARGET.greedy(PROMPT, 10)
+    assert len(sent(drafter, "POST", "assignments")) == 1
+    instance.assigned_at -= 30
+    await rig.tokens(PROMPT, max_tokens=10)
+    assert len(sent(drafter, "POST", "assignments")) == 2

@@ -207,7 +207,9 @@ async def test_6_2_work_drafted_ahead_is_sent_only_after_the_verdict_that_it_gue
     drafter = await rig.drafter(draft, suffix=False, ahead=True)
     tokens = await rig.tokens(PROMPT, max_tokens=60, sampling=sampling)
     alone = Speculation(drafters=())
-    assert tokens[:20] == await rig.tokens(PROMPT, max_tokens=20, sampling=sampling, speculation=alone)
+    assert tokens[:20] == await rig.tokens(
+        PROMPT, max_tokens=20, sampling=sampling, speculation=alone
+    )
     proposals = [proposal for batch in sent(verifier, "POST", "proposals") for proposal in batch]
     assert drafter.metric("sdcp_drafts_made_ahead") > len(proposals) / 4
     for proposal in proposals if "seed" not in sampling else ():

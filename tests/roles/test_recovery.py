@@ -371,7 +371,8 @@ async def test_6_9_a_fence_that_loses_a_race_does_not_go_through_the_log_again(r
         return await append()
 
     def counting(data):
-        parsed.append(len(data))
+        if not data.endswith(cbor2.dumps({"epoch": 2})):  # that is the verifier, finding the fence
+            parsed.append(len(data))
         return parse(data)
 
     router = await rig.router(extensions=False, wrap_cache=FaultyCache(outrun))

@@ -9,3 +9,10 @@ def test_8_a_pass_is_held_for_less_than_it_takes():
     for ready in (1, 5, 40):
         for expected in (1, 5, 400):
             assert pacing.window_s(ready, expected) <= pacing.costs.estimate(ready) / 2
+
+
+def test_drafting_is_limited_to_the_sessions_whose_rows_come_cheaply():
+    pacing = Pacing()
+    for rows, seconds in ((1, 0.14), (6, 0.143), (8, 0.193), (36, 0.76)):
+        pacing.costs.observe(rows, seconds)
+    assert pacing.draft_limit(now=0) == 3

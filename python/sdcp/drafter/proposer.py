@@ -21,6 +21,7 @@ from sdcp.transport.base import NoResponse
 
 _ROWS_LEASE_MS = 120_000
 _ATTEMPTS = 40
+_VERDICTS_TO_REPORT = 6
 _RESYNCS_IN_A_ROW = 8
 
 
@@ -34,13 +35,19 @@ class Proposer:
         status: Callable[[], Status],
         timeout_s: float,
     ) -> None:
-        self.accepted_share: float | None = None  # smoothed a / M
+        self._share = 0.0
+        self._verdicts = 0
         self._host = host
         self._desk = desk
         self._kv = kv
         self._tasks = tasks
         self._status = status
         self._courier = Courier(host, tasks, timeout_s)
+
+    @property
+    def accepted_share(self) -> float | None:
+        """Smoothed a / M, once there are enough verdicts for a router to go by."""
+        return self._share if self._verdicts >= _VERDICTS_TO_REPORT else None
 
     async def serve(self, seat: Seat) -> Action:
         """Proposes until a verdict says to stop, and returns that action."""
@@ -62,9 +69,9 @@ class Proposer:
             seat.take_verdict(verdict)
             seat.last_trip = (proposed, seconds) if timed else None
             resyncs, timed = 0, True
-            share = min(1.0, verdict["accepted"] / proposed)
-            known = share if self.accepted_share is None else self.accepted_share
-            self.accepted_share = known + 0.05 * (share - known)
+            self._verdicts += 1
+            surprise = min(1.0, verdict["accepted"] / proposed) - self._share
+            self._share += surprise * max(0.05, 1 / self._verdicts)
             action = known_action(verdict["action"])
             if action not in (Action.CONTINUE, Action.REDUCE):
                 return action

@@ -19,7 +19,9 @@ class Chain:
     def digest(self, tokens: Sequence[int], index: int) -> bytes:
         size, digests = self._block_tokens, self._digests
         for block in range(len(digests) - 1, index + 1):
-            digests.append(wire.chain_extend(digests[-1], tokens[block * size : (block + 1) * size]))
+            digests.append(
+                wire.chain_extend(digests[-1], tokens[block * size : (block + 1) * size])
+            )
         return digests[index + 1]
 
 

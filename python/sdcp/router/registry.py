@@ -1,5 +1,6 @@
 """Who is alive, and who should get a session (section 6.1). No I/O."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from sdcp.router.request import Target
 from sdcp.transport.base import Identity
 
 MAX_INSTANCES = 10_000
+_POOR_ACCEPT_MILLI = 100
+_RETRY_POOR_S = 30.0
 _FORGET_S = 600.0
 _LONGEST_TTL_S = 3600.0
 
@@ -34,6 +37,7 @@ class Instance:
     expires_at: float
     lost: bool = False
     sessions: int = 0  # placed here by this router
+    assigned_at: float = -math.inf
 
     @property
     def uri(self) -> str:
@@ -62,6 +66,11 @@ class Instance:
     def shares(self, tokenizer: bytes) -> bool:
         """True also when unknown: the instance itself refuses a contract with another one."""
         return self.status.get("x_tokenizer", tokenizer) == tokenizer
+
+    def is_resting(self, now: float) -> bool:
+        """A draft model whose tokens are nearly all rejected gets only the odd trial."""
+        poor = self.status.get("accept_milli", 1000) < _POOR_ACCEPT_MILLI
+        return poor and not self.has(Feature.NO_MODEL) and now < self.assigned_at + _RETRY_POOR_S
 
     @property
     def burden(self) -> float:

@@ -1,6 +1,7 @@
 """The router as a service: its resources, its timer, and the entry point for front ends."""
 
 import asyncio
+from dataclasses import replace
 from urllib.parse import unquote
 
 from prometheus_client import CollectorRegistry, Gauge
@@ -69,8 +70,19 @@ class Router:
             raise NotReady(f"no verifier is serving {request.target.name}")
         able = [v for v in verifiers if not request.options or v.has(Feature.OPTIONS)]
         terms.check_fit(request, (able or verifiers)[0])
-        verifier = self._affinity.place(request, able)
-        drafters = self.registry.alive("drafter", request.target.tokenizer, now)
+        if request.max_tokens is None:
+            request = replace(request, max_tokens=terms.portable_room(request, able))
+        while True:
+            verifier = self._affinity.place(request, able)
+            able.remove(verifier)
+            try:
+                return await self._open(request, verifier)
+            except Overloaded:
+                if not able:
+                    raise
+
+    async def _open(self, request: Request, verifier: Instance) -> Generation:
+        drafters = self.registry.alive("drafter", request.target.tokenizer, self.host.now())
         contract = terms.draw_up(request, verifier, drafters, self.host.entropy)
         generation = Generation(Session(self._cluster, request, contract), verifier)
         self.generations[generation.id] = generation

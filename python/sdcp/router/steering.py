@@ -45,11 +45,18 @@ class Steering:
             return None
         now = self._host.now()
         barred = [drafter for drafter, until in self._barred_until.items() if now < until]
+        if not self._insists():
+            instances = self._cluster.registry.instances.values()
+            barred += [instance for instance in instances if instance.is_resting(now)]
         contract = self._session.contract
         return self._cluster.registry.choose_drafter(contract, now, barred, self._leaving)
 
+    def _insists(self) -> bool:
+        wishes = self._session.request.speculation
+        return self._cluster.options.always_speculate or bool(wishes.drafters)
+
     def _pays(self) -> bool:
-        if self._cluster.options.always_speculate or self._session.request.speculation.drafters:
+        if self._insists():
             return True
         sessions = self._verifier.sessions
         return sessions <= self._verifier.status.get("x_draft_limit", sessions)
@@ -126,6 +133,7 @@ class Steering:
         self._seq += 1
         try:
             if drafter is not None:
+                drafter.assigned_at = self._host.now()
                 await self._assign(drafter)
             elif self._seq > 1 and self._verifier.has(Feature.CONTROL):
                 url = f"{self._url}?epoch={self._epoch}&seq={self._seq}"

@@ -66,6 +66,17 @@ def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
     )
 
 
+def portable_room(request: Request, verifiers: Sequence[Instance]) -> int | None:
+    """A limit for a request without one, such that any of these verifiers could take it over.
+
+    A context that memory cuts short differs a little at each start, so it counts with a margin.
+    """
+    whole = request.target.context
+    contexts = [verifier.status.get("x_context", whole) for verifier in verifiers]
+    rooms = [(c if c >= whole else c * 9 // 10) - len(request.prompt) for c in contexts]
+    return min((room for room in rooms if room > 0), default=None)
+
+
 def check_update(contract: Contract, sampling: Sampling) -> None:
     policy = {"session": bytes(16), "from_round": 1, "sampling": sampling}
     try:  # a verifier's refusal would be taken for its failure

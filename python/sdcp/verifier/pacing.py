@@ -56,7 +56,10 @@ class Pacing:
         limit = 0
         for crowd in _CROWDS:
             _, rate = self._best(crowd, alpha, self._draft_s if informed else 0.0)
-            if rate * self.costs.estimate(crowd) < _WORTHWHILE_GAIN:
+            alone_s = self.costs.estimate(crowd)
+            # A bad spell loses what the drafted rows cost, so the gain must be at least as large.
+            at_stake = max(0.0, self.costs.estimate(2 * crowd) / alone_s - 1)
+            if rate * alone_s < _WORTHWHILE_GAIN + at_stake:
                 # Only evidence may stop speculation altogether.
                 return limit if informed else max(limit, 1)
             limit = crowd
