@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sdcp._native import sampling
 from sdcp.drafter.seat import Draft, Seat
 from sdcp.drafter.stepper import Stepper, Work
+from sdcp.engine.base import Logits
 from sdcp.protocol.codes import Rule
 
 _ALTERNATIVES = 3  # at each position
@@ -40,7 +40,7 @@ class Outlook:
         same_terms = seat.profile is self._seat.profile  # a new assignment or policy replaces it
         return work if work is not None and work.draft.tokens and same_terms else None
 
-    def _rank(self, last_row: NDArray[np.float32] | None) -> None:
+    def _rank(self, last_row: Logits | None) -> None:
         work = self._work
         tokens, reaches = work.draft.tokens, work.reaches
         outcomes = []
@@ -85,10 +85,10 @@ class Outlook:
 
 
 def _likeliest(
-    seat: Seat, position: int, logits: NDArray[np.float32], excluded: list[int]
+    seat: Seat, position: int, logits: Logits, excluded: list[int]
 ) -> list[tuple[int, float]]:
     """The tokens that the verifier may put at a position, each with a rough chance."""
-    row = np.array(logits[: seat.vocab])
+    row = np.asarray(logits)[: seat.vocab].copy()
     row[excluded] = -np.inf
     found = []
     left = 0.8  # the target often picks what the draft model thinks little of

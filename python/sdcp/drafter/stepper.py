@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
-import numpy as np
-from numpy.typing import NDArray
-
 from sdcp._native.sampling import BadLogits
 from sdcp.drafter import picking
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.seat import Draft, Seat
-from sdcp.engine.base import Scorer
+from sdcp.engine.base import Logits, Scorer
 from sdcp.engine.scheduler import Scheduler, Stream
 
 
@@ -26,7 +23,7 @@ class Work:
     draft: Draft = field(default_factory=Draft)
     confidences: list[float] = field(default_factory=list)
     reaches: list[float] = field(default_factory=lambda: [1.0])  # chance that the first i stand
-    rows: list[NDArray[np.float32]] | None = None  # the logits of each token, if they are wanted
+    rows: list[Logits] | None = None  # the logits of each token, if they are wanted
     stuck: bool = False  # the model cannot give it another token
 
 
@@ -60,7 +57,7 @@ class Stepper:
             if not works or interrupted():
                 return
 
-    def step(self, works: Sequence[Work]) -> Iterator[tuple[Work, NDArray[np.float32]]]:
+    def step(self, works: Sequence[Work]) -> Iterator[tuple[Work, Logits]]:
         """The next logits of each work that gets so far in one pass."""
         by_stream = {work.stream: work for work in works}
         step = self.scheduler.plan((stream, 1) for stream in by_stream)
