@@ -55,7 +55,8 @@ async def test_200_streams_of_which_a_third_disconnect(models):
         assert total("sdcp_sessions") == total("sdcp_kv_blocks_used") == 0
         assert total("sdcp_kv_blocks") > 0
         held = cluster.rig.cache.role.stats()
-        assert (held.objects, held.leases) == (0, 0)
+        assert held.leases == 0
+        assert held.objects <= total("sdcp_kv_pages_published")  # these are for later prompts
         assert not any(each.sessions for each in cluster.router.registry.instances.values())
 
         for index, output in enumerate(outputs):

@@ -139,7 +139,7 @@ async def test_metrics_are_labelled_by_tier(new_host):
 async def test_a_missing_client_library_is_named(new_host, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     monkeypatch.delitem(sys.modules, "sdcp.cache.tiers.redis", raising=False)
-    with pytest.raises(SdcpError, match=r"sdcp\[redis\]"):
+    with pytest.raises(SdcpError, match="the redis extra"):
         await new_host(redis_url="redis://cache.invalid")
 
 

@@ -57,7 +57,9 @@ def test_a_cluster_that_is_never_closed_leaves_nothing(shell, target):
 def test_ctrl_c_while_loading_cleans_up(shell, target):
     (shell.brakes / "loading").touch()
     engine = f"sdcp.cluster.settings.EngineSettings(factory={SLOW!r})"
-    code = f"import sdcp.cluster; sdcp.LLM({target!r}, settings=sdcp.Settings(engine={engine}))"
+    # A background job, as the tests may be, passes on that SIGINT is ignored.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += f"import sdcp.cluster; sdcp.LLM({target!r}, settings=sdcp.Settings(engine={engine}))"
     process = shell.python("-c", code)
     until((shell.brakes / "began").exists, "the engine")
     assert shell.leftovers()

@@ -255,7 +255,7 @@ def ignores_fences(patch):
 
 @caught_by("6.8 does not append after", "with a verdict")
 def appends_on_any_tail(patch):
-    async def settle(cache, _session, append, *_):
+    async def settle(cache, append, *_):
         etag = (await cache.read_log(append.ref)).etag
         [result] = await cache.append([append._replace(etag=etag)])
         return result if isinstance(result, str) else appends.Failure.FENCED

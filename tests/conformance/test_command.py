@@ -28,6 +28,7 @@ def conformance(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.full
 def test_sdcp_serve_passes_given_only_its_state_folder(tmp_path):
     target, draft = tiny_model(tmp_path / "target"), tiny_model(tmp_path / "draft", seed=1)
     state = tmp_path / "state"
