@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parents[1]
 TOOLS = Path(sys.executable).parent
+PROMPT = "Drafts may be wrong."
 
 
 def run(*command, cwd):
@@ -45,6 +46,6 @@ def test_generate_works_outside_the_checkout(tmp_path, source, family):
 
     model = tiny_model(tmp_path / "model", family)
     flags = ["--raw", "--json", "--target", model, "--draft", model, "--max-tokens", "12"]
-    answer = json.loads(run(python.with_name("sdcp"), "generate", "Hello", *flags, cwd=tmp_path))
-    assert_greedy(model, list(b"Hello"), answer["token_ids"])
-    assert answer["accepted"] > 0
+    answer = json.loads(run(python.with_name("sdcp"), "generate", PROMPT, *flags, cwd=tmp_path))
+    assert_greedy(model, list(PROMPT.encode()), answer["token_ids"])
+    assert len(answer["token_ids"]) == 12 and answer["accepted"] > 0
