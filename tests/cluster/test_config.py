@@ -140,3 +140,8 @@ def test_the_reference_lists_every_key_with_its_default():
     page = (ROOT / "docs/configuration.md").read_text().partition("\n## Keys\n")[2]
     listed = dict(re.findall(r"^\| `([a-z0-9_.]+)` \| ?(.*?) ?\|", page, re.MULTILINE))
     assert listed == {name: shown(key.default) for name, key in keys().items()}
+
+
+def test_the_engines_prefix_cache_can_be_turned_off(load):
+    settings = load("[verifier]\nprefix_tokens = 0\n[drafter]\nprefix_tokens = 0")
+    assert settings.verifier.prefix_tokens == settings.drafter.prefix_tokens == 0

@@ -37,6 +37,8 @@ _URIS = {
 # Any other number is below 2**63, and may be 0 only if that is its default.
 _RANGES = {
     "verifiers": (1, 64),
+    "verifier.prefix_tokens": (0, 2**32),
+    "drafter.prefix_tokens": (0, 2**32),
     "api.port": (0, 65535),
     "api.drain_s": (0, 3600),
     "metrics.port": (1, 65535),

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.02
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 10.0
 _STEADY_S = 30.0  # a child that served for this long starts its pauses afresh
+_HAND_OVER_S = 3.0
 _STAGES = (("cache",), ("router",), ("drafter", "verifier"))
 
 
@@ -71,7 +72,9 @@ class Child:
         link.setblocking(False)
         self._link = link
 
-    async def keep(self, after: Sequence["Child"], spawned: Callable[[], None]) -> None:
+    async def keep(
+        self, after: Sequence["Child"], peers: Sequence["Child"], spawned: Callable[[], None]
+    ) -> None:
         """Raises only if the role has never served."""
         for other in after:
             await other.has_served.wait()
@@ -85,6 +88,9 @@ class Child:
             if time.monotonic() - began > _STEADY_S:
                 pauses = backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
             self._awaited = ()
+            if self.role == "verifier" and any(peer._process.poll() is None for peer in peers):
+                # Loading weights now would take cores from the one that rebuilds its sessions' KV.
+                await asyncio.sleep(_HAND_OVER_S)
             while True:
                 await asyncio.sleep(next(pauses))
                 try:
@@ -148,7 +154,10 @@ async def supervise(
         spawned()
         earlier: list[Child] = []  # all import at once, and then start in stages
         for stage in _STAGES:
-            keepers += [asyncio.create_task(child.keep(earlier, spawned)) for child in of(*stage)]
+            keepers += [
+                asyncio.create_task(child.keep(earlier, of(child.role), spawned))
+                for child in of(*stage)
+            ]
             earlier = of(*stage)
         await asyncio.gather(*keepers)
     finally:
