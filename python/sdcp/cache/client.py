@@ -17,6 +17,8 @@ from sdcp.transport.base import Role
 
 _RETRY_S = 0.05
 _LOCATE_LEASE_MS = 10_000  # time for the caller to open the path
+# KV is mapped at once and can be recomputed; a long lease would keep the next prefix out of memory.
+_SCOPE_LEASE_MS = 1_000
 _MEASURED_BYTES = 128 << 10  # below this, a put's time is mostly the round trip
 _SMOOTHING = 0.2
 _T = TypeVar("_T")
@@ -125,7 +127,9 @@ class GrpcCache:
         return await files.read((await self._call(pb.Call(locate=pb.Locate(ref=ref)))).path)
 
     async def locate(self, ref: str) -> str:
-        locate = pb.Locate(ref=ref, lease_ms=_LOCATE_LEASE_MS)
+        locate = pb.Locate(
+            ref=ref, lease_ms=_SCOPE_LEASE_MS if "/scopes/" in ref else _LOCATE_LEASE_MS
+        )
         return (await self._call(pb.Call(locate=locate))).path
 
     async def delete(self, ref: str) -> None:
