@@ -18,6 +18,7 @@ test-full: test test-servers
 test-servers: .venv/built .venv/dev
 	.ci/browser
 	.ci/servers
+	.ci/namespaces
 	$(BIN)/pytest -m full
 
 lint: .venv/built .venv/dev
