@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 from h2.errors import ErrorCodes
-from h2.events import DataReceived, RequestReceived, StreamEnded
+from h2.events import DataReceived, PingAckReceived, RequestReceived, StreamEnded
+from h2.settings import SettingCodes
 from hyperframe.frame import GoAwayFrame
 
 from sdcp.transport.base import TimedOut, Unreachable
@@ -159,3 +160,67 @@ async def test_a_status_that_is_no_number_fails_the_request(rig, peers):
     await answer(await peers.get(), "abc")
     with pytest.raises(Unreachable, match="status 'abc'"):
         await call
+
+
+async def test_a_response_that_crosses_its_cancellation_harms_no_other_request(rig, peers):
+    cancelled = asyncio.create_task(rig.post())
+    peer = await peers.get()
+    await peer.next(RequestReceived)
+    peer.h2.send_headers(1, [(":status", "200")], end_stream=True)
+    late = peer.h2.data_to_send()
+    cancelled.cancel()
+    await asyncio.wait([cancelled])
+    other = asyncio.create_task(rig.post())
+    request = await peer.next(RequestReceived)
+    peer.writer.write(late)
+    peer.h2.send_headers(request.stream_id, [(":status", "201")], end_stream=True)
+    peer.flush()
+    assert (await other).status == 201
+
+
+def machines(rig):
+    (pool,) = rig.client._pools.values()
+    return [connection._h2 for connection in (*pool.connections, *rig.site.connections)]
+
+
+async def test_a_connection_that_runs_out_of_stream_ids_is_replaced(rig):
+    await rig.start()
+    await rig.post()
+    old = machines(rig)[0]
+    old.highest_outbound_stream_id = 2**31 - 9
+    responses = await asyncio.gather(*(rig.post() for _ in range(8)))
+    assert {response.status for response in responses} == {200}
+    await until(lambda: old not in machines(rig))
+
+
+async def test_a_connection_forgets_old_streams(rig):
+    await rig.start()
+    for _ in range(24):
+        await asyncio.gather(*(rig.post() for _ in range(100)))
+    assert [len(machine._closed_streams) for machine in machines(rig)] == [2048, 2048]
+
+
+async def test_a_peer_cannot_enlarge_our_header_table(rig, peers):
+    call = asyncio.create_task(rig.post())
+    peer = await peers.get()
+    peer.h2.update_settings({SettingCodes.HEADER_TABLE_SIZE: 2**32 - 1})
+    await answer(peer, "200")
+    await call
+    call = asyncio.create_task(rig.post())
+    await answer(peer, "201")
+    assert ((await call).status, peer.h2.decoder.header_table_size) == (201, 4096)
+
+
+async def test_an_upload_survives_a_window_that_shrinks_below_zero(rig, peers):
+    call = asyncio.create_task(rig.post(body=bytes(100_000)))
+    peer, size = await peers.get(), 0
+    while size < 65_535:
+        size += len((await peer.next(DataReceived)).data)
+    for window in (10, 1 << 20):
+        peer.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: window})
+        peer.h2.increment_flow_control_window(1 << 20)
+        peer.h2.ping(bytes(8))
+        await peer.next(PingAckReceived if window == 10 else StreamEnded)
+    peer.h2.send_headers(1, [(":status", "200")], end_stream=True)
+    peer.flush()
+    assert (await call).status == 200

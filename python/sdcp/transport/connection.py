@@ -21,6 +21,7 @@ _WINDOW_BYTES = 16 << 20
 _FRAME_BYTES = 64 << 10
 _UNREAD_BYTES = 16 << 20  # bodies wait for the peer, so only a flood of PINGs or such gets here
 _LINGER_S = 0.5
+_HEADER_TABLE_BYTES = 4096
 
 
 class _PlainEncoder(hpack.Encoder):
@@ -31,6 +32,17 @@ class _PlainEncoder(hpack.Encoder):
 
 
 class _Machine(H2Connection):
+    # Enough to know a frame that crosses a reset. h2's 65,536 would take megabytes a connection.
+    MAX_CLOSED_STREAMS = 2048
+
+    def _acknowledge_settings(self) -> list[Frame]:
+        # h2 would keep as many of our headers as the peer allows, which may be 4 GiB of them.
+        frames = super()._acknowledge_settings()
+        if self.encoder.header_table_size > _HEADER_TABLE_BYTES:
+            self.encoder.table_size_changes.pop()
+            self.encoder.header_table_size = _HEADER_TABLE_BYTES
+        return frames
+
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[Event]]:
         # h2 would refuse every later frame, but RFC 9113 6.8 lets open streams finish.
         event = ConnectionTerminated()

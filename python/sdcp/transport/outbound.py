@@ -40,7 +40,9 @@ class Outbound(Connection):
         self, origin: str, response_bytes: int, idle_s: float, on_change: Callable[[], None]
     ) -> None:
         """`on_change` is called whenever there may be room for another request."""
-        super().__init__(client_side=True, streams=0, header_bytes=64 << 10)
+        # Nothing is pushed. But h2 counts the late response to a cancelled request as a new
+        # stream, and with a limit of 0 it would end the connection.
+        super().__init__(client_side=True, streams=1, header_bytes=64 << 10)
         self.greeted = asyncio.Event()  # the server's SETTINGS have come, or never will
         self.reason = ""  # why it closed
         self._origin = origin
