@@ -1,13 +1,11 @@
 """A role's certificate files, the TLS contexts made of them, and who a certificate names."""
 
-import logging
-import os
 import ssl
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -16,12 +14,13 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Identity, Role
+from sdcp.transport.renewal import Renewed
 from sdcp.transport.uris import normalise
 
 ROLES: tuple[Role, ...] = get_args(Role)
 ROLE_URN = "urn:sdcp:role:"
 
-_log = logging.getLogger(__name__)
+_NO_PASSWORD = "-"  # so that OpenSSL never prompts for one
 _T = TypeVar("_T")
 
 
@@ -31,55 +30,32 @@ class _Loaded(NamedTuple):
     client: ssl.SSLContext
 
 
-@dataclass
-class _Cache:
-    stamp: object = None
-    loaded: _Loaded | None = None
-
-
 @dataclass(frozen=True)
 class Credentials:
-    """PEM files, read on first use and again whenever they change.
-
-    Only the first use can fail. Later, a bad set of files is logged and the last good set stays
-    in use, because a renewal replaces certificate and key at different moments.
-    """
+    """PEM files, read on first use and again whenever they change. Only the first use can fail."""
 
     ca: Path
     cert: Path
     key: Path
-    _cache: _Cache = field(default_factory=_Cache, init=False, repr=False, compare=False)
+    _loaded: Renewed[_Loaded] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_loaded", Renewed((self.ca, self.cert, self.key), self._load))
 
     def __reduce__(self) -> tuple[type["Credentials"], tuple[Path, Path, Path]]:
         return Credentials, (self.ca, self.cert, self.key)  # contexts cannot be pickled
 
     @property
     def identity(self) -> Identity:
-        return (self._cache.loaded or self._current()).identity
+        return (self._loaded.last or self._loaded.current()).identity
 
     def server_context(self) -> ssl.SSLContext:
-        return self._current().server
+        return self._loaded.current().server
 
     def client_context(self) -> ssl.SSLContext:
-        return self._current().client
+        return self._loaded.current().client
 
-    def _current(self) -> _Loaded:
-        cache = self._cache
-        stamp = [_stamp(path) for path in (self.ca, self.cert, self.key)]
-        if cache.loaded is None:
-            cache.loaded = self._load()
-        elif stamp != cache.stamp:
-            try:
-                loaded = self._load()
-                if loaded.identity != cache.loaded.identity:
-                    raise SdcpError(f"{self.cert} now names another role or URI")
-                cache.loaded = loaded
-            except SdcpError as error:
-                _log.warning("keeping the previous certificate: %s", error)
-        cache.stamp = stamp
-        return cache.loaded
-
-    def _load(self) -> _Loaded:
+    def _load(self, previous: _Loaded | None) -> _Loaded:
         roots, chain = read_certificates(self.ca), read_certificates(self.cert)
         read_key(self.key, chain[0], self.cert)
         for certificate in chain:
@@ -95,6 +71,8 @@ class Credentials:
             identity = None
         if identity is None:
             raise SdcpError(f"{self.cert} needs two URI SANs: {ROLE_URN}ROLE and an https base URI")
+        if previous is not None and identity != previous.identity:
+            raise SdcpError(f"{self.cert} now names another role or URI")
         server = self._context(ssl.PROTOCOL_TLS_SERVER)
         server.num_tickets = 0  # no resumption, so no early data and no outlived certificate
         return _Loaded(identity, server, self._context(ssl.PROTOCOL_TLS_CLIENT))
@@ -107,10 +85,37 @@ class Credentials:
         context.set_alpn_protocols(["h2"])
         try:
             context.load_verify_locations(self.ca)
-            context.load_cert_chain(self.cert, self.key)
+            context.load_cert_chain(self.cert, self.key, _NO_PASSWORD)
         except OSError as error:
             raise SdcpError(f"cannot use {self.cert} for TLS: {error}") from None
         return context
+
+
+class _RenewingContext(ssl.SSLContext):
+    """A listening server is given one context for life, and wraps each connection through it."""
+
+    renewed: Renewed[ssl.SSLContext]
+
+    def wrap_bio(self, *arguments: Any, **keywords: Any) -> ssl.SSLObject:
+        return self.renewed.current().wrap_bio(*arguments, **keywords)
+
+
+def public_context(cert: Path, key: Path | None) -> ssl.SSLContext:
+    """For an asyncio server that asks no certificate of its clients. It follows the files."""
+
+    def load(previous: ssl.SSLContext | None) -> ssl.SSLContext:
+        check_pair(cert, key or cert, dates=previous is not None)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(cert, key, _NO_PASSWORD)
+        except OSError as error:
+            raise SdcpError(f"cannot use {cert} for TLS: {error}") from None
+        return context
+
+    context = _RenewingContext(ssl.PROTOCOL_TLS_SERVER)
+    context.renewed = Renewed((cert, key), load)
+    context.renewed.current()
+    return context
 
 
 def identify(uris: Iterable[str]) -> Identity | None:
@@ -133,6 +138,13 @@ def read_key(path: Path, certificate: x509.Certificate, certificate_path: Path) 
     if key.public_key() != certificate.public_key():
         raise SdcpError(f"{path} is not the key of {certificate_path}")
     return key
+
+
+def check_pair(cert: Path, key: Path, *, dates: bool) -> None:
+    certificate = read_certificates(cert)[0]
+    read_key(key, certificate, cert)
+    if dates:
+        check_dates(certificate, cert)
 
 
 def check_dates(certificate: x509.Certificate, path: Path) -> None:
@@ -158,11 +170,3 @@ def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
     except (ValueError, TypeError, InvalidSignature):
         return False
     return True
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns

@@ -71,6 +71,7 @@ class Server:
         if not self._accepting:
             self._loop.add_reader(self._listener.fileno(), self._accept)
             self._accepting = True
+        self._credentials.server_context()  # a bad renewal is logged even if nobody connects
         now = self._loop.time()
         for connection in list(self._site.connections):
             connection.sweep(now)

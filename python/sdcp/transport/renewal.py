@@ -1,0 +1,65 @@
+"""What is made from certificate or key files, and made again when they change."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from sdcp.errors import SdcpError
+
+RETRY_S = 1.0
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+class Renewed(Generic[_T]):
+    """Only the first load can fail. Later, bad files are logged and the last good value stays in
+    use, because a renewal may replace certificate and key at different moments.
+    """
+
+    def __init__(self, paths: Iterable[Path | None], load: Callable[[_T | None], _T]) -> None:
+        """`load` is given the value in use, if any, and raises SdcpError for bad files."""
+        self.last: _T | None = None
+        self._paths = [path for path in paths if path is not None]
+        self._load = load
+        self._stamps: object = None
+        self._refusal = ""
+        self._retry_at = 0.0
+
+    def current(self) -> _T:
+        stamps = self._stat()
+        if self.last is None:
+            self.last = self._load(None)
+        # Time alone can mend the files: an issuer's clock may be ahead of ours.
+        elif stamps != self._stamps or (self._refusal and time.monotonic() >= self._retry_at):
+            self._renew(stamps)
+        self._stamps = stamps
+        return self.last
+
+    def _renew(self, stamps: object) -> None:
+        try:
+            value = self._load(self.last)
+        except SdcpError as error:
+            if str(error) != self._refusal:
+                _log.warning("keeping the previous credentials: %s", error)
+            self._refusal, self._retry_at = str(error), time.monotonic() + RETRY_S
+            return
+        # OpenSSL reads the files itself, so after a change it may not hold what was checked.
+        if self._stat() == stamps:
+            self.last, self._refusal = value, ""
+            _log.info("loaded %s again", ", ".join(map(str, self._paths)))
+
+    def _stat(self) -> list[tuple[int, int, int] | None]:
+        return [_stamp(path) for path in self._paths]
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    """Of the file behind any links: Kubernetes renews a secret by turning a link."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
