@@ -78,6 +78,7 @@ async def test_a_repeated_write_knows_its_own_work_from_a_rivals(home, monkeypat
     with pytest.raises(Unavailable):
         await append(home.router, ref, fence(1), first)
     assert await home.router.read_log(ref) == (fence(1), etag)
+    assert (await home.http("router", "DELETE", "log")).status == 204
 
 
 async def test_an_unlisted_uri_needs_the_operators_word(new_host, home):

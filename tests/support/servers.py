@@ -171,8 +171,8 @@ class S3(Server):
 class Etcd(Server):
     """Three members, which take only clients with a certificate of their authority."""
 
-    def __init__(self, folder):
-        authority = Authority(folder / "pki")
+    def __init__(self, folder, *flags):
+        authority = self.authority = Authority(folder / "pki")
         own, user = (
             authority.credentials("cache", f"https://{HOST}"),
             authority.credentials("cache"),
@@ -188,7 +188,7 @@ class Etcd(Server):
                 *(f"--listen-client-urls={endpoint}", f"--advertise-client-urls={endpoint}"),
                 *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
                 *(f"--cert-file={own.cert}", f"--key-file={own.key}", "--client-cert-auth"),
-                *(f"--trusted-ca-file={own.ca}", "--pre-vote"),
+                *(f"--trusted-ca-file={own.ca}", "--pre-vote", *flags),
             )
             for index, (endpoint, peer) in enumerate(zip(endpoints, peers, strict=True))
         ]

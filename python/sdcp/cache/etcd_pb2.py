@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sdcp/cache/etcd.proto\x12\x0csdcp.etcd.v3\"\x1a\n\x06Header\x12\x10\n\x08revision\x18\x03 \x01(\x03\"\"\n\x04Pair\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x05 \x01(\x0c\"6\n\x05Range\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\"9\n\x06Ranged\x12!\n\x05pairs\x18\x02 \x03(\x0b\x32\x12.sdcp.etcd.v3.Pair\x12\x0c\n\x04more\x18\x03 \x01(\x08\"!\n\x03Put\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"(\n\x06\x44\x65lete\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\"\xa8\x01\n\tOperation\x12$\n\x05range\x18\x01 \x01(\x0b\x32\x13.sdcp.etcd.v3.RangeH\x00\x12 \n\x03put\x18\x02 \x01(\x0b\x32\x11.sdcp.etcd.v3.PutH\x00\x12&\n\x06\x64\x65lete\x18\x03 \x01(\x0b\x32\x14.sdcp.etcd.v3.DeleteH\x00\x12 \n\x03txn\x18\x04 \x01(\x0b\x32\x11.sdcp.etcd.v3.TxnH\x00\x42\t\n\x07request\"V\n\x07Outcome\x12$\n\x06ranged\x18\x01 \x01(\x0b\x32\x14.sdcp.etcd.v3.Ranged\x12%\n\x03txn\x18\x04 \x01(\x0b\x32\x18.sdcp.etcd.v3.TxnOutcome\"\x96\x01\n\x07\x43ompare\x12,\n\x06target\x18\x02 \x01(\x0e\x32\x1c.sdcp.etcd.v3.Compare.Target\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x11\n\x07version\x18\x04 \x01(\x03H\x00\x12\x0f\n\x05value\x18\x07 \x01(\x0cH\x00\" \n\x06Target\x12\x0b\n\x07VERSION\x10\x00\x12\t\n\x05VALUE\x10\x03\x42\n\n\x08\x65xpected\"\x81\x01\n\x03Txn\x12&\n\x07\x63ompare\x18\x01 \x03(\x0b\x32\x15.sdcp.etcd.v3.Compare\x12(\n\x07success\x18\x02 \x03(\x0b\x32\x17.sdcp.etcd.v3.Operation\x12(\n\x07\x66\x61ilure\x18\x03 \x03(\x0b\x32\x17.sdcp.etcd.v3.Operation\"n\n\nTxnOutcome\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x14.sdcp.etcd.v3.Header\x12\x11\n\tsucceeded\x18\x02 \x01(\x08\x12\'\n\x08outcomes\x18\x03 \x03(\x0b\x32\x15.sdcp.etcd.v3.Outcome\"\x1e\n\nCompaction\x12\x10\n\x08revision\x18\x01 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sdcp/cache/etcd.proto\x12\x0csdcp.etcd.v3\"\x1a\n\x06Header\x12\x10\n\x08revision\x18\x03 \x01(\x03\"\"\n\x04Pair\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x05 \x01(\x0c\"H\n\x05Range\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x03\"_\n\x06Ranged\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x14.sdcp.etcd.v3.Header\x12!\n\x05pairs\x18\x02 \x03(\x0b\x32\x12.sdcp.etcd.v3.Pair\x12\x0c\n\x04more\x18\x03 \x01(\x08\"!\n\x03Put\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"(\n\x06\x44\x65lete\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\"\xa8\x01\n\tOperation\x12$\n\x05range\x18\x01 \x01(\x0b\x32\x13.sdcp.etcd.v3.RangeH\x00\x12 \n\x03put\x18\x02 \x01(\x0b\x32\x11.sdcp.etcd.v3.PutH\x00\x12&\n\x06\x64\x65lete\x18\x03 \x01(\x0b\x32\x14.sdcp.etcd.v3.DeleteH\x00\x12 \n\x03txn\x18\x04 \x01(\x0b\x32\x11.sdcp.etcd.v3.TxnH\x00\x42\t\n\x07request\"V\n\x07Outcome\x12$\n\x06ranged\x18\x01 \x01(\x0b\x32\x14.sdcp.etcd.v3.Ranged\x12%\n\x03txn\x18\x04 \x01(\x0b\x32\x18.sdcp.etcd.v3.TxnOutcome\"\x96\x01\n\x07\x43ompare\x12,\n\x06target\x18\x02 \x01(\x0e\x32\x1c.sdcp.etcd.v3.Compare.Target\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x11\n\x07version\x18\x04 \x01(\x03H\x00\x12\x0f\n\x05value\x18\x07 \x01(\x0cH\x00\" \n\x06Target\x12\x0b\n\x07VERSION\x10\x00\x12\t\n\x05VALUE\x10\x03\x42\n\n\x08\x65xpected\"\x81\x01\n\x03Txn\x12&\n\x07\x63ompare\x18\x01 \x03(\x0b\x32\x15.sdcp.etcd.v3.Compare\x12(\n\x07success\x18\x02 \x03(\x0b\x32\x17.sdcp.etcd.v3.Operation\x12(\n\x07\x66\x61ilure\x18\x03 \x03(\x0b\x32\x17.sdcp.etcd.v3.Operation\"n\n\nTxnOutcome\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x14.sdcp.etcd.v3.Header\x12\x11\n\tsucceeded\x18\x02 \x01(\x08\x12\'\n\x08outcomes\x18\x03 \x03(\x0b\x32\x15.sdcp.etcd.v3.Outcome\"\x1e\n\nCompaction\x12\x10\n\x08revision\x18\x01 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,25 +26,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PAIR']._serialized_start=67
   _globals['_PAIR']._serialized_end=101
   _globals['_RANGE']._serialized_start=103
-  _globals['_RANGE']._serialized_end=157
-  _globals['_RANGED']._serialized_start=159
-  _globals['_RANGED']._serialized_end=216
-  _globals['_PUT']._serialized_start=218
-  _globals['_PUT']._serialized_end=251
-  _globals['_DELETE']._serialized_start=253
-  _globals['_DELETE']._serialized_end=293
-  _globals['_OPERATION']._serialized_start=296
-  _globals['_OPERATION']._serialized_end=464
-  _globals['_OUTCOME']._serialized_start=466
-  _globals['_OUTCOME']._serialized_end=552
-  _globals['_COMPARE']._serialized_start=555
-  _globals['_COMPARE']._serialized_end=705
-  _globals['_COMPARE_TARGET']._serialized_start=661
-  _globals['_COMPARE_TARGET']._serialized_end=693
-  _globals['_TXN']._serialized_start=708
-  _globals['_TXN']._serialized_end=837
-  _globals['_TXNOUTCOME']._serialized_start=839
-  _globals['_TXNOUTCOME']._serialized_end=949
-  _globals['_COMPACTION']._serialized_start=951
-  _globals['_COMPACTION']._serialized_end=981
+  _globals['_RANGE']._serialized_end=175
+  _globals['_RANGED']._serialized_start=177
+  _globals['_RANGED']._serialized_end=272
+  _globals['_PUT']._serialized_start=274
+  _globals['_PUT']._serialized_end=307
+  _globals['_DELETE']._serialized_start=309
+  _globals['_DELETE']._serialized_end=349
+  _globals['_OPERATION']._serialized_start=352
+  _globals['_OPERATION']._serialized_end=520
+  _globals['_OUTCOME']._serialized_start=522
+  _globals['_OUTCOME']._serialized_end=608
+  _globals['_COMPARE']._serialized_start=611
+  _globals['_COMPARE']._serialized_end=761
+  _globals['_COMPARE_TARGET']._serialized_start=717
+  _globals['_COMPARE_TARGET']._serialized_end=749
+  _globals['_TXN']._serialized_start=764
+  _globals['_TXN']._serialized_end=893
+  _globals['_TXNOUTCOME']._serialized_start=895
+  _globals['_TXNOUTCOME']._serialized_end=1005
+  _globals['_COMPACTION']._serialized_start=1007
+  _globals['_COMPACTION']._serialized_end=1037
 # @@protoc_insertion_point(module_scope)

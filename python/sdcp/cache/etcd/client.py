@@ -5,14 +5,14 @@ import logging
 import time
 from collections import deque
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
-from urllib.parse import urlsplit
+from typing import NamedTuple
 
 import grpc
 
 from sdcp.cache import etcd_pb2 as pb
 from sdcp.cache.base import Unavailable
-from sdcp.cache.options import CacheOptions, read_file
+from sdcp.cache.etcd.members import Members
+from sdcp.cache.options import CacheOptions
 from sdcp.service.tasks import Tasks, backoff
 
 # By default etcd takes 1.5 MiB in a request, and 128 operations along any path of nested ones.
@@ -21,16 +21,6 @@ _MAX_BATCH = 120
 _IN_FLIGHT = 4
 _MAX_WAITING = 16384
 _ATTEMPTS_IN_TIMEOUT = 4
-_CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", 256 << 20),  # a whole log with its keys
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_retries", 0),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-)
-# A member without a leader then refuses at once, instead of holding the call.
-_METADATA = (("hasleader", "true"),)
 _FINAL = (
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.OUT_OF_RANGE,
@@ -38,7 +28,9 @@ _FINAL = (
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.UNAUTHENTICATED,
 )
-_Method: TypeAlias = "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]"
+# Both come as RESOURCE_EXHAUSTED. A busy member is one that is behind in applying its log.
+_BUSY = "too many requests"
+_NO_SPACE = "database space exceeded"
 _logger = logging.getLogger(__name__)
 
 
@@ -56,12 +48,8 @@ class _Waiting(NamedTuple):
 
 class Etcd:
     def __init__(self, options: CacheOptions) -> None:
-        files = {name: getattr(options, name) for name in ("etcd_ca", "etcd_key", "etcd_cert")}
-        tls = grpc.ssl_channel_credentials(
-            *(read_file(name, path) if path else None for name, path in files.items())
-        )
+        self._members = Members(options)
         self._endpoints = options.etcd_endpoints
-        self._channels = [_channel(endpoint, tls) for endpoint in self._endpoints]
         self._current = 0
         self._timeout_s = options.etcd_timeout_s
         self._waiting: deque[_Waiting] = deque()
@@ -86,12 +74,10 @@ class Etcd:
                 self._tasks.spawn(self._send_waiting())
         return future
 
-    async def read(self, *ranges: pb.Range) -> tuple[list[pb.Ranged], int]:
-        """The ranges as of one moment, and that moment's revision."""
-        txn = pb.Txn(success=[pb.Operation(range=each) for each in ranges])
-        answer, _ = await self._call("Txn", txn.SerializeToString())
-        outcome = pb.TxnOutcome.FromString(answer)
-        return [each.ranged for each in outcome.outcomes], outcome.header.revision
+    async def read(self, keys: pb.Range) -> pb.Ranged:
+        """Not in a transaction: etcd 3.4 refuses those while it is full, even if they only read."""
+        answer, _ = await self._call("Range", keys.SerializeToString())
+        return pb.Ranged.FromString(answer)
 
     async def compact(self, revision: int) -> None:
         with suppress(Unavailable):  # Usually another daemon has compacted further.
@@ -102,8 +88,7 @@ class Etcd:
         await self._tasks.close()
         for waiting in self._waiting:
             _settle(waiting, Unavailable("the commit log is closed"))
-        for channel in self._channels:
-            await channel.close(None)
+        await self._members.close()
 
     async def _send_waiting(self) -> None:
         try:
@@ -129,6 +114,10 @@ class Etcd:
 
     async def _send(self, batch: list[_Waiting]) -> None:
         txn = pb.Txn(success=[pb.Operation(txn=waiting.txn) for waiting in batch])
+        # etcd's quota and its alarm overlook nested puts, but count one in a branch never taken.
+        puts = (step.put for each in batch for step in each.txn.success if step.HasField("put"))
+        if put := next(puts, None):
+            txn.failure.add(put=pb.Put(key=put.key))
         failure = Unavailable("the call to etcd was abandoned")
         try:
             answer, repeated = await self._call("Txn", txn.SerializeToString())
@@ -145,35 +134,28 @@ class Etcd:
         detail = ""
         while not self._closed and (left_s := deadline - time.monotonic()) > 0:
             member = self._current
-            call: _Method = self._channels[member].unary_unary(f"/etcdserverpb.KV/{method}")
+            endpoint = self._endpoints[member]
             try:
-                answer = await call(
-                    request,
-                    timeout=min(left_s, self._timeout_s / _ATTEMPTS_IN_TIMEOUT),
-                    metadata=_METADATA,
+                answer = await self._members.call(
+                    endpoint, method, request, min(left_s, self._timeout_s / _ATTEMPTS_IN_TIMEOUT)
                 )
             except grpc.aio.AioRpcError as error:
-                detail = f"etcd at {self._endpoints[member]}: {error.details()}"
-                if error.code() in _FINAL:
+                detail = f"etcd at {endpoint}: {error.details()}"
+                if _NO_SPACE in detail:  # The write that raises the alarm may still be applied.
+                    detail += "; compact and defragment it, then run `etcdctl alarm disarm`"
+                if error.code() in _FINAL and _BUSY not in detail:
                     break
                 if member == self._current:
-                    self._current = (member + 1) % len(self._channels)
+                    self._current = (member + 1) % len(self._endpoints)
                 await asyncio.sleep(next(pauses))
             else:
-                self._down = False
+                if method == "Txn":  # A full etcd still serves reads.
+                    self._down = False
                 return answer, bool(detail)
-        if method == "Txn" and not self._down and not self._closed:
+        if method != "Compact" and not self._down and not self._closed:
             self._down = True
             _logger.error("the commit log failed: %s", detail)
         raise Unavailable(f"the commit log failed: {detail or 'it is closed'}")
-
-
-def _channel(endpoint: str, tls: grpc.ChannelCredentials) -> grpc.aio.Channel:
-    parts = urlsplit(endpoint)
-    target = parts.netloc if parts.port else f"{parts.netloc}:2379"
-    if parts.scheme == "https":
-        return grpc.aio.secure_channel(target, tls, _CHANNEL_OPTIONS)
-    return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
 
 
 def _settle(waiting: _Waiting, result: Result | Unavailable) -> None:

@@ -12,7 +12,7 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, Extension, admit
 VERSION = 1
 _TAG = re.compile(r'"([0-9]{1,10})\.(-1|[0-9]{1,20})\.([0-9]{1,20})\.[0-9a-f]{16}"')
 _PAGE = 1000
+_RECORDS_PAGE = 10_000  # so that a long log does not outlast the time for one attempt
 _SWEEP_S = 60.0
 
 
@@ -70,13 +71,12 @@ class EtcdLogs:
         return etag
 
     async def read(self, space: str) -> Log:
-        start, end = self._record_keys(space)
-        (heads, records), _ = await self._etcd.read(
-            pb.Range(key=self._head_key(space)), pb.Range(key=start, range_end=end)
-        )
+        heads = await self._etcd.read(pb.Range(key=self._head_key(space)))
         if not heads.pairs:
             raise Missing(f"{space} has no log")
-        log = Log(b"".join(pair.value for pair in records.pairs), _text(heads.pairs[0].value))
+        pages = self._pages(*self._record_keys(space), _RECORDS_PAGE, heads.header.revision)
+        parts = [b"".join(pair.value for pair in page.pairs) async for page in pages]
+        log = Log(b"".join(parts), _text(heads.pairs[0].value))
         head = _parse(log.etag)
         if head is None or head.size != len(log.records):
             raise Unavailable(f"the log of {space} has been changed in etcd by something else")
@@ -127,9 +127,10 @@ class EtcdLogs:
         result = await self._etcd.submit(space, txn)
         if isinstance(result, Unavailable):
             raise result
-        if not result.outcome.outcomes[0].ranged.pairs:
+        found = result.outcome.outcomes[0].ranged.pairs
+        if not found and not result.repeated:  # The attempt whose answer was lost may have done it.
             raise Missing(f"{space} has no log")
-        if not result.outcome.succeeded:
+        if found and not result.outcome.succeeded:
             raise Stale(f"the log of {space} has changed since that entity tag")
         self._count -= 1
 
@@ -139,20 +140,15 @@ class EtcdLogs:
             return
         self._swept_s = time.monotonic()
         cutoff_ms, count = (time.time() - age_s) * 1000, 0
-        start = prefix = self._head_key("")
-        while True:
-            (page,), revision = await self._etcd.read(
-                pb.Range(key=start, range_end=_after(prefix), limit=_PAGE)
-            )
+        prefix, revision = self._head_key(""), 0
+        async for page in self._pages(prefix, _after(prefix), _PAGE):
+            revision = page.header.revision
             logs = {_text(pair.key[len(prefix) :]): _text(pair.value) for pair in page.pairs}
             old = [
                 s for s, t in logs.items() if (h := _parse(t)) and h.written_unix_ms <= cutoff_ms
             ]
             await asyncio.gather(*(self._drop(space, logs[space]) for space in old))
             count += len(logs) - len(old)
-            if not page.more:
-                break
-            start = page.pairs[-1].key + b"\0"
         self._count = count
         # etcd keeps every old head and deleted record until its history is compacted.
         if self._compacts and self._swept_revision:
@@ -161,6 +157,16 @@ class EtcdLogs:
 
     async def close(self) -> None:
         await self._etcd.close()
+
+    async def _pages(
+        self, start: bytes, end: bytes, limit: int, revision: int = 0
+    ) -> AsyncIterator[pb.Ranged]:
+        while True:
+            keys = pb.Range(key=start, range_end=end, limit=limit, revision=revision)
+            yield (page := await self._etcd.read(keys))
+            if not page.more:
+                return
+            start = page.pairs[-1].key + b"\0"
 
     async def _drop(self, space: str, etag: str) -> None:
         with suppress(CacheError):  # Written to or dropped meanwhile, or left for the next sweep.
