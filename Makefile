@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 PROMPT ?= Explain in a few sentences why the sky is blue.
+FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-full test-servers lint wheel
+.PHONY: demo test test-full test-servers fuzz lint wheel
 
 demo: .venv/built
 	$(BIN)/sdcp generate "$(PROMPT)" --max-tokens 128
@@ -20,6 +21,10 @@ test-servers: .venv/built .venv/dev
 	.ci/servers
 	.ci/namespaces
 	$(BIN)/pytest -m full
+
+# FUZZ_SECONDS on each of FUZZ_TARGETS, by default all.
+fuzz: .venv/built .venv/dev
+	$(BIN)/python -m tests.fuzz.campaign --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 lint: .venv/built .venv/dev
 	$(BIN)/ruff format --check

@@ -56,6 +56,14 @@ async def test_a_damaged_file_is_named(path):
         await EmbeddedLogs.open(path)
 
 
+@pytest.mark.parametrize("epoch", ["'one'", "x'ff'"])
+async def test_a_file_with_a_damaged_value_is_named(path, epoch):
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute(f"UPDATE records SET epoch = {epoch}")
+    with pytest.raises(SdcpError, match=f"{path.name} is damaged"):
+        await EmbeddedLogs.open(path)
+
+
 def test_retention_runs_from_the_last_write(path):
     with closing(LogFile(path)) as file, file.transaction():
         add(file, "sessions/other", commit(1, 2))

@@ -43,6 +43,22 @@ def test_5_1_any_other_refusal_counts_by_its_class(body, status, passing):
     assert (problem.kind, problem.status, problem.passing) == (None, status, passing)
 
 
+@pytest.mark.parametrize("number", [-1, 2**64, True, 1.5, cbor2.CBORTag(4, [999_999_999, 1])])
+def test_a_refusal_yields_only_numbers_that_our_messages_can_carry(number):
+    body = cbor2.dumps({"session_state": STATE | {"round": number}, "x_m_cap": number})
+    problem = Problem.parse(409, body)
+    assert (problem.state, problem.m_cap) == (None, None)
+
+
+def test_a_refusal_yields_only_text_that_our_messages_can_carry():
+    assert Problem.parse(409, rb'{"detail": "a\ud800"}').detail == "a?"
+    doubling = []
+    for _ in range(60):
+        doubling = [doubling, doubling]
+    body = cbor2.dumps({"detail": doubling}, value_sharing=True)
+    assert Problem.parse(409, body).detail == "status 409"
+
+
 def test_5_1_a_session_identifier_has_one_spelling():
     session = bytes.fromhex("fbeffe" * 5 + "ff")
     segment = base64url(session)

@@ -1,21 +1,13 @@
 """Seeded random checkpoints of every tested family, and transformers' answers for them."""
 
 import functools
-import json
 from pathlib import Path
 
-import tokenizers
 import torch
 import transformers
 
-# Ids 0 to 255 are the bytes.
-SPECIAL_TOKENS = ["<|end|>", "<|start|>", "<|pad|>"]
-EOS = 256
-TOKENIZER_SIZE = 256 + len(SPECIAL_TOKENS)
-CHAT_TEMPLATE = (
-    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>"
-    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
+from tests.support.tiny_tokenizer import EOS, TOKENIZER_SIZE, save_tokenizer
+
 # Two float32 implementations differ by about 1e-5 on logits of this size.
 NEAR_TIE = 1e-3
 
@@ -65,7 +57,7 @@ def tiny_model(
     )
     _randomise(model, family, seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
-    _save_tokenizer(Path(folder))
+    save_tokenizer(Path(folder))
     return Path(folder)
 
 
@@ -91,25 +83,6 @@ def _randomise(model, family, seed):
             # Stronger attention would drown the last token, and the output would fall into a loop.
             gain = 0.5 if name.endswith(("o_proj.weight", "attn.c_proj.weight")) else 1.2
             weight.copy_(noise * gain / weight.shape[0 if family == "gpt2" else -1] ** 0.5)
-
-
-def _save_tokenizer(folder):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
-    symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({symbol: byte for byte, symbol in enumerate(symbols)}, [])
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": SPECIAL_TOKENS[0],
-        "chat_template": CHAT_TEMPLATE,
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 @functools.lru_cache(maxsize=2)

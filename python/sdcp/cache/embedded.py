@@ -33,6 +33,8 @@ class EmbeddedLogs:
             return cls(await asyncio.to_thread(LogFile, path))
         except sqlite3.Error as error:
             raise SdcpError(f"cannot open the commit log {path}: {error}") from None
+        except (ValueError, TypeError) as error:  # SQLite does not check what a column holds
+            raise SdcpError(f"the commit log {path} is damaged: {error}") from None
 
     def __len__(self) -> int:
         return len(self._file)

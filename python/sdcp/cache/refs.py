@@ -13,7 +13,8 @@ LOG = "log"
 MAX_REF_CHARS = 1024
 
 # No percent signs and no dot segments, so that an object has one spelling.
-_SEGMENT = r"(?!\.\.?(?:/|\Z))[A-Za-z0-9._~:@+=,-]+"
+# Nor a space within a space: roles tell whose an object is by the end of its reference.
+_SEGMENT = r"(?!\.\.?(?:/|\Z)|(?:sessions|scopes)/)[A-Za-z0-9._~:@+=,-]+"
 _PATH = re.compile(rf"((?:sessions|scopes)/{_SEGMENT})(?:/({_SEGMENT}(?:/{_SEGMENT})*))?")
 _ANY_LOG = re.compile(rf"https://[^#\s]+/(sessions/{_SEGMENT}/{LOG})")
 

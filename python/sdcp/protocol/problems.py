@@ -79,29 +79,42 @@ class Problem(Exception):
         try:
             members = json.loads(body) if body.lstrip()[:1] == b"{" else cbor2.loads(body)
             kind = _KIND_BY_TYPE.get(members.get("type"))
-            m_cap = members.get("x_m_cap")
+            m_cap, detail = members.get("x_m_cap"), members.get("detail")
+            # JSON can spell a lone surrogate, which no message of ours could carry onwards.
+            detail = detail[:500].encode(errors="replace").decode() if type(detail) is str else ""
             return cls(
                 kind or status,
-                str(members.get("detail") or kind or f"status {status}")[:500],
+                detail or str(kind or f"status {status}"),
                 state=_parse_state(members.get("session_state")),
-                m_cap=m_cap if isinstance(m_cap, int) else None,
+                m_cap=m_cap if _is_uint(m_cap) else None,
             )
         except (ValueError, TypeError, AttributeError, RecursionError, cbor2.CBORError):
             return cls(status, f"status {status}")
 
 
+def _is_uint(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**64
+
+
 def _parse_state(members: Any) -> SessionState | None:
-    def octets(value: object) -> bytes:
-        return value if isinstance(value, bytes) else from_base64url(str(value))
+    """Nothing is converted: a few bytes of CBOR can be a decimal with a billion digits."""
+
+    def octets(value: Any) -> bytes:
+        return from_base64url(value) if isinstance(value, str) else bytes(memoryview(value))
+
+    def number(value: Any) -> int:
+        if not _is_uint(value):
+            raise ValueError
+        return int(value)
 
     try:
         return {
             # Section 7 promises only the length and the digest.
             "session": octets(members.get("session", b"")),
-            "epoch": int(members.get("epoch", 0)),
-            "round": int(members.get("round", 0)),
-            "committed": int(members["committed"]),
+            "epoch": number(members.get("epoch", 0)),
+            "round": number(members.get("round", 0)),
+            "committed": number(members["committed"]),
             "digest": octets(members["digest"]),
         }
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         return None

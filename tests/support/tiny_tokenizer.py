@@ -1,0 +1,33 @@
+"""A byte-level tokenizer with a chat template. Needs no torch."""
+
+import json
+
+import tokenizers
+
+# Ids 0 to 255 are the bytes.
+SPECIAL_TOKENS = ["<|end|>", "<|start|>", "<|pad|>"]
+EOS = 256
+TOKENIZER_SIZE = 256 + len(SPECIAL_TOKENS)
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def save_tokenizer(folder):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
+    symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({symbol: byte for byte, symbol in enumerate(symbols)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": SPECIAL_TOKENS[0],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
