@@ -6,7 +6,6 @@ The network level is Valkey on loopback. The disk's files are dropped from the p
 """
 
 import argparse
-import os
 import tempfile
 import time
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from random import Random
 from bench import served
 from bench.e2e import measure
 from bench.failover import pause_s, wait_for_verifiers
-from bench.measure import hardware, print_table, ratio, spread
+from bench.measure import drop_from_page_cache, hardware, print_table, ratio, spread
 from bench.workload import Prompt, load_prompts, parser, run_main
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer, locate
@@ -33,13 +32,6 @@ def both_roles(setting: str) -> str:
 def text(prompts: list[Prompt], length: int, seed: int) -> list[int]:
     """The prompts' own tokens in a new order, so that no two seeds begin alike."""
     return Random(seed).choices([token for _, tokens in prompts for token in tokens], k=length)
-
-
-def forget(folder: Path) -> None:
-    os.sync()
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def levels(options: argparse.Namespace, flags: list[str], prompts: list[Prompt]) -> None:
@@ -67,7 +59,7 @@ def levels(options: argparse.Namespace, flags: list[str], prompts: list[Prompt])
                 ask(server, "shared memory", prefix)
         with served.serve(flags, f"{both_roles(_NO_ENGINE_LEVEL)}[cache]\n{disk}") as server:
             for prefix in prefixes:
-                forget(objects)
+                drop_from_page_cache(objects)
                 ask(server, "disk", prefix)
     print_table(
         ["KV from", "first token, s", "against cold"],

@@ -80,6 +80,13 @@ def per_call_s(call: Callable[[], object], at_least_s: float = 0.02) -> Callable
     return sample
 
 
+def drop_from_page_cache(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
         if seconds >= scale:

@@ -49,12 +49,12 @@ class FreeScorer:
         pass
 
 
-def write_model(folder: Path) -> None:
-    words = {f"w{token}": token for token in range(_VOCAB)}
+def write_model(folder: Path, vocab: int = _VOCAB) -> None:
+    words = {f"w{token}": token for token in range(vocab)}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(
         str(folder / "tokenizer.json")
     )
-    config = {"vocab_size": _VOCAB, "max_position_embeddings": _CONTEXT}
+    config = {"vocab_size": vocab, "max_position_embeddings": _CONTEXT}
     (folder / "config.json").write_text(json.dumps(config))
     save_file({"nothing": np.zeros(1, np.float32)}, folder / "model.safetensors")
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import uvloop
 
-from bench.measure import hardware, interleave, print_table, spread
+from bench.measure import drop_from_page_cache, hardware, interleave, print_table, spread
 from sdcp.cache.client import GrpcCache
 from tests.support.cache import until
 from tests.support.hosts import add_daemon
@@ -43,7 +43,7 @@ async def mb_per_s(tier: str, options: dict[str, Any], count: int, size: int) ->
                 options = {"peers": (node.uri,)}
             else:
                 await node.kill()
-            _forget(Path(folder, "objects"))
+            drop_from_page_cache(Path(folder, "objects"))
 
             node = await add_daemon(rig, "reader", **options)
             cache = await GrpcCache.connect(rig.folder / "sockets", "router")
@@ -53,13 +53,6 @@ async def mb_per_s(tier: str, options: dict[str, Any], count: int, size: int) ->
             await cache.delete(f"{node.uri}/{scope}")
             await cache.close()
             return count * size / elapsed_s / 1e6
-
-
-def _forget(folder: Path) -> None:
-    for path in folder.glob("*/*/*"):
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _run(tier: str, options: dict[str, Any], count: int, size: int) -> float:

@@ -1,6 +1,7 @@
 """The event loop's side of the composer: gathers the seats that need a draft into batches."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -27,6 +28,7 @@ class Desk:
         self._composer = composer
         self._executor = executor
         self._wanted: dict[Seat, asyncio.Future[Draft]] = {}
+        self._line: dict[Seat, None] = {}  # those that a batch left without a draft, in order
         self._chores: list[Callable[[], None]] = []
         self._wake = Signal()
 
@@ -42,6 +44,7 @@ class Desk:
             return await future
         finally:
             self._wanted.pop(seat, None)
+            self._line.pop(seat, None)
 
     def park(self, session: bytes) -> None:
         self._chores.append(partial(self._composer.park, session))
@@ -58,7 +61,7 @@ class Desk:
                 await self._look_ahead()
             while not self._is_needed():
                 await self._wake.wait()
-            wanted = {seat: future for seat, future in self._wanted.items() if not future.done()}
+            wanted = self._next_batch()
             chores, self._chores = self._chores, []
             work = partial(self._work, chores, list(wanted), self._host.cache.mbps)
             results: dict[Seat, Draft | None]
@@ -68,14 +71,23 @@ class Desk:
             except Exception:
                 log.exception("drafting failed")
                 results = dict.fromkeys(wanted)
+            self._line |= {seat: None for seat in wanted if seat in self._wanted}
             for seat, draft in results.items():
                 self._wanted.pop(seat, None)
+                self._line.pop(seat, None)
                 if wanted[seat].done():
                     continue
                 if draft is None:
                     wanted[seat].set_exception(DraftingFailed("the draft model failed"))
                 else:
                     wanted[seat].set_result(draft)
+
+    def _next_batch(self) -> dict[Seat, asyncio.Future[Draft]]:
+        """Of those that wait for their prefix to be scored, only the first few can get on."""
+        scheduler = self._composer.scheduler
+        seats = [*itertools.islice(self._line, scheduler.shortlist if scheduler else None)]
+        seats += [seat for seat in self._wanted if seat not in self._line]
+        return {seat: self._wanted[seat] for seat in seats if not self._wanted[seat].done()}
 
     def _is_needed(self) -> bool:
         return bool(self._wanted or self._chores)

@@ -14,6 +14,7 @@ from sdcp.engine.prefixes import Block, Chain, PrefixIndex
 PAGE_TOKENS = 32  # KV leaves the engine in pages of about this many positions
 _LOGITS_BYTES = 256 << 20
 _ROWS_AT_LEAST = 65  # the longest proposal and one more
+_SHORTLIST_AT_LEAST = 32
 _CATCH_UP_TOKENS = 8  # this much unscored text rides along without waiting behind prefills
 
 
@@ -101,6 +102,8 @@ class Scheduler:
         self.page_blocks = max(1, PAGE_TOKENS // scorer.block_tokens)
         self.longest = min(scorer.context, scorer.blocks * scorer.block_tokens)
         self.prefixes = PrefixIndex()
+        # So many prefills always fill a pass. Asking for all in a long line would be quadratic.
+        self.shortlist = max(_SHORTLIST_AT_LEAST, prefill_tokens // _CATCH_UP_TOKENS)
         self.preemptions = 0
         self.on_page: Callable[[bytes, bytes, list[int]], None] | None = None
         self._scorer = scorer

@@ -1,6 +1,5 @@
 """Penalties and logit bias (`x_options`), applied to logits ahead of the sampling profile."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +16,10 @@ class Penalties:
         self._frequency = options.get("frequency_milli", 0) / 1000
         self._bias_tokens = np.array(options.get("bias_tokens", []), dtype=np.int64)
         self._bias = np.array(options.get("bias_milli", []), dtype=np.float32) / 1000
-        self._counts: Counter[int] = Counter()
+        # Arrays, so that a row costs no Python step for each token that the output has used.
+        self._places: dict[int, int] = {}
+        self._tokens = np.zeros(0, np.int64)
+        self._times = np.zeros(0, np.float32)
         self._counted = 0
 
     @classmethod
@@ -33,11 +35,21 @@ class Penalties:
         row[self._bias_tokens[inside]] += self._bias[inside]
         if not (self._presence or self._frequency):
             return
-        self._counts.update(output[self._counted :])
+        for token in output[self._counted :]:
+            place = self._place(token)
+            self._times[place] += 1
         self._counted = len(output)
-        counts = self._counts.copy()
-        counts.update(tentative)
-        tokens = np.fromiter(counts.keys(), np.int64, len(counts))
-        times = np.fromiter(counts.values(), np.float32, len(counts))
-        inside = tokens < len(row)
-        row[tokens[inside]] -= self._presence + self._frequency * times[inside]
+        places = [self._place(token) for token in tentative]
+        tokens, times = self._tokens[: len(self._places)], self._times[: len(self._places)].copy()
+        for place in places:
+            times[place] += 1
+        used = (tokens < len(row)) & (times > 0)
+        row[tokens[used]] -= self._presence + self._frequency * times[used]
+
+    def _place(self, token: int) -> int:
+        place = self._places.setdefault(token, len(self._places))
+        if place == len(self._tokens):
+            self._tokens = np.pad(self._tokens, (0, place + 64))
+            self._times = np.pad(self._times, (0, place + 64))
+        self._tokens[place] = token
+        return place

@@ -16,6 +16,7 @@ from sdcp.verifier.acceptance import Outcome
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.pacing import Pacing
 from sdcp.verifier.session import Round, Session
+from sdcp.verifier.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Batcher:
         # Self-decoded sessions whose next logits are wanted, or are here, ahead of their round.
         self._ahead: dict[Session, Logits | None] = {}
         self._expected: dict[Session, int] = {}  # in the last pass, with so many rows
+        self._turns = Turns(self.scheduler, self._rows_wanted)
         self._due = False
         self._wake = Signal()
 
@@ -90,6 +92,7 @@ class Batcher:
         self._expected.pop(session, None)
         self._queue.pop(session, None)
         self._ahead.pop(session, None)
+        self._turns.clear(session)
         self.scheduler.evict(session.stream)
         self._rouse()
 
@@ -128,7 +131,7 @@ class Batcher:
         """Sessions that fall out of step would each pay for reading the weights."""
         if not self._expected or not self._queue:
             return
-        ready = sum(map(self._rows_wanted, self._queue)) or 1
+        ready = sum(map(self._rows_wanted, self._turns.out_of_line(self._queue))) or 1
         window_s = self.pacing.window_s(ready, sum(self._expected.values()))
         deadline = self._now() + window_s
         while self._expected and (left_s := deadline - self._now()) >= _SHORTEST_WINDOW_S:
@@ -160,16 +163,21 @@ class Batcher:
         return bool(rounds)
 
     async def _pass(self) -> None:
-        by_stream = {session.stream: session for session in self._queue}
-        step = self.scheduler.plan((s.stream, self._rows_wanted(s)) for s in self._queue)
+        step, considered = self._turns.plan(self._queue)
+        by_stream = {session.stream: session for session in considered}
         served = [
             (by_stream[stream], job.rows)
             for job, stream in zip(step.jobs, step.streams, strict=True)
             if job.rows
         ]
         starts = [(self._start(session), rows) for session, rows in served]
-        for session in [s for s in self._queue if not self._rows_wanted(s) and s.stream.prefilled]:
-            del self._queue[session]
+        for session in considered:
+            if (
+                session in self._queue
+                and session.stream.prefilled
+                and not self._rows_wanted(session)
+            ):
+                del self._queue[session]
         if not step.jobs and not step.chores:
             return
         loop = asyncio.get_running_loop()
@@ -181,18 +189,16 @@ class Batcher:
         except Exception as error:
             log.exception("a forward pass failed")
             self.scheduler.failed(step)
-            failed = [started[0] for started, _ in starts if started is not None]
-            # A failing prefill fails its round, if it has one, so that it is not tried for ever.
-            for stream in step.streams:
-                self._ahead.pop(by_stream[stream], None)
-                if (unscored := self._queue.pop(by_stream[stream], None)) is not None:
-                    failed.append(unscored)
-            scored = [(round_, f"scoring failed: {error!r}") for round_ in failed]
+            for round_, _ in (started for started, _ in starts if started is not None):
+                if round_.session.current is round_:
+                    self._queue[round_.session] = round_
+            scored = self._after_failure([by_stream[stream] for stream in step.streams], error)
         else:
             self.scheduler.done(step)
             if step.jobs:
                 self.pacing.costs.observe(step.tokens, seconds)
             for (session, _), logits in zip(served, rows, strict=True):
+                self._turns.clear(session)
                 if session in self._ahead:
                     self._ahead[session] = logits
         self._due = self._due or bool(self._queue) or self.scheduler.has_chores
@@ -200,6 +206,18 @@ class Batcher:
             self._expected = {s: rows for s, rows in served if s.live and s not in self._queue}
         if scored:
             self._on_scored(scored)
+
+    def _after_failure(self, sessions: list[Session], error: Exception) -> Scored:
+        """Nothing was drawn, so rounds can be scored again. Only a lone session is to blame."""
+        for session in sessions:
+            self._ahead.pop(session, None)
+            if session.live:
+                self._turns.suspect(session)
+        if len(sessions) != 1:
+            return []
+        # A prefill that has no round yet is not tried again until it has one.
+        round_ = self._queue.pop(sessions[0], None)
+        return [] if round_ is None else [(round_, f"scoring failed: {error!r}")]
 
     def _score(
         self, step: Step, starts: list[tuple[_Started | None, int]]
