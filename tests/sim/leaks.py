@@ -1,0 +1,78 @@
+"""What a cluster still holds once every session has ended."""
+
+import asyncio
+from collections import Counter
+
+_PATIENCE = 8
+_LEAP_S = 65.0  # past the time for which an ended session or parked KV is kept
+
+
+def census(world):
+    """The tasks of each process, by what they run."""
+    return Counter(
+        (name, task.get_coro().__qualname__)
+        for name in world.names
+        for task in world.processes[name].tasks
+    )
+
+
+async def check(world, idle_tasks):
+    """Much is kept for a while on purpose, so only what never goes is a leak."""
+    for attempt in range(_PATIENCE):
+        await asyncio.sleep(0.15 * 2 ** min(attempt, 4))
+        if not (held := _held(world, idle_tasks)):
+            return
+        if attempt % 2 == 0:
+            world.loop.leap(_LEAP_S)
+    world.loop.fail("leak", ", ".join(held))
+
+
+def _held(world, idle_tasks):
+    held = [f"{name} runs {what}" for name, what in census(world) - idle_tasks]
+    held += [ref for ref, owner in world.store.undeleted.items() if owner.alive]
+    for name in world.names:
+        node = world.processes[name]
+        holdings = _HOLDINGS[node.identity.role](node.role)
+        if node.scorer is not None:
+            holdings["sequences in its engine"] = node.scorer.sequences
+        held += [f"{name} holds {what}" for what, amount in holdings.items() if amount]
+    return held
+
+
+def _of_router(router):
+    return {
+        "sessions": router.generations,
+        "a count of sessions": any(i.sessions for i in router.registry.instances.values()),
+    }
+
+
+def _of_verifier(verifier):
+    rounds = verifier._rounds
+    batcher = rounds.batcher
+    return {
+        "sessions": rounds.live,
+        "ended sessions": rounds._ended,
+        "queued sessions": batcher.crowd or batcher._expected,
+        "output to push": rounds._notifier._unpushed,
+        "polls": verifier._polls,
+        **_of_scheduler(batcher.scheduler),
+    }
+
+
+def _of_drafter(drafter):
+    composer = drafter._composer
+    return {
+        "seats": drafter._seats or drafter._parked or drafter._desk.waiting,
+        "tracks": composer._tracks or composer._outlooks,
+        **(_of_scheduler(composer.scheduler) if composer.scheduler else {}),
+    }
+
+
+def _of_scheduler(scheduler):
+    return {
+        "KV": scheduler.used_blocks,
+        "stray blocks": len(scheduler._scorer.pinned) != len(scheduler.prefixes),
+    }
+
+
+_HOLDINGS = {"router": _of_router, "verifier": _of_verifier, "drafter": _of_drafter}

@@ -1,0 +1,111 @@
+"""The product with one safeguard removed. Each takes pytest's `monkeypatch`."""
+
+from sdcp._native import sampling, wire
+from sdcp.cache import log_file
+from sdcp.cache.base import Append, CacheError
+from sdcp.drafter.composer import Composer
+from sdcp.drafter.proposer import Proposer
+from sdcp.router.tenure import Tenure
+from sdcp.verifier import appends
+from sdcp.verifier.batcher import Batcher
+from sdcp.verifier.rounds import Rounds
+from sdcp.verifier.session import Session
+
+
+def without_fencing(monkeypatch):
+    """The log takes a record from whoever has one."""
+    head = log_file.LogFile._head
+    monkeypatch.setattr(log_file.LogFile, "_head", lambda self, space, _=None: head(self, space))
+    monkeypatch.setattr(log_file, "admit", lambda highest, marks: highest)
+    # A repeated append is not what this is about, so it is still turned away.
+    extend = log_file.LogFile.extend
+
+    def extend_once(self, extensions):
+        return [
+            log_file.Stale("a repeat")
+            if extension.data in self.read(extension.space).records
+            else extend(self, [extension])[0]
+            for extension in extensions
+        ]
+
+    monkeypatch.setattr(log_file.LogFile, "extend", extend_once)
+
+
+def without_idempotent_proposals(monkeypatch):
+    """A repeated proposal is taken for a new one."""
+    answer = Session.earlier_answer
+
+    def no_answer(self, drafter, proposal):
+        answer(self, drafter, proposal)
+
+    monkeypatch.setattr(Session, "earlier_answer", no_answer)
+
+
+def without_idempotent_appends(monkeypatch):
+    """An unacknowledged record is appended again, without a look at whether it is there."""
+    settle = appends.settle
+
+    async def blindly(cache, append, record, *rest):
+        try:
+            records, etag = await cache.read_log(append.ref)
+        except CacheError:
+            return await settle(cache, append, record, *rest)
+        if records.endswith(append.record):
+            append = append._replace(etag=etag)
+        return await settle(cache, append, record, *rest)
+
+    monkeypatch.setattr(appends, "settle", blindly)
+
+
+def without_the_base_check(monkeypatch):
+    check = Session.check_base
+
+    def only_the_limit(self, proposal):
+        base = {"base": len(self.output), "base_digest": self.digest, "round": self.round + 1}
+        check(self, proposal | base)
+
+    monkeypatch.setattr(Session, "check_base", only_the_limit)
+
+
+def without_append_before_release(monkeypatch):
+    """A round is published while its record is still on its way."""
+
+    async def commit(self, decisions):
+        batch = []
+        for decision in decisions:
+            session, record = decision.round.session, wire.encode(decision.record)
+            batch.append(Append(session.log_ref, record, session.etag))
+            nonce, size = session.etag.strip('"').split("-")
+            self._publish(decision, f'"{nonce}-{int(size) + len(record)}"', self._host.now())
+        await self._host.cache.append(batch)
+
+    monkeypatch.setattr(Rounds, "_commit", commit)
+
+
+def without_judging_drafts(monkeypatch):
+    def accept_all(logits, tokens):
+        return len(tokens), int(logits[-1].argmax())
+
+    monkeypatch.setattr(sampling, "greedy_round", accept_all)
+
+
+def without_noticing_a_lost_verifier(monkeypatch):
+    monkeypatch.setattr(Tenure, "_give_up", lambda self, reason: None)
+
+
+def without_freeing_target_kv(monkeypatch):
+    drop = Batcher.drop
+
+    def keep(self, session):
+        session.stream = self.scheduler.open([0])
+        drop(self, session)
+
+    monkeypatch.setattr(Batcher, "drop", keep)
+
+
+def without_freeing_draft_kv(monkeypatch):
+    monkeypatch.setattr(Composer, "forget", lambda self, session: None)
+
+
+def without_deleting_rows(monkeypatch):
+    monkeypatch.setattr(Proposer, "_discard_rows", lambda self, proposal: None)
