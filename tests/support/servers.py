@@ -1,4 +1,4 @@
-"""Real etcd, Valkey and S3 servers on loopback. `.ci/servers` installs them."""
+"""Real etcd, Valkey and S3 servers, by default on loopback. `.ci/servers` installs them."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import socket
 import ssl
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
@@ -26,18 +26,34 @@ def free_ports(count):
 
 
 class Process:
-    def __init__(self, folder, program, *arguments):
+    """`host` is one from `namespaces`, or None for this machine."""
+
+    def __init__(self, folder, program, *arguments, host=None, environ=()):
         path = shutil.which(program, path=f"{_TOOLS}{os.pathsep}{os.environ['PATH']}")
         if path is None:
             raise FileNotFoundError(f"{program} is not installed: run .ci/servers")
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._command, self._child = folder, [path, *map(str, arguments)], None
+        self._folder, self._program, self._child = folder, program, None
+        self._command = host.command(path, *arguments) if host else [path, *map(str, arguments)]
+        self._environ = {"PATH": os.environ["PATH"], **dict(environ)}
+
+    @property
+    def pid(self):
+        return self._child.pid
+
+    @property
+    def status(self):
+        """None unless it has exited since it was started."""
+        return self._child and self._child.poll()
+
+    def output(self):
+        return (self._folder / "output").read_text(errors="replace")
 
     def start(self):
         if self._child is None:
             with open(self._folder / "output", "ab") as output:
                 self._child = subprocess.Popen(
-                    self._command, cwd=self._folder, stdout=output, stderr=output, env={}
+                    self._command, cwd=self._folder, stdout=output, stderr=output, env=self._environ
                 )
 
     def kill(self):
@@ -45,6 +61,12 @@ class Process:
             self._child.kill()
             self._child.wait()
             self._child = None
+
+    def terminate(self):
+        """Returns its exit status."""
+        self._child.terminate()
+        status, self._child = self._child.wait(), None
+        return status
 
     def freeze(self):
         self._child.send_signal(signal.SIGSTOP)
@@ -61,8 +83,7 @@ class Process:
             except Exception:  # Whatever a client raises before its server is up.
                 pass
             time.sleep(0.05)
-        output = (self._folder / "output").read_text(errors="replace")[-3000:]
-        raise RuntimeError(f"{self._command[0]} did not start:\n{output}")
+        raise RuntimeError(f"{self._program} did not start:\n{self.output()[-3000:]}")
 
 
 class Server:
@@ -171,16 +192,15 @@ class S3(Server):
 class Etcd(Server):
     """Three members, which take only clients with a certificate of their authority."""
 
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, hosts=(None, None, None)):
         authority = self.authority = Authority(folder / "pki")
-        own, user = (
-            authority.credentials("cache", f"https://{HOST}"),
-            authority.credentials("cache"),
-        )
-        ports = free_ports(6)
-        self._ports, peers = ports[:3], [f"http://{HOST}:{port}" for port in ports[3:]]
-        endpoints = tuple(f"https://{HOST}:{port}" for port in self._ports)
+        user = authority.credentials("cache")
+        ports, self._hosts = free_ports(6), hosts
+        self._addresses, self._ports = [h.address if h else HOST for h in hosts], ports[:3]
+        endpoints = tuple(map("https://{}:{}".format, self._addresses, ports[:3]))
+        peers = tuple(map("http://{}:{}".format, self._addresses, ports[3:]))
         cluster = ",".join(f"m{index}={peer}" for index, peer in enumerate(peers))
+        owns = [authority.credentials("cache", endpoint) for endpoint in endpoints]
         self.processes = [
             Process(
                 folder / f"m{index}",
@@ -189,8 +209,9 @@ class Etcd(Server):
                 *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
                 *(f"--cert-file={own.cert}", f"--key-file={own.key}", "--client-cert-auth"),
                 *(f"--trusted-ca-file={own.ca}", "--pre-vote", *flags),
+                host=hosts[index],
             )
-            for index, (endpoint, peer) in enumerate(zip(endpoints, peers, strict=True))
+            for index, (endpoint, peer, own) in enumerate(zip(endpoints, peers, owns, strict=True))
         ]
         self._tls = ssl.create_default_context(cafile=user.ca)
         self._tls.load_cert_chain(user.cert, user.key)
@@ -206,8 +227,10 @@ class Etcd(Server):
         return {**self.options, "etcd_prefix": f"/{secrets.token_hex(4)}"}
 
     def request(self, index, method, path, body=None):
-        connection = HTTPSConnection(HOST, self._ports[index], timeout=5, context=self._tls)
-        return _fetch(connection, method, path, body)
+        host, address, port = self._hosts[index], self._addresses[index], self._ports[index]
+        with host.entered() if host else nullcontext():
+            connection = HTTPSConnection(address, port, timeout=5, context=self._tls)
+            return _fetch(connection, method, path, body)
 
     def ready(self, index):
         return json.loads(self.request(index, "GET", "/health"))["health"] == "true"
