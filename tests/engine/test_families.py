@@ -60,6 +60,7 @@ GENERAL = {
     "softcap": ("gemma2", {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 1.0}),
     "sinks": ("gpt_oss", {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4}),
     "window-only-in-mask": ("phimoe", {"sliding_window": 9, "num_local_experts": 4}),
+    "drops-keyword-arguments": ("nemotron", {}),
     "window-that-is-ignored": ("llama", {"sliding_window": 9}),
     **{
         family: (family, {"num_experts": 4, "num_experts_per_tok": 2, **sizes})

@@ -65,6 +65,24 @@ def test_the_context_ends_where_longrope_would_change_cached_keys(tmp_path):
     np.testing.assert_allclose(logits, reference_logits(folder, prompt), atol=2e-4)
 
 
+LLAMA4 = {"num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers": [1, 0]}
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama4_text", {**LLAMA4, "head_dim": 16, "floor_scale": 17}),
+        ("moshi", {"sliding_window": 16, "ffn_dim": 64}),
+    ],
+)
+def test_a_job_late_in_a_batch_is_right_to_the_end_of_a_shortened_context(family, config, tmp_path):
+    folder = tiny_model(tmp_path, family, **config)
+    scorer, prompt = load(folder, CPU), list(range(16))
+    logits = scorer.score([Job(0, 0, prompt[::-1], 0), Job(1, 0, prompt, 16)])
+    np.testing.assert_allclose(logits, reference_logits(folder, prompt), atol=2e-4)
+    assert scorer.context == 16
+
+
 @pytest.mark.parametrize(
     ("family", "config", "cause"),
     [

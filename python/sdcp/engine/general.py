@@ -5,6 +5,7 @@ All jobs go in as one packed sequence, and a registered attention function keeps
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,10 @@ def _load_model(
     if not model.is_backend_compatible():
         raise UnsupportedModel(f"{type(model).__name__} does not let its attention be replaced")
     model.requires_grad_(False)
+    for module in model.modules():
+        # Llama 4 would scale a query by its row in the batch. Within our context the scale is 1.
+        if hasattr(module, "attn_temperature_tuning"):
+            module.attn_temperature_tuning = False
     if cpu:
         pack_model(model, cpu, options.dtype)
     return model.to(device)
@@ -107,6 +112,10 @@ def _context(config: Any) -> int:
         raise UnsupportedModel("its configuration gives no context length")
     if "chunked_attention" in kinds:
         limits.append(config.attention_chunk_size)
+    if getattr(config, "attn_temperature_tuning", False):
+        limits.append(config.floor_scale - 1)
+    if config.model_type == "moshi":  # Its cache has a window, and its mask has none.
+        limits.append(config.sliding_window)
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *rope.values()):
         # Beyond this, LongRoPE changes the frequencies of all positions, cached ones included.
@@ -144,13 +153,16 @@ class _Pass:
         return kv
 
 
+# Not a keyword argument, because some models (Nemotron) hand none on to their attention.
+_PASS: ContextVar[_Pass] = ContextVar("pass")
+
+
 def _attention(
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    sdcp_pass: _Pass,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]."""
@@ -158,8 +170,9 @@ def _attention(
     if extra or attention_mask is not None:
         raise UnsupportedModel(f"its attention needs {min(extra, default='a mask of its own')}")
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    out = sdcp_pass.batch.attend(
-        sdcp_pass.store(key, value),
+    current = _PASS.get()
+    out = current.batch.attend(
+        current.store(key, value),
         query,
         arguments.get("scaling") or query.shape[-1] ** -0.5,
         _window(module, arguments),
@@ -220,13 +233,16 @@ class _Model:
     def forward(self, jobs: Sequence[PagedJob]) -> Tensor:
         with self._running():
             batch = Batch(jobs, self._device)
-            logits: Tensor = self._model(
-                input_ids=batch.tokens[None],
-                position_ids=batch.positions[None],
-                logits_to_keep=batch.wanted,
-                use_cache=False,
-                sdcp_pass=_Pass(batch, self._kv),
-            ).logits
+            token = _PASS.set(_Pass(batch, self._kv))
+            try:
+                logits: Tensor = self._model(
+                    input_ids=batch.tokens[None],
+                    position_ids=batch.positions[None],
+                    logits_to_keep=batch.wanted,
+                    use_cache=False,
+                ).logits
+            finally:
+                _PASS.reset(token)
             return logits[0]
 
     @contextmanager
