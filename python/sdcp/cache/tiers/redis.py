@@ -11,6 +11,7 @@ from redis.retry import Retry
 from sdcp.cache.options import CacheOptions, read_file
 from sdcp.cache.tiers.base import CHUNK_BYTES, Item
 from sdcp.cache.tiers.envelope import Chunk
+from sdcp.cache.tiers.tier import TRANSFER_TIMEOUTS
 from sdcp.errors import SdcpError
 
 _PREFIX = "sdcp/"
@@ -24,7 +25,8 @@ class RedisShelf:
             self._client = redis.Redis.from_url(
                 url,
                 password=read_file("redis_password_file", file).strip() if file else None,
-                socket_timeout=options.tier_timeout_s,
+                # It bounds the sending of a whole value. The tier times questions itself.
+                socket_timeout=TRANSFER_TIMEOUTS * options.tier_timeout_s,
                 socket_connect_timeout=options.tier_timeout_s,
                 socket_read_size=CHUNK_BYTES,
                 # Once, for a pooled connection that the server has closed.

@@ -2,14 +2,16 @@
 
 import configparser
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
 from sdcp.cache.options import CacheOptions, read_file
@@ -17,6 +19,7 @@ from sdcp.cache.tiers.base import CHUNK_BYTES, KEY_PATTERN, Item
 from sdcp.cache.tiers.envelope import Chunk
 from sdcp.cache.tiers.tier import TRANSFER_TIMEOUTS
 from sdcp.errors import SdcpError
+from sdcp.transport.renewal import Renewed
 
 _REQUESTS = 16
 _MAX_HEADS = 4 * _REQUESTS
@@ -25,25 +28,17 @@ _PAGE = 1000
 
 class S3Shelf:
     def __init__(self, url: str, options: CacheOptions) -> None:
-        config: Any = {"endpoint": options.s3_endpoint, "region": options.s3_region}
-        if options.s3_credentials_file:
-            config |= _credentials(options.s3_credentials_file)
-        timeout = timedelta(seconds=options.tier_timeout_s)
-        try:
-            self._store = S3Store.from_url(
-                url,
-                config={name: value for name, value in config.items() if value},  # type: ignore[arg-type]
-                client_options={
-                    "allow_http": (options.s3_endpoint or "").startswith("http:"),
-                    "connect_timeout": timeout,
-                    "timeout": TRANSFER_TIMEOUTS * timeout,
-                },
-                retry_config={"max_retries": 1, "retry_timeout": timeout},
-            )
-        except (BaseError, ValueError) as error:
-            raise SdcpError(f"the cache's s3_url is not usable: {error}") from None
+        self._stores = Renewed([options.s3_credentials_file], lambda _: _open(url, options))
+        self._stores.current()
+        self._conditional = True
         self._retention_s = options.retention_s
         self._threads = ThreadPoolExecutor(_REQUESTS, "sdcp-s3")
+        self._renewing = threading.Lock()
+
+    @property
+    def _store(self) -> S3Store:
+        with self._renewing:
+            return self._stores.current()
 
     def has(self, keys: Sequence[str]) -> list[bool]:
         folders = {key.rpartition("/")[0] for key in keys}
@@ -71,7 +66,19 @@ class S3Shelf:
 
     def write(self, key: str, header: bytes, content: Chunk, expires_unix_s: float) -> None:
         # One request, since the parts of an abandoned upload would outlast the retention.
-        self._store.put(key, b"".join((header, content)), use_multipart=False)
+        put = partial(self._store.put, key, b"".join((header, content)), use_multipart=False)
+        if self._conditional:
+            try:
+                put(mode="create")
+                return
+            except AlreadyExistsError:
+                if self._has(key):  # Otherwise it has expired, and no sweep has come yet.
+                    return
+            except BaseError as error:
+                if "501 Not Implemented" not in str(error):
+                    raise
+                self._conditional = False
+        put()
 
     def remove(self, keys: Sequence[str]) -> None:
         if keys:
@@ -87,6 +94,26 @@ class S3Shelf:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _open(url: str, options: CacheOptions) -> S3Store:
+    config: Any = {"endpoint": options.s3_endpoint, "region": options.s3_region}
+    if options.s3_credentials_file:
+        config |= _credentials(options.s3_credentials_file)
+    timeout = timedelta(seconds=options.tier_timeout_s)
+    try:
+        return S3Store.from_url(
+            url,
+            config={name: value for name, value in config.items() if value},  # type: ignore[arg-type]
+            client_options={
+                "allow_http": (options.s3_endpoint or "").startswith("http:"),
+                "connect_timeout": timeout,
+                "timeout": TRANSFER_TIMEOUTS * timeout,
+            },
+            retry_config={"max_retries": 1, "retry_timeout": timeout},
+        )
+    except (BaseError, ValueError) as error:
+        raise SdcpError(f"the cache's s3_url is not usable: {error}") from None
 
 
 def _credentials(path: Path) -> dict[str, str | None]:

@@ -7,8 +7,9 @@ import mmap
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from sdcp.cache import files
@@ -22,6 +23,7 @@ from sdcp.cache.tiers.tier import AT_ONCE, TRANSFER_TIMEOUTS, Tier, describe
 
 _MAX_QUEUED = 4096
 _SWEEP_S = 60.0
+_REMOVALS = 1000  # one request to S3
 _T = TypeVar("_T")
 _logger = logging.getLogger(__name__)
 
@@ -56,6 +58,7 @@ class ShelvedTier(Tier):
         self._queue_bytes = options.queue_bytes
         # One thread makes every change, so that a removal cannot overtake a write.
         self._thread = ThreadPoolExecutor(1, f"sdcp-{name}-write")
+        self._lister = ThreadPoolExecutor(1, f"sdcp-{name}-list")
         self._queue: dict[Ref, tuple[str, Label]] = {}
         self._links = itertools.count()
         self._writer: asyncio.Task[None] | None = None
@@ -94,17 +97,20 @@ class ShelvedTier(Tier):
         if self._writer and self.up:
             await asyncio.wait([self._writer], timeout=self._timeout_s)
         await super().close()
-        for threads in (self._thread, self._reader.threads):
+        for threads in (self._thread, self._lister, self._reader.threads):
             threads.shutdown(wait=False, cancel_futures=True)
         self._shelf.close()
 
     async def _change(self, work: Callable[[], _T]) -> _T:
+        return await self._run(work, self._thread, TRANSFER_TIMEOUTS * self._timeout_s)
+
+    async def _run(self, work: Callable[[], _T], thread: Executor, timeout_s: float | None) -> _T:
         """A failure here leaves the tier up: one that is full can still be read."""
         if not self.up:
             raise Unavailable(f"the {self.name} tier is down")
         try:
-            async with asyncio.timeout(TRANSFER_TIMEOUTS * self._timeout_s):
-                return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            async with asyncio.timeout(timeout_s):
+                return await asyncio.get_running_loop().run_in_executor(thread, work)
         except Exception as error:
             self.counts["errors"] += 1
             detail = f"cannot write to the {self.name} tier: {describe(error)}"
@@ -153,14 +159,24 @@ class ShelvedTier(Tier):
             self._over_budget.clear()
             started = time.monotonic()
             with suppress(Unavailable):
-                self.counts["bytes"] = await self._change(self._sweep)
+                await self._sweep()
             # A sweep lists the whole tier, so it gets at most a tenth of the time.
             await asyncio.sleep(min(interval_s, 9 * (time.monotonic() - started)))
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._over_budget.wait(), interval_s)
 
-    def _sweep(self) -> int:
-        """Removes what has expired, then the oldest until the rest fits. Gives the bytes left."""
+    async def _sweep(self) -> None:
+        written_bytes = self.counts["written_bytes"]
+        # A listing is a request for each thousand keys, so only those have a time limit.
+        doomed, held_bytes = await self._run(self._survey, self._lister, None)
+        for start in range(0, len(doomed), _REMOVALS):
+            await self._change(partial(self._shelf.remove, doomed[start : start + _REMOVALS]))
+        self.counts["bytes"] = held_bytes + self.counts["written_bytes"] - written_bytes
+        if self.counts["bytes"] > self._budget_bytes:
+            self._over_budget.set()
+
+    def _survey(self) -> tuple[list[str], int]:
+        """What has expired, then the oldest until the rest fits; and the bytes of that rest."""
         items = sorted(self._shelf.items(ROOT), key=lambda item: item.expires_unix_s)
         held_bytes, now, doomed = sum(item.size for item in items), time.time(), []
         for item in items:
@@ -168,5 +184,4 @@ class ShelvedTier(Tier):
                 break
             doomed.append(item.key)
             held_bytes -= item.size
-        self._shelf.remove(doomed)
-        return held_bytes
+        return doomed, held_bytes
