@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from sdcp.cache import bridge
 from sdcp.cache.base import Conflict, Missing, Unavailable
 from sdcp.cache.client import GrpcCache
+from sdcp.cache.connection import Connection
 from sdcp.cache.daemon import CacheDaemon, CacheOptions
 from sdcp.errors import SdcpError
 from tests.support.cache import append, commit, fence, until
@@ -170,3 +172,18 @@ async def main():
     (tmp_path / "shm").mkdir()
     command = ["unshare", "--mount", *python(script, tmp_path, tmp_path / "shm")]
     assert subprocess.check_output(command, text=True) == "5 2\n"
+
+
+async def test_a_client_too_many_is_told_so(new_host, monkeypatch):
+    monkeypatch.setattr(bridge, "_MAX_CLIENTS", 1)
+    host = await new_host()
+    connection = Connection(host.options.socket_dir / "router.sock", 20)
+    with pytest.raises(Unavailable, match="too many router clients"):
+        await connection.welcome()
+    await connection.task
+
+
+async def test_a_log_far_over_grpcs_usual_message_size_travels_both_ways(home):
+    ref, record = home.ref("log"), commit(1, emitted=[70_000] * 1_000_000)
+    etag = await append(home.verifier, ref, record, await home.router.create_log(ref))
+    assert await home.router.read_log(ref) == (record, etag)

@@ -26,6 +26,7 @@ class Connection:
         self._welcome: pb.Welcome | None = None
         self._settled = asyncio.Event()
         self.broken = False
+        self.refusal = ""  # why a daemon that did answer would not serve
         self.task = asyncio.create_task(self._run())
 
     async def welcome(self) -> pb.Welcome:
@@ -33,7 +34,7 @@ class Connection:
         if not self._settled.is_set():
             await self._settled.wait()
         if self._welcome is None or self.broken:
-            raise Unavailable(f"no cache daemon answers at {self._path}")
+            raise Unavailable(self.refusal or f"no cache daemon answers at {self._path}")
         return self._welcome
 
     async def call(self, call: pb.Call) -> pb.Reply:
@@ -105,7 +106,13 @@ class Connection:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _read(self, stream: _Stream) -> None:
-        first = await asyncio.wait_for(stream.read(), self._timeout_s)
+        try:
+            first = await asyncio.wait_for(stream.read(), self._timeout_s)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                role = self._path.stem
+                self.refusal = f"the cache daemon at {self._path} has too many {role} clients"
+            raise
         if not isinstance(first, pb.Replies):
             return
         self._welcome = first.welcome

@@ -3,17 +3,17 @@
 import asyncio
 import json
 import socket
+import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from typing import Any
 
 import uvicorn
 from prometheus_client import CollectorRegistry, generate_latest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from sdcp.api import tls
 from sdcp.api.options import ApiOptions
-from sdcp.errors import SdcpError
 
 _LOADING = {"message": "the models are loading", "type": "server_error", "param": None}
 
@@ -44,15 +44,15 @@ def loading(options: ApiOptions, listener: socket.socket) -> AbstractAsyncContex
     return _serving(
         lambda _: Response(body, 503, headers, "application/json"),
         listener,
-        ssl_certfile=options.tls_cert,
-        ssl_keyfile=options.tls_key,
-        ssl_keyfile_password="-",  # so that OpenSSL never prompts for one
+        tls.context_for(options),
     )
 
 
 @asynccontextmanager
 async def _serving(
-    answer: Callable[[str], Response], listener: socket.socket, **tls: Any
+    answer: Callable[[str], Response],
+    listener: socket.socket,
+    context: ssl.SSLContext | None = None,
 ) -> AsyncIterator[None]:
     """The caller keeps `listener`."""
 
@@ -68,13 +68,8 @@ async def _serving(
         server_header=False,
         limit_concurrency=256,
         timeout_graceful_shutdown=1,
-        **tls,
     )
-    try:
-        config.load()
-    except OSError as error:
-        cert = config.ssl_certfile
-        raise SdcpError(f"cannot use the TLS certificate {cert} and its key: {error}") from None
+    tls.secure(config, context)
     server = _Uvicorn(config)
     serving = asyncio.create_task(server.serve([listener.dup()]))
     try:
