@@ -228,3 +228,31 @@ fn check_dense_size(size: u64, tokens: &[u32], vocab: usize) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sampling::{Draws, Profile, rules};
+
+    #[test]
+    fn mapped_rows_decide_a_round_as_copied_ones_do() {
+        let path = std::env::temp_dir().join(format!("sdcp-rows-{}", std::process::id()));
+        // With 512 and 1024 the rows end where their last page does.
+        for vocab in [1, 15, 17, 255, 257, 511, 512, 1024, 1025] {
+            let tokens = vec![vocab as u32 - 1, 0];
+            let bytes = (1.0 / vocab as f32).to_le_bytes().repeat(2 * vocab);
+            std::fs::write(&path, &bytes).unwrap();
+            let mapped = DraftRows::mapped(&path, tokens.clone(), vocab).unwrap();
+            std::fs::remove_file(&path).unwrap();
+            let copied = DraftRows::dense(bytes, tokens, vocab).unwrap();
+            let logits: Vec<_> = (0..3 * vocab).map(|i| (i as f32).sin() * 3.0).collect();
+            for seed in 0..20 {
+                let draws = Draws::seeded(seed, &[0; 16], 1);
+                let round = |rows| {
+                    rules::speculative(&logits, vocab, Some(rows), &Profile::PLAIN, &draws).unwrap()
+                };
+                assert_eq!(round(&mapped), round(&copied));
+            }
+        }
+    }
+}
