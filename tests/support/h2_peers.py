@@ -39,9 +39,9 @@ class RawPeer:
     def flush(self, extra=b""):
         self.writer.write(self.h2.data_to_send() + extra)
 
-    def begin(self, path, end=True, headers=()):
+    def begin(self, path, end=True, headers=(), method="POST"):
         stream = self.h2.get_next_available_stream_id()
-        fields = {":method": "POST", ":scheme": "https", ":authority": "test", ":path": path}
+        fields = {":method": method, ":scheme": "https", ":authority": "test", ":path": path}
         self.h2.send_headers(stream, [*fields.items(), *headers], end_stream=end)
         return stream
 

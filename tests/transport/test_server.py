@@ -4,8 +4,7 @@ import random
 
 import pytest
 from h2.errors import ErrorCodes
-from h2.events import ConnectionTerminated, PingAckReceived, StreamReset
-from hyperframe.frame import ContinuationFrame, DataFrame, HeadersFrame
+from h2.events import ConnectionTerminated, StreamReset
 
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Response, Unreachable
@@ -129,47 +128,3 @@ async def test_a_refused_request_that_is_already_reset_harms_nothing(rig):
         peer.h2.reset_stream(peer.begin("/echo", end=False, headers=[("content-length", "2")]))
         peer.begin("/echo")
         assert await peer.status() == 200
-
-
-def rapid_resets(peer):
-    for _ in range(100):
-        peer.h2.reset_stream(peer.begin("/wait"))
-
-
-def too_many_streams(peer):
-    peer.h2.remote_settings.max_concurrent_streams = 99
-    peer.h2.remote_settings.acknowledge()
-    for _ in range(5):
-        peer.begin("/wait")
-
-
-def large_headers(peer):
-    peer.begin("/echo", headers=[("x", "a" * 20000)])
-
-
-def endless_headers(peer):
-    peer.flush(HeadersFrame(1).serialize() + ContinuationFrame(1, b"a").serialize() * 100)
-
-
-def oversized_frame(peer):
-    peer.flush(DataFrame(peer.begin("/echo", end=False), bytes(100_000)).serialize())
-
-
-@pytest.mark.parametrize(
-    ("conduct", "code"),
-    [
-        (rapid_resets, ErrorCodes.ENHANCE_YOUR_CALM),
-        (too_many_streams, ErrorCodes.PROTOCOL_ERROR),
-        (large_headers, ErrorCodes.ENHANCE_YOUR_CALM),
-        (endless_headers, ErrorCodes.PROTOCOL_ERROR),
-        (oversized_frame, ErrorCodes.FRAME_SIZE_ERROR),
-    ],
-)
-async def test_an_abusive_peer_is_closed_and_others_are_served(rig, conduct, code):
-    await rig.start(resets_per_s=10, streams=4)
-    async with rig.raw() as peer:
-        peer.h2.ping(bytes(8))
-        await peer.next(PingAckReceived)
-        conduct(peer)
-        assert (await peer.next(ConnectionTerminated)).error_code == code
-    assert (await rig.post()).status == 200

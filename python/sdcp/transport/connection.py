@@ -12,7 +12,7 @@ from h2.errors import ErrorCodes
 from h2.events import ConnectionTerminated, DataReceived, Event
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import Frame, GoAwayFrame
+from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 
 from sdcp.transport.base import Identity
 from sdcp.transport.credentials import identify
@@ -21,6 +21,8 @@ _WINDOW_BYTES = 16 << 20
 _FRAME_BYTES = 64 << 10
 _UNREAD_BYTES = 16 << 20  # bodies wait for the peer, so only a flood of PINGs or such gets here
 _LINGER_S = 0.5
+_FRAME_HEADER_BYTES = 9
+_KNOWN_SETTINGS = frozenset(SettingCodes)
 _HEADER_TABLE_BYTES = 4096
 
 
@@ -48,6 +50,20 @@ class _Machine(H2Connection):
         event = ConnectionTerminated()
         event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
         return [], [event]
+
+    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[Event]]:
+        # h2 would keep every unknown setting, and walk through them all at each later frame.
+        frame.settings = {k: v for k, v in frame.settings.items() if k in _KNOWN_SETTINGS}
+        return super()._receive_settings_frame(frame)
+
+    def overflow(self) -> ErrorCodes | None:
+        """h2 checks the size of a frame or a header block only once it has all of it."""
+        buffer = self.incoming_buffer
+        if len(buffer._data) > _FRAME_HEADER_BYTES + _FRAME_BYTES:
+            return ErrorCodes.FRAME_SIZE_ERROR
+        if (parts := buffer._headers_buffer) and sum(len(p.data) for p in parts) > _FRAME_BYTES:
+            return ErrorCodes.ENHANCE_YOUR_CALM
+        return None
 
 
 class Connection(asyncio.Protocol):
@@ -115,6 +131,9 @@ class Connection(asyncio.Protocol):
             events = self._h2.receive_data(data)
         except (ProtocolError, ValueError) as error:
             self.close(f"the peer broke the rules of HTTP/2 ({error})", None)
+            return
+        if code := self._h2.overflow():
+            self.close("the peer sent a frame or headers that are too large", code)
             return
         for event in events:
             if self.closing:

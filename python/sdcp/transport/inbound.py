@@ -9,16 +9,31 @@ from http import HTTPStatus
 from typing import cast
 
 from h2.errors import ErrorCodes
-from h2.events import DataReceived, Event, RequestReceived, StreamEnded, StreamReset
+from h2.events import (
+    DataReceived,
+    Event,
+    RemoteSettingsChanged,
+    RequestReceived,
+    StreamEnded,
+    StreamReset,
+)
 from h2.exceptions import ProtocolError
 
-from sdcp.transport.base import Handler, Request, Response
+from sdcp.transport.base import Handler, Identity, Request, Response
 from sdcp.transport.connection import Connection, length_header
 from sdcp.transport.limits import Limits
 from sdcp.transport.uris import check_path, relative
 
 _log = logging.getLogger(__name__)
 _SLOWEST_BYTES_PER_S = 1024  # a trickle slower than this counts as a stall
+
+
+@dataclass(slots=True)
+class _Share:
+    """What the holder of one certificate takes up, over all its connections."""
+
+    connections: int = 0
+    buffered_bytes: int = 0
 
 
 @dataclass
@@ -31,6 +46,7 @@ class Site:
     connections: set["Inbound"] = field(default_factory=set)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
     buffered_bytes: int = 0
+    shares: dict[Identity | None, _Share] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -60,15 +76,28 @@ class Inbound(Connection):
         self._streams: dict[int, _Stream] = {}
         self._used_at = self._reset_at = self._loop.time()
         self._recent_resets = 0.0
+        self._share = _Share()
+        self._share_bytes = limits.buffered_bytes
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._site.connections.add(self)
         super().connection_made(transport)
-        if len(self._site.connections) > self._limits.connections:
+        limits = self._limits
+        self._share = self._site.shares.setdefault(self.peer, self._share)
+        self._share.connections += 1
+        # The other roles are trusted with the output, and so with the server's room too.
+        part = limits.drafter_share if self.peer is None or self.peer.role == "drafter" else 1
+        self._share_bytes = int(limits.buffered_bytes * part)
+        if len(self._site.connections) > limits.connections or self._share.connections > max(
+            1, limits.connections * part
+        ):
             self.abort("too many connections")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._site.connections.discard(self)
+        self._share.connections -= 1
+        if not self._share.connections:
+            del self._site.shares[self.peer]
         super().connection_lost(exc)
 
     def sweep(self, now: float) -> None:
@@ -101,9 +130,13 @@ class Inbound(Connection):
             if stream := self._streams.get(event.stream_id):
                 self._forget(stream)
             self._count_reset()
+        elif type(event) is RemoteSettingsChanged:
+            self._count_reset()
 
     def _on_sent(self, stream_id: int) -> None:
-        if not (stream := self._streams[stream_id]).receiving:
+        if (stream := self._streams[stream_id]).receiving:
+            self._hold(stream, 0)
+        else:
             self._forget(stream)
 
     def _on_close(self, reason: str) -> None:
@@ -141,7 +174,7 @@ class Inbound(Connection):
     def _gather(self, stream: _Stream, data: bytes) -> None:
         if len(stream.body) + len(data) > self._limits.body_bytes:
             self._refuse_size(stream)
-        elif self._site.buffered_bytes + len(data) > self._limits.buffered_bytes:
+        elif len(data) > self._room():
             self._refuse_memory(stream)
         else:
             stream.body += data
@@ -156,7 +189,7 @@ class Inbound(Connection):
                 self._forget(stream)
         elif len(self._site.tasks) >= self._limits.requests:
             self._refuse(stream, 429, f"{self._limits.requests} requests are already running")
-        elif self._site.buffered_bytes > self._limits.buffered_bytes:
+        elif self._room() < 0:
             self._refuse_memory(stream)
         else:
             body = bytes(stream.body)
@@ -171,7 +204,11 @@ class Inbound(Connection):
     async def _run(self, stream: _Stream, request: Request) -> None:
         response = await self._site.handler(request)
         stream.task = None
-        self._respond(stream, response)
+        # Many reads can be admitted before the first has a size, and a read is safe to refuse.
+        if stream.method == "GET" and response.body and self._room() < 0:
+            self._refuse_memory(stream)
+        else:
+            self._respond(stream, response)
 
     def _finished(self, stream: _Stream, task: asyncio.Task[None]) -> None:
         self._site.tasks.discard(task)
@@ -214,10 +251,15 @@ class Inbound(Connection):
         self._refuse(stream, 413, f"the body is larger than {self._limits.body_bytes} bytes")
 
     def _refuse_memory(self, stream: _Stream) -> None:
-        self._refuse(stream, 503, f"{self._limits.buffered_bytes} bytes are already buffered")
+        self._refuse(stream, 503, "too many bytes of requests and responses are already buffered")
+
+    def _room(self) -> int:
+        in_all = self._limits.buffered_bytes - self._site.buffered_bytes
+        return min(in_all, self._share_bytes - self._share.buffered_bytes)
 
     def _hold(self, stream: _Stream, size: int) -> None:
         self._site.buffered_bytes += size - stream.held_bytes
+        self._share.buffered_bytes += size - stream.held_bytes
         stream.held_bytes = size
 
     def _forget(self, stream: _Stream) -> None:
@@ -233,5 +275,5 @@ class Inbound(Connection):
         self._recent_resets = max(0.0, self._recent_resets - (now - self._reset_at) * rate) + 1
         self._reset_at = now
         if self._recent_resets > rate:
-            _log.warning("%s resets more than %d streams a second", self.peer, rate)
+            _log.warning("%s sends more than %d resets or settings a second", self.peer, rate)
             self.close("too many resets", ErrorCodes.ENHANCE_YOUR_CALM)

@@ -14,4 +14,5 @@ class Limits:
     handshake_s: float = 10.0  # closed
     idle_s: float = 120.0  # without a request; closed
     stall_s: float = 30.0  # a body that has stopped moving; 408, or a reset if it is the response
-    resets_per_s: int = 2000  # on one connection, and as a burst; closed
+    resets_per_s: int = 2000  # with SETTINGS frames; on one connection, and as a burst; closed
+    drafter_share: float = 0.25  # of `buffered_bytes` and of `connections`, for any one drafter
