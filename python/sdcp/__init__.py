@@ -8,6 +8,7 @@ from sdcp.errors import SdcpError
 if TYPE_CHECKING:
     from sdcp.api.completion import Delta
     from sdcp.api.params import Params
+    from sdcp.client import AsyncClient, Client
     from sdcp.cluster.settings import Settings
     from sdcp.drafter.options import Source
     from sdcp.llm import LLM, AsyncLLM, Result
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncClient",
     "AsyncLLM",
+    "Client",
     "Delta",
     "Params",
     "Result",
@@ -28,7 +31,9 @@ __all__ = [
 # Imported on first use: every command and every role passes through this file.
 _HOMES = {
     "LLM": "sdcp.llm",
+    "AsyncClient": "sdcp.client",
     "AsyncLLM": "sdcp.llm",
+    "Client": "sdcp.client",
     "Delta": "sdcp.api.completion",
     "Params": "sdcp.api.params",
     "Result": "sdcp.llm",

@@ -87,7 +87,10 @@ def test_files_as_editors_save_them(load, save):
         ("[verifier]\npoll_s = nan", "verifier.poll_s needs a finite number"),
         ("[transport]\nidle_s = 0", "transport.idle_s needs a number above 0"),
         ("[cache]\nretention_s = 9\nmemory_bytes = 5", "cache.memory_bytes: the cache's"),
-        ('[node]\nrouter = "http://a"', "node.router: 'http://a' does not start with https://"),
+        (
+            '[node]\nrouters = ["http://a"]',
+            "node.routers: 'http://a' does not start with https://",
+        ),
         ('target_weights = "abc"', "64 hex digits"),
         ('[log]\nlevel = "loud"', "one of debug, info"),
         ("verifiers = 1\nverifiers = 2\n", "line 2"),

@@ -44,6 +44,7 @@ class Node:
         self.host = self.role = self.intercept = None
         self.traffic = []  # (request, response), in the order of the responses
         self.stack = AsyncExitStack()
+        self.killed = False
 
     async def handle(self, request):
         handle = self.role.handle if self.role else _no_content
@@ -55,6 +56,7 @@ class Node:
         return self.role.metrics.get_sample_value(name, labels)
 
     async def kill(self):
+        self.killed = True
         await self.stack.aclose()
 
 
@@ -69,6 +71,7 @@ class Rig:
         self.card = card or toy.card()
         self.authority = Authority(folder / "pki")
         self.nodes = []
+        self.routers = []  # roles report to those started before them
         self.router_node = self.target = None
         # A router is told whom to trust when it starts, so these addresses exist beforehand.
         self._trusted = [self.authority.endpoint("drafter") for _ in range(_DRAFTER_SLOTS)]
@@ -86,9 +89,7 @@ class Rig:
         return self
 
     async def __aexit__(self, *_):
-        if self.router_node:
-            await self.router_node.kill()
-        for node in reversed(self.nodes):
+        for node in (*self.routers, *reversed(self.nodes)):
             await node.kill()
         for listener, _, _ in self._trusted:
             listener.close()
@@ -115,14 +116,15 @@ class Rig:
         node.stack.push_async_callback(node.role.close)
         await self._listen(node, endpoint)
         await node.role.start()
-        if self.router_node and self.router_node.role:
-            await until(lambda: node.uri in self.router_node.role.registry.instances)
+        for router in self.routers:
+            if router.role and not router.killed:
+                await until(lambda router=router: node.uri in router.role.registry.instances)
         return node
 
     def _services(self, node, ttl_ms):
         executor = ThreadPoolExecutor(1)
         node.stack.callback(executor.shutdown, wait=False)
-        return executor, Reporting(self.router_node and self.router_node.uri, ttl_ms)
+        return executor, Reporting(tuple(router.uri for router in self.routers), ttl_ms)
 
     async def peer(self, role, prefix=""):
         """A scripted peer that answers 204. Start a router first if it should get the reports."""
@@ -130,11 +132,13 @@ class Rig:
         node = await self._listen(await self._node(role, endpoint, None), endpoint)
         if role == "router" and self.router_node is None:
             self.router_node = node
+            self.routers.append(node)
         return node
 
     async def router(self, extensions=None, wrap_cache=None, peers=(), **options):
         endpoint = self.authority.endpoint("router")
         self.router_node = node = await self._node("router", endpoint, extensions, wrap_cache)
+        self.routers.append(node)
         peers = (*peers, *(Peer(uri, trusted=True) for _, uri, _ in self._trusted))
         node.role = Router(node.host, RouterOptions(peers, **{"always_speculate": True, **options}))
         node.role.start()

@@ -47,6 +47,8 @@ STATUS = {
     "x_features": ["sparse"],
     "x_boot": b"boot",
     "x_draft_limit": 8,
+    "x_sessions": 3,
+    "x_draining": True,
 }
 _HEAD = {"session": SESSION, "epoch": 1}
 _PREFIX = {"round": 4, "committed": 11, "digest": HASH}
@@ -129,6 +131,7 @@ MESSAGES = {
         "x_action": 0,
         "x_ctl": [0, 1, 0, 8],
         "x_start": HASH,
+        "x_owner": b"\xa0",
         "x_origins": b"\0\1",
         "x_logprobs": [b"one", b"two"],
     },

@@ -16,7 +16,7 @@ from sdcp.api.guard import Guard
 from sdcp.api.intake import Intake
 from sdcp.api.metrics import RequestMetrics
 from sdcp.api.options import ApiOptions
-from sdcp.api.replies import ChatReply, Json, Reply, TextReply
+from sdcp.api.replies import Json
 from sdcp.api.schema import ChatBody, Generate, SamplingUpdate, TextBody
 from sdcp.api.scrape import scrape
 from sdcp.errors import SdcpError
@@ -43,7 +43,7 @@ class App:
         self._options = options
         self._intake = Intake(router, models, options)
         self._metrics = RequestMetrics(router.metrics)
-        self._exchanges = Exchanges(router, self._metrics, options.api_keys)
+        self._exchanges = Exchanges(router, self._intake.model, self._metrics, options.api_keys)
         self._started_at = time.monotonic()
         self._created = int(time.time())
 
@@ -54,6 +54,7 @@ class App:
         app.get("/v1/models")(self._list_models)
         app.get("/v1/models/{name:path}")(self._one_model)
         app.post("/sdcp/requests/{request_id}/sampling")(self._update)
+        app.get("/sdcp/requests/{request_id}/stream")(self._resume)
         app.get("/sdcp/status")(self._status)
         app.get("/metrics")(self._scrape)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
@@ -81,22 +82,28 @@ class App:
         return response
 
     async def _chat(self, request: Request) -> Response:
-        return await self._complete(request, ChatBody, ChatReply)
+        return await self._complete(request, ChatBody)
 
     async def _text(self, request: Request) -> Response:
-        return await self._complete(request, TextBody, TextReply)
+        return await self._complete(request, TextBody)
 
-    async def _complete(
-        self, request: Request, body: type[Generate], reply: type[Reply]
-    ) -> Response:
+    async def _complete(self, request: Request, body: type[Generate]) -> Response:
         arrived_at = time.monotonic()
         data = await self._intake.read(request)
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             order = await self._intake.order(body, data)
-            await self._exchanges.serve(order, reply, arrived_at, scope, receive, send)
+            await self._exchanges.serve(order, arrived_at, scope, receive, send)
 
         return WhileConnected(serve)
+
+    async def _resume(self, request: Request, request_id: str) -> Response:
+        event_id = request.headers.get("last-event-id", "")
+        return WhileConnected(
+            lambda _scope, _receive, send: self._exchanges.resume(
+                request_id, event_id, request.auth, send
+            )
+        )
 
     async def _update(self, request: Request, request_id: str) -> Response:
         update = SamplingUpdate.parse(await self._intake.read(request))

@@ -53,9 +53,8 @@ class Completion:
     shows neither.
     """
 
-    def __init__(
-        self, generation: Generation, request: Request, text: TextStream, params: Params
-    ) -> None:
+    def __init__(self, generation: Generation, model: ServedModel, params: Params) -> None:
+        request = generation.request
         self.params = params
         self.prompt_tokens = len(request.prompt)
         self.token_ids: list[int] = []
@@ -65,7 +64,7 @@ class Completion:
         self.decode_tokens_per_s: float | None = None  # None until a second delta has tokens
         self._generation = generation
         self._stop_tokens = frozenset(request.stop_tokens)
-        self._stream = text
+        self._stream = TextStream(model.tokenizer, request.prompt, params.stop)
         self._texts: list[str] = []
         self._origins: bytearray | None = bytearray()
         self._started_at = time.monotonic()
@@ -80,6 +79,7 @@ class Completion:
         params: Params,
         choice: int = 0,
         scope: bytes = OPEN_SCOPE,
+        note: bytes | None = None,
     ) -> Self:
         """Each `choice` derives a seed of its own. Raises BadRequest, Overloaded or NotReady."""
         started_at = time.monotonic()
@@ -93,11 +93,27 @@ class Completion:
             params.options(),
             params.speculation,
             scope,
+            note,
         )
-        text = TextStream(model.tokenizer, prompt, params.stop)
-        completion = cls(await router.generate(request), request, text, params)
+        completion = cls(await router.generate(request), model, params)
         completion._started_at = started_at
         return completion
+
+    @classmethod
+    def resume(cls, generation: Generation, model: ServedModel, params: Params) -> Self:
+        """For an adopted generation, whose sampling may have been changed since it began."""
+        sampling = generation.sampling
+        params = replace(
+            params,
+            temperature=sampling["temperature_milli"] / 1000,
+            top_p=sampling.get("top_p_milli", 1000) / 1000,
+            top_k=sampling.get("top_k", 0),
+        )
+        return cls(generation, model, params)
+
+    def skip(self, count: int) -> Delta:
+        """Takes the first tokens of an adopted generation at once. Iteration starts after them."""
+        return self._take(self._generation.beginning(count))
 
     @property
     def id(self) -> str:
@@ -136,7 +152,7 @@ class Completion:
         if self.finish_reason is not None:
             return
         try:
-            async for chunk in self._generation:
+            async for chunk in self._generation.after(len(self.token_ids)):
                 delta = self._take(chunk)
                 if delta.finish_reason is not None:
                     self.cancel()  # at a stop string the session would run on

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from sdcp.api.params import BadParameter
 from sdcp.errors import SdcpError
-from sdcp.router.request import GenerationFailed, NotReady, Overloaded
+from sdcp.router.request import GenerationFailed, NotReady, Overloaded, UnknownSession
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
@@ -35,6 +35,8 @@ class ApiError(SdcpError):
                 return error
             case BadParameter():
                 return cls(400, str(error), "invalid_value", error.param)
+            case UnknownSession():
+                return cls(404, str(error), "request_not_found")
             case Overloaded():
                 return cls(429, str(error), "rate_limit_exceeded")
             case NotReady():

@@ -4,25 +4,28 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sdcp.api.completion import Completion, Delta
-from sdcp.api.errors import ApiError, json_response, to_json
+from sdcp.api import choices
+from sdcp.api.completion import Completion, Delta, ServedModel
+from sdcp.api.errors import ApiError, json_response
+from sdcp.api.events import Cursor, EventStream
 from sdcp.api.intake import Order
 from sdcp.api.metrics import RequestMetrics
 from sdcp.api.replies import Json, Reply
 from sdcp.api.schema import SamplingUpdate
 from sdcp.router.request import OPEN_SCOPE, BadRequest, GenerationFailed
 from sdcp.router.service import Router
+from sdcp.service.tasks import together
 
 log = logging.getLogger(__name__)
 
-_DONE = b"data: [DONE]\n\n"
+_Take = Callable[[int, Delta], Awaitable[None]]
 
 
 class WhileConnected(Response):
@@ -37,7 +40,7 @@ class WhileConnected(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        await _run([self._serve(scope, receive, send), departure()], asyncio.FIRST_COMPLETED)
+        await together([self._serve(scope, receive, send), departure()], asyncio.FIRST_COMPLETED)
 
 
 def _scope_of(key: str) -> bytes:
@@ -53,7 +56,14 @@ class _Running(NamedTuple):
 class Exchanges:
     """The requests in progress."""
 
-    def __init__(self, router: Router, metrics: RequestMetrics, keys: Sequence[str]) -> None:
+    def __init__(
+        self,
+        router: Router,
+        find_model: Callable[[str], ServedModel],
+        metrics: RequestMetrics,
+        keys: Sequence[str],
+    ) -> None:
+        self._find_model = find_model
         self._scopes = [_scope_of(key) for key in keys]
         self._router = router
         self._metrics = metrics
@@ -68,36 +78,68 @@ class Exchanges:
                 completion.cancel()
 
     async def serve(
-        self,
-        order: Order,
-        kind: type[Reply],
-        arrived_at: float,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
+        self, order: Order, arrived_at: float, scope: Scope, receive: Receive, send: Send
     ) -> None:
         with ExitStack() as stack:
-            completions = await self._start(order, scope["auth"], stack)
-            reply = kind(order, completions)
-            self._running[reply.id] = _Running(scope["auth"], completions)
-            stack.callback(self._running.pop, reply.id)
+            reply = await choices.begin(self._router, order, self._scope(scope["auth"]), stack)
+            self._enrol(reply, scope["auth"], stack)
             self._metrics.admit(order.model.target.name, sum(map(len, order.prompts)))
-
-            async def follow(take: Callable[[int, Delta], Awaitable[None]]) -> None:
-                await _run(
-                    self._follow(order, index, completion, arrived_at, take)
-                    for index, completion in enumerate(completions)
-                )
+            if order.body.stream:
+                await self._stream(reply, Cursor.at("", len(reply.completions)), arrived_at, send)
+                return
 
             async def keep(index: int, delta: Delta) -> None:
                 reply.keep(index, delta)
 
-            if order.body.stream:
-                await _stream(reply, follow, send)
-            else:
-                await follow(keep)
-                response = json_response(reply.whole(), headers={"x-request-id": reply.id})
-                await response(scope, receive, send)
+            await self._follow_all(reply, arrived_at, keep)
+            response = json_response(reply.whole(), headers={"x-request-id": reply.id})
+            await response(scope, receive, send)
+
+    async def resume(self, response_id: str, event_id: str, caller: int | None, send: Send) -> None:
+        """Sends the events after `event_id`, whichever router began the response."""
+        arrived_at = time.monotonic()
+        with ExitStack() as stack:
+            reply, cursor = await choices.take_over(
+                self._router, self._find_model, response_id, event_id, self._scope(caller), stack
+            )
+            self._enrol(reply, caller, stack)
+            await self._stream(reply, cursor, arrived_at, send)
+
+    def _scope(self, caller: int | None) -> bytes:
+        return OPEN_SCOPE if caller is None else self._scopes[caller]
+
+    def _enrol(self, reply: Reply, caller: int | None, stack: ExitStack) -> None:
+        if self._aborted:
+            raise _shutting_down()
+        running = self._running[reply.id] = _Running(caller, reply.completions)
+
+        @stack.callback
+        def strike_off() -> None:
+            if self._running.get(reply.id) is running:  # else it has been resumed here
+                del self._running[reply.id]
+
+    async def _stream(self, reply: Reply, cursor: Cursor, arrived_at: float, send: Send) -> None:
+        resumable = reply.order.body.sdcp.resumable
+        events = EventStream(reply, cursor, resumable, send)
+        await events.open()
+        failure = None
+        try:
+            work = self._follow_all(reply, arrived_at, events.relay)
+            if resumable:
+                work = together([work, events.keep_alive()], asyncio.FIRST_COMPLETED)
+            await work
+        except Exception as error:  # the status has gone out, so an event must tell the client
+            if not isinstance(error, GenerationFailed | ApiError):
+                log.exception("a stream failed")
+            failure = ApiError.of(error)
+        await events.close(failure)
+
+    async def _follow_all(self, reply: Reply, arrived_at: float, take: _Take) -> None:
+        await together(
+            self._follow(reply.order, index, completion, arrived_at, take)
+            for index, completion in enumerate(reply.completions)
+            if completion.finish_reason is None
+        )
 
     async def update(self, request_id: str, caller: int | None, update: SamplingUpdate) -> Json:
         running = self._running.get(request_id)
@@ -115,25 +157,10 @@ class Exchanges:
                 refusals.append(refusal)
                 return {"index": index, "from_round": None}
 
-        choices = await asyncio.gather(*(change(*each) for each in enumerate(running.completions)))
-        if len(refusals) == len(choices):
+        changed = await asyncio.gather(*(change(*each) for each in enumerate(running.completions)))
+        if len(refusals) == len(changed):
             raise refusals[0]
-        return {"id": request_id, "choices": choices}
-
-    async def _start(self, order: Order, caller: int | None, stack: ExitStack) -> list[Completion]:
-        """All the choices or none: the stack cancels those that began."""
-        started: dict[int, Completion] = {}
-        scope = OPEN_SCOPE if caller is None else self._scopes[caller]
-
-        async def start(index: int) -> None:
-            prompt, choice = divmod(index, order.body.n)
-            completion = await Completion.start(
-                self._router, order.model, order.prompts[prompt], order.params, choice, scope
-            )
-            started[index] = stack.enter_context(completion)
-
-        await _run(map(start, range(len(order.prompts) * order.body.n)))
-        return [started[index] for index in sorted(started)]
+        return {"id": request_id, "choices": changed}
 
     async def _follow(
         self,
@@ -141,7 +168,7 @@ class Exchanges:
         index: int,
         completion: Completion,
         arrived_at: float,
-        take: Callable[[int, Delta], Awaitable[None]],
+        take: _Take,
     ) -> None:
         meter = self._metrics.meter(order.model.target.name, arrived_at)
         outcome = "cancelled"
@@ -152,7 +179,7 @@ class Exchanges:
         except GenerationFailed:
             outcome = "failed"
             if self._aborted:
-                raise ApiError(503, "the server is shutting down", "shutting_down") from None
+                raise _shutting_down() from None
             raise
         finally:
             outcome = completion.finish_reason or outcome
@@ -167,47 +194,5 @@ class Exchanges:
             )
 
 
-async def _stream(
-    reply: Reply,
-    follow: Callable[[Callable[[int, Delta], Awaitable[None]]], Awaitable[None]],
-    send: Send,
-) -> None:
-    async def write(events: list[Json], end: bytes = b"") -> None:
-        body = b"".join(b"data: %s\n\n" % to_json(event) for event in events) + end
-        await send({"type": "http.response.body", "body": body, "more_body": not end})
-
-    async def relay(index: int, delta: Delta) -> None:
-        if (event := reply.event(index, delta)) is not None:
-            await write([event])
-
-    headers = [
-        (b"content-type", b"text/event-stream; charset=utf-8"),
-        (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-        (b"x-request-id", reply.id.encode()),
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await write(reply.opening())
-    try:
-        await follow(relay)
-        closing = reply.closing()
-    except Exception as error:  # the status has gone out, so an event must tell the client
-        if not isinstance(error, GenerationFailed | ApiError):
-            log.exception("a stream failed")
-        closing = [ApiError.of(error).document()]
-    await write(closing, _DONE)
-
-
-async def _run(
-    works: Iterable[Coroutine[Any, Any, None]], until: str = asyncio.FIRST_EXCEPTION
-) -> None:
-    """Like a TaskGroup, but it raises the first failure bare, and can stop at the first return."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        await asyncio.wait(tasks, return_when=until)
-    finally:
-        for task in tasks:
-            task.cancel()
-        results = await asyncio.gather(*tasks, return_exceptions=True)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
+def _shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down", "shutting_down")

@@ -1,6 +1,5 @@
 """The documents that the two completion routes send back. No I/O."""
 
-import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -19,11 +18,11 @@ class Reply:
     kind: ClassVar[str]
     event_kind: ClassVar[str]
 
-    def __init__(self, order: Order, completions: Sequence[Completion]) -> None:
+    def __init__(self, order: Order, completions: Sequence[Completion], created: int) -> None:
         self.id = f"{self.prefix}-{completions[0].id}"
-        self._order = order
-        self._completions = completions
-        self._created = int(time.time())
+        self.order = order
+        self.completions = completions
+        self._created = created
         self._logprobs: list[Json] = [{} for _ in completions]
         self._tokens: list[list[Json]] = [[] for _ in completions]
 
@@ -40,14 +39,14 @@ class Reply:
             "finish_reason": delta.finish_reason,
         }
         extra = {} if delta.finish_reason is None else self._summary(index)
-        if self._order.body.sdcp.tokens:
+        if self.order.body.sdcp.tokens:
             extra["tokens"] = _tokens(delta)
         if extra:
             choice["sdcp"] = extra
         return self._event([choice]) if delta.text or delta.logprobs or extra else None
 
     def closing(self) -> list[Json]:
-        if not self._order.body.stream_options.include_usage:
+        if not self.order.body.stream_options.include_usage:
             return []
         return [self._event([]) | {"usage": self._usage()}]
 
@@ -56,7 +55,7 @@ class Reply:
         if delta.logprobs is not None:
             for key, entries in self._spell(index, delta.logprobs).items():
                 self._logprobs[index].setdefault(key, []).extend(entries)
-        if self._order.body.sdcp.tokens:
+        if self.order.body.sdcp.tokens:
             self._tokens[index] += _tokens(delta)
 
     def whole(self) -> Json:
@@ -67,9 +66,9 @@ class Reply:
                 "logprobs": self._logprobs[index] or None,
                 "finish_reason": completion.finish_reason,
                 "sdcp": self._summary(index)
-                | ({"tokens": self._tokens[index]} if self._order.body.sdcp.tokens else {}),
+                | ({"tokens": self._tokens[index]} if self.order.body.sdcp.tokens else {}),
             }
-            for index, completion in enumerate(self._completions)
+            for index, completion in enumerate(self.completions)
         ]
         return self._event(choices) | {"object": self.kind, "usage": self._usage()}
 
@@ -78,25 +77,25 @@ class Reply:
             "id": self.id,
             "object": self.event_kind,
             "created": self._created,
-            "model": self._order.model.target.name,
+            "model": self.order.model.target.name,
             "choices": choices,
         }
-        if self._order.body.stream_options.include_usage:
+        if self.order.body.stream_options.include_usage:
             event["usage"] = None
         return event
 
     def _summary(self, index: int) -> Json:
-        completion = self._completions[index]
+        completion = self.completions[index]
         tally = completion.tally
         counts = {} if tally is None else tally._asdict()
         return {"session": completion.id, "rule": completion.rule, **counts}
 
     def _usage(self) -> Json:
-        prompt = sum(map(len, self._order.prompts))
-        output = sum(len(completion.token_ids) for completion in self._completions)
+        prompt = sum(map(len, self.order.prompts))
+        output = sum(len(completion.token_ids) for completion in self.completions)
         # A prompt counts once, however many choices it has.
-        n = self._order.body.n
-        choices = [self._completions[at : at + n] for at in range(0, len(self._completions), n)]
+        n = self.order.body.n
+        choices = [self.completions[at : at + n] for at in range(0, len(self.completions), n)]
         cached = sum(min(choice.cached_tokens for choice in group) for group in choices)
         usage: Json = {
             "prompt_tokens": prompt,
@@ -104,8 +103,8 @@ class Reply:
             "total_tokens": prompt + output,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-        tallies = [tally for c in self._completions if (tally := c.tally) is not None]
-        if len(tallies) == len(self._completions):
+        tallies = [tally for c in self.completions if (tally := c.tally) is not None]
+        if len(tallies) == len(self.completions):
             usage["completion_tokens_details"] = {
                 "accepted_prediction_tokens": sum(t.accepted for t in tallies),
                 "rejected_prediction_tokens": sum(t.drafted - t.accepted for t in tallies),
@@ -113,7 +112,7 @@ class Reply:
         return usage
 
     def _bytes(self, token: int) -> bytes:
-        return self._order.model.tokenizer.token_bytes(token)
+        return self.order.model.tokenizer.token_bytes(token)
 
     def _text(self, text: str, whole: bool) -> Json:
         raise NotImplementedError
@@ -130,7 +129,7 @@ class ChatReply(Reply):
         delta = {"role": "assistant", "content": ""}
         return [
             self._event([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
-            for index in range(len(self._completions))
+            for index in range(len(self.completions))
         ]
 
     def _text(self, text: str, whole: bool) -> Json:
@@ -157,8 +156,8 @@ class ChatReply(Reply):
 class TextReply(Reply):
     prefix, kind, event_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, order: Order, completions: Sequence[Completion]) -> None:
-        super().__init__(order, completions)
+    def __init__(self, order: Order, completions: Sequence[Completion], created: int) -> None:
+        super().__init__(order, completions, created)
         self._offsets = [0] * len(completions)
 
     def _text(self, text: str, whole: bool) -> Json:
@@ -168,7 +167,7 @@ class TextReply(Reply):
         offsets = []
         for entry in logprobs:
             offsets.append(self._offsets[index])
-            if self._order.model.tokenizer.is_text(entry.token):
+            if self.order.model.tokenizer.is_text(entry.token):
                 # Counts the bytes that begin a character.
                 self._offsets[index] += sum(b & 0xC0 != 0x80 for b in self._bytes(entry.token))
         return {

@@ -146,6 +146,7 @@ class Control(Body):
         Field(min_length=1, max_length=64),
     ] = None
     tokens: bool = False  # report each token's id, text and origin
+    resumable: bool = False
 
     def speculation(self) -> Speculation:
         return Speculation(
@@ -173,6 +174,7 @@ class Generate(Body):
 
     unsupported = _UNSUPPORTED
     harmless = _HARMLESS
+    no_prompts: ClassVar[Mapping[str, object]]
 
     model: str = ""
     max_tokens: int | None = None
@@ -195,6 +197,8 @@ class Generate(Body):
     def params(self) -> Params:
         if self.max_completion_tokens is not None:
             check_integer("max_completion_tokens", self.max_completion_tokens, 1)
+        if self.sdcp.resumable and not self.stream:
+            raise BadParameter("sdcp.resumable", "needs stream to be true")
         try:
             bias = {int(token): value for token, value in self.logit_bias.items()}
         except ValueError:
@@ -214,6 +218,13 @@ class Generate(Body):
             logprobs=self._alternatives(),
             speculation=self.sdcp.speculation(),
         )
+
+    def without_prompts(self) -> dict[str, Any]:
+        """A body that is read the same way, for a response whose prompts are kept as tokens."""
+        rest = self.model_dump(
+            mode="json", by_alias=True, exclude_unset=True, exclude=set(self.no_prompts)
+        )
+        return {**rest, **self.no_prompts}
 
     @property
     def prompt_count(self) -> int:
@@ -242,6 +253,8 @@ def _prompt_list(value: object) -> list[object]:
 
 
 class TextBody(Generate):
+    no_prompts: ClassVar[Mapping[str, object]] = {"prompt": ""}
+
     prompt: Annotated[list[Any], BeforeValidator(_prompt_list)]
     max_tokens: int | None = 16  # null fills the context
     logprobs: int | None = None
@@ -291,6 +304,8 @@ class _Message(Body):
 
 
 class ChatBody(Generate):
+    no_prompts: ClassVar[Mapping[str, object]] = {"messages": [{"role": "user", "content": ""}]}
+
     messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0

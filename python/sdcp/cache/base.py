@@ -49,6 +49,10 @@ class Cache(Protocol):
         """Base URI of the co-located daemon."""
 
     @property
+    def draining(self) -> bool:
+        """Whether the daemon has been told to stop, and has not started again."""
+
+    @property
     def mbps(self) -> int | None:
         """Megabits a second, as measured on large puts; None before the first."""
 

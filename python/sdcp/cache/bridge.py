@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -93,6 +94,7 @@ class _Stream:
             # A client keeps to this limit itself, so one that passes it is cut off.
             if len(self.running) + len(self._outbox) + len(message.calls) > 2 * rpc.MAX_CALLS:
                 return
+            self._service.asked_at = time.monotonic()
             for call in message.calls:
                 # A task each, so that a slow peer or sync delays only the calls that need it.
                 task = asyncio.create_task(self._answer(call))

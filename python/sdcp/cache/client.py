@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -69,6 +70,10 @@ class GrpcCache:
     @property
     def uri(self) -> str:
         return self._uri
+
+    @property
+    def draining(self) -> bool:
+        return os.path.exists(rpc.draining_path(self._path.parent))
 
     @property
     def mbps(self) -> int | None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from sdcp.cache import cache_pb2 as pb
@@ -29,6 +30,7 @@ from sdcp.transport.uris import normalise
 
 LOG_FILE = "commit-log.sqlite"
 _SWEEP_S = 5.0
+_QUIET_S = 1.0
 
 
 class CacheStats(NamedTuple):
@@ -42,11 +44,17 @@ class CacheDaemon:
     """Make one with `start`. The caller serves `handle` over HTTP/2, and owns the client."""
 
     def __init__(
-        self, resources: Resources, ledger: Ledger, service: Service, stack: AsyncExitStack
+        self,
+        resources: Resources,
+        ledger: Ledger,
+        service: Service,
+        notice: Path,
+        stack: AsyncExitStack,
     ) -> None:
         self._resources = resources
         self._ledger = ledger
         self._service = service
+        self._notice = notice
         self._stack = stack
 
     @classmethod
@@ -91,10 +99,20 @@ class CacheDaemon:
             bridge = Bridge(service, role, memory, welcome)
             await stack.enter_async_context(bridge.listening(options.socket_dir))
         resources = Resources(service, options.default_lease_ms, extensions)
-        return cls(resources, ledger, service, stack.pop_all())
+        notice = rpc.draining_path(options.socket_dir)
+        notice.unlink(missing_ok=True)
+        return cls(resources, ledger, service, notice, stack.pop_all())
 
     async def handle(self, request: Request) -> Response:
+        self._service.asked_at = time.monotonic()
         return await self._resources.handle(request)
+
+    async def drain(self) -> None:
+        """Has this host's roles give up their sessions, and waits until their KV is fetched."""
+        with suppress(OSError):
+            self._notice.touch()
+        while (quiet_s := time.monotonic() - self._service.asked_at) < _QUIET_S:
+            await asyncio.sleep(_QUIET_S - quiet_s)
 
     def stats(self) -> CacheStats:
         ledger = self._ledger

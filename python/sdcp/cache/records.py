@@ -41,7 +41,7 @@ def mark_sequence(data: bytes) -> list[Mark]:
 
 
 def _mark(record: Record) -> Mark:
-    fence = len(record) == 1
+    fence = len(record) == 1 + ("x_owner" in record)
     if not fence and not record.keys() >= _COMMIT_KEYS:
         lacking = ", ".join(sorted(_COMMIT_KEYS - record.keys()))
         raise Malformed(f"not a log record: a commit needs {lacking}")

@@ -46,6 +46,11 @@ def socket_path(socket_dir: Path, role: Role) -> Path:
     return socket_dir.absolute() / f"{role}.sock"
 
 
+def draining_path(socket_dir: Path) -> Path:
+    """An empty file, so that the roles can still see it when the daemon has gone."""
+    return socket_dir.absolute() / "draining"
+
+
 @contextmanager
 def address(path: Path) -> Iterator[str]:
     """A gRPC address for the socket, good until exit."""

@@ -1,5 +1,6 @@
 """All that the daemon's two front ends can ask for."""
 
+import math
 from contextlib import suppress
 
 from sdcp.cache import permissions
@@ -23,6 +24,7 @@ class Service:
         self.resolve = directory.resolve
         self.objects = objects
         self.logs = logs
+        self.asked_at = -math.inf  # the latest call, by the monotonic clock
         self._peers = peers
         self._retention_s = retention_s
 

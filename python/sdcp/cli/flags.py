@@ -41,7 +41,7 @@ Ca = Annotated[_Text, _flag("--ca", "FILE", "The authority's certificate.")]
 Cert = Annotated[_Text, _flag("--cert", "FILE", "This instance's certificate, with its URI.")]
 Key = Annotated[_Text, _flag("--key", "FILE", "Its key; by default beside the certificate.")]
 Listen = Annotated[_Text, _flag("--listen", "HOST:PORT", "By default those of its URI.")]
-Router = Annotated[_Text, _flag("--router", "URI", "The router to report to.")]
+Router = Annotated[_Texts, _flag("--router", "URI", "A router to report to. Repeats.")]
 Peer = Annotated[_Texts, _flag("--peer", "URI", "Another host's cache daemon. Repeats.")]
 MetricsPort = Annotated[_Text, _flag("--metrics-port", "PORT", "Serves /metrics in plain HTTP.")]
 LogLevel = Annotated[_Text, _flag("--log-level", "LEVEL", "debug, info, warning, error or off.")]
@@ -68,7 +68,7 @@ KEYS = {
     "cert": ["node.cert"],
     "key": ["node.key"],
     "listen": ["node.listen"],
-    "router": ["node.router"],
+    "router": ["node.routers"],
     "peer": ["cache.peers"],
     "metrics_port": ["metrics.port"],
     "log_level": ["log.level"],

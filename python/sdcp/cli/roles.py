@@ -114,7 +114,7 @@ def cache(
 def _run(role: "Role", settings: "Settings") -> None:
     from sdcp.cluster.single import run_command
 
-    process.run(run_command(role, settings), settings.api.drain_s)
+    process.run(run_command(role, settings), settings.longest_drain_s)
 
 
 def _trusting(settings: "Settings", uris: list[str]) -> "Settings":

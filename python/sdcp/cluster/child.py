@@ -51,7 +51,7 @@ def main() -> None:
     else:
         work = run_router(member, _inherit(orders.public), reserved, tell, orders.awaited)
     try:
-        process.run(work, member.settings.api.drain_s)
+        process.run(work, member.settings.longest_drain_s)
     except SdcpError as error:
         tell(" ".join(str(error).split()))
         process.leave(1)

@@ -79,7 +79,7 @@ def lay_out(
         own = replace(
             own,
             node=replace(
-                own.node, ca=files.ca, cert=files.cert, key=files.key, router=slots[1].uri
+                own.node, ca=files.ca, cert=files.cert, key=files.key, routers=(slots[1].uri,)
             ),
             router=replace(own.router, peers=peers),
             metrics=replace(own.metrics, port=None if first_port is None else first_port + index),

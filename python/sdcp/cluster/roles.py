@@ -190,7 +190,7 @@ def _executor(role: Role, stack: AsyncExitStack) -> Executor:
 
 
 def _reporting(node: NodeSettings) -> Reporting:
-    return Reporting(None if node.router is None else _base_uri(node.router), node.ttl_ms)
+    return Reporting(tuple(map(_base_uri, node.routers)), node.ttl_ms)
 
 
 def _base_uri(uri: str) -> str:

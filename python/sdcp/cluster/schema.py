@@ -28,7 +28,7 @@ _FORMS = {
     )
 }
 _URIS = {
-    "node.router",
+    "node.routers",
     "cache.peers",
     "cache.kv_peers",
     "verifier.trusted_drafters",
@@ -42,6 +42,7 @@ _RANGES = {
     "api.port": (0, 65535),
     "api.drain_s": (0, 3600),
     "metrics.port": (1, 65535),
+    "node.drain_s": (0, 3600),
     "node.ttl_ms": (100, 3_600_000),
     "engine.threads": (0, 1024),
     "draft_engine.threads": (0, 1024),

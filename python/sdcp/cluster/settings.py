@@ -57,10 +57,11 @@ class NodeSettings:
     cert: Path | None = None  # names the instance's role and base URI
     key: Path | None = None
     listen: str | None = None  # HOST:PORT; None takes them from the base URI
-    router: str | None = None
+    routers: tuple[str, ...] = ()
     socket_dir: Path | None = None  # the cache daemon's; None is in the state folder
     ttl_ms: int = 5000
     cache_wait_s: float = 30.0
+    drain_s: float = 10.0  # for sessions to move away, once the instance is told to stop
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,10 @@ class Settings:
     @property
     def target_name(self) -> str:
         return self.served_name or self.target_model
+
+    @property
+    def longest_drain_s(self) -> float:
+        return max(self.api.drain_s, self.node.drain_s)
 
     @property
     def drafts(self) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable, Collection
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from sdcp.cluster.catalog import check_drafts, served_model
@@ -33,11 +33,16 @@ async def run_member(
     reserved: socket.socket | None = None,
     started: Callable[[], None] = lambda: None,
 ) -> None:
-    """Until cancelled."""
+    """Until cancelled, and then until its sessions have moved."""
     async with AsyncExitStack() as stack:
-        await start_role(member, stack, reserved)
+        service = await start_role(member, stack, reserved)
+        assert not isinstance(service, Router)
         started()
-        await asyncio.Future()
+        try:
+            await asyncio.Future()
+        finally:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(service.drain(), member.settings.node.drain_s)
 
 
 async def run_router(

@@ -124,7 +124,7 @@ class Child:
         return f"its process exited with status {status}"
 
     async def stop(self) -> None:
-        deadline = time.monotonic() + STOP_S + self.slot.member.settings.api.drain_s
+        deadline = time.monotonic() + STOP_S + self.slot.member.settings.longest_drain_s
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
         while self._process.poll() is None:

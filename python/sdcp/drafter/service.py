@@ -22,7 +22,7 @@ from sdcp.service.host import Host
 from sdcp.service.kv import KvExchange
 from sdcp.service.metrics import Reading, Readings, role_readings
 from sdcp.service.routes import Call, Route, Routes, base_uri
-from sdcp.service.status import WATCH_ROUTE, Reporting, report_status
+from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
 from sdcp.service.tasks import Tasks
 from sdcp.transport.base import NoResponse
 
@@ -58,6 +58,7 @@ class Drafter:
         self._proposer = Proposer(
             host, self._desk, self._kv, self._tasks, self._plain_status, options.proposal_timeout_s
         )
+        self._reporter = Reporter(host, reporting, self._status, self._desk.load)
         self._seats: dict[bytes, tuple[Seat, asyncio.Task[None]]] = {}
         # Sessions that may come back, so their KV is kept for a while. The oldest first.
         self._parked: dict[bytes, float] = {}
@@ -75,7 +76,14 @@ class Drafter:
         self._tasks.spawn(self._desk.run())
         self._tasks.spawn(self._kv.publish_forever())
         self._tasks.spawn(self._expire_parked())
-        self._tasks.spawn(report_status(self._host, self._reporting, self._status, self._desk.load))
+        self._tasks.spawn(self._reporter.run())
+
+    async def drain(self) -> None:
+        """Returns once the routers have taken every session away. Give it a time limit."""
+        await self._reporter.leave()
+        await self._kv.flush()
+        while self._seats:
+            await asyncio.sleep(0.02)
 
     async def close(self) -> None:
         await self._tasks.close()

@@ -126,6 +126,8 @@ class Status(TypedDict):
     x_features: NotRequired[list[str]]
     x_boot: NotRequired[bytes]
     x_draft_limit: NotRequired[int]
+    x_sessions: NotRequired[int]
+    x_draining: NotRequired[bool]
 
 
 class Proposal(TypedDict):
@@ -207,5 +209,6 @@ class Record(TypedDict):
     x_action: NotRequired[int]
     x_ctl: NotRequired[list[int]]
     x_start: NotRequired[bytes]
+    x_owner: NotRequired[bytes]
     x_origins: NotRequired[bytes]
     x_logprobs: NotRequired[list[bytes]]

@@ -2,31 +2,43 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
-from sdcp._native import wire
-from sdcp.cache.base import Append, CacheError, Conflict, Unavailable
+from sdcp.cache.base import CacheError, Missing, Unavailable
 from sdcp.errors import SdcpError
 from sdcp.protocol import log
 from sdcp.protocol.messages import Contract, Resume, Sampling
 from sdcp.protocol.problems import Kind
-from sdcp.router import terms
+from sdcp.router import commit_log, terms
+from sdcp.router.ownership import Standing, Superseded
 from sdcp.router.registry import Instance
-from sdcp.router.request import BadRequest, Chunk, GenerationFailed, NotReady, Overloaded
+from sdcp.router.request import (
+    BadRequest,
+    Chunk,
+    GenerationFailed,
+    NotReady,
+    Overloaded,
+    Request,
+    UnknownSession,
+)
 from sdcp.router.session import Session
 from sdcp.router.tenure import Tenure
 from sdcp.router.transcript import BadOutput
 from sdcp.service.tasks import backoff
 
 _FRUITLESS_EPOCHS = 12
+_PATIENCE_S = 5.0  # with the log store, where a client is waiting for its first byte
 
 
 class Generation:
     """Iterate over it for the output. Cancel it unless the iteration has run to its end."""
 
-    def __init__(self, session: Session, verifier: Instance) -> None:
-        verifier.sessions += 1  # at once, so that requests arriving together spread out
-        self._first = verifier
+    def __init__(self, session: Session, start: Instance | Standing) -> None:
+        """Starts from a first verifier, or from what an owner log says."""
+        if isinstance(start, Instance):
+            start.sessions += 1  # at once, so that requests arriving together spread out
+        self._start = start
+        self._adopted = False
         self._session = session
         self._cluster = session.cluster
         self._host = session.cluster.host
@@ -38,6 +50,10 @@ class Generation:
     def id(self) -> str:
         """The session identifier as it stands in paths and logs."""
         return self._session.label
+
+    @property
+    def request(self) -> Request:
+        return self._session.request
 
     @property
     def contract(self) -> Contract:
@@ -54,9 +70,18 @@ class Generation:
         updates = self._session.policies.updates
         return updates[-1][1] if updates else self._session.request.sampling
 
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
+    def beginning(self, count: int) -> Chunk:
+        """The first `count` tokens, which a client says that it has. Only after `Router.adopt`."""
         transcript = self._session.transcript
-        delivered = 0
+        if count > len(transcript.tokens):
+            raise BadRequest(f"the response has no token {count}")
+        return transcript.until(count)
+
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        return self.after(0)
+
+    async def after(self, delivered: int) -> AsyncIterator[Chunk]:
+        transcript = self._session.transcript
         while True:
             if len(transcript.tokens) > delivered or transcript.finish is not None:
                 chunk = transcript.since(delivered)
@@ -70,8 +95,15 @@ class Generation:
                 await self._session.progress.wait()
 
     def cancel(self) -> None:
-        """Stops the session and frees what it holds. Harmless once it has ended."""
+        """Stops the session and frees what it holds. Harmless once it has ended.
+
+        One that has a note can still be adopted.
+        """
         self._session.fail("the request was cancelled")
+        self.review()
+
+    def supersede(self) -> None:
+        self._session.supersede()
         self.review()
 
     async def update_sampling(self, sampling: Sampling) -> int:
@@ -83,9 +115,16 @@ class Generation:
                 if tenure is not None and tenure.opened and tenure.lost is None:
                     from_round = await tenure.update(sampling)
                     if from_round is not None:
+                        await self._keep(tenure.verifier)
                         return from_round
                 await self._session.progress.wait(0.05)
         raise BadRequest("the request has already ended")
+
+    async def _keep(self, verifier: Instance | None) -> None:
+        try:
+            await self._session.record(verifier, self._host.now() + _PATIENCE_S)
+        except (CacheError, log.BrokenLog, Superseded) as error:
+            raise NotReady(f"the session cannot be recorded: {error}") from None
 
     def review(self) -> None:
         """Called on a timer, and whenever an instance comes or goes."""
@@ -96,17 +135,28 @@ class Generation:
             self.tenure.review()
 
     async def admission(self) -> None:
-        """Waits until a verifier has taken the session, and raises if none will."""
-        while not self._session.transcript.ended and not (self.tenure and self.tenure.opened):
-            await self._session.progress.wait()
+        """Waits until the session may be named to a client, and raises if it never will."""
+        session = self._session
+        while not (self._adopted or session.transcript.ended or self._is_open()):
+            await session.progress.wait()
         if self._refusal is not None:
             raise self._refusal
+        if isinstance(self._start, Instance):  # while the verifier reads the prompt
+            await self._keep(self.tenure.verifier if self.tenure else None)
+        elif not self._adopted:
+            raise NotReady(f"the session cannot be taken over: {session.transcript.failure}")
+
+    def _is_open(self) -> bool:
+        return self.tenure is not None and self.tenure.opened
 
     async def run(self) -> None:
+        start = self._start
         try:
-            await self._serve(self._first)
+            await (self._begin(start) if isinstance(start, Instance) else self._take_over(start))
         except (CacheError, log.BrokenLog, BadOutput) as error:
             self._fail(f"the session cannot be recovered from its commit log: {error}")
+        except Superseded:
+            pass
         finally:
             self._session.fail("the router is stopping")
         await self._clean_up()
@@ -120,10 +170,10 @@ class Generation:
         self._refusal = refusal
         self._session.fail(str(refusal))
 
-    async def _serve(self, first: Instance) -> None:
+    async def _begin(self, first: Instance) -> None:
         session = self._session
         try:
-            await self._host.cache.create_log(session.log_ref)
+            await commit_log.create(session, self._host.now() + _PATIENCE_S)
         except CacheError as error:
             self._refuse(NotReady(f"the commit log cannot be created: {error}"))
             return
@@ -135,7 +185,31 @@ class Generation:
             self._refuse(BadRequest(tenure.refusal.detail))
         elif tenure.refusal is not None and tenure.refusal.status == 429:
             self._refuse(Overloaded(tenure.refusal.detail))
+        await self._carry_on(tenure)
 
+    async def _take_over(self, standing: Standing) -> None:
+        session = self._session
+        session.policies.updates = standing.policies
+
+        def choose() -> Instance | None:
+            """The verifier that had it still has its KV."""
+            return max(session.successors(), key=lambda v: v.uri == standing.verifier, default=None)
+
+        try:
+            history = await self._fence(1, choose(), self._host.now() + _PATIENCE_S)
+        except Missing:
+            self._refuse(UnknownSession())
+            return
+        self._cluster.journal.note("adopted", self.id, f"at token {len(history.tokens)}")
+        self._adopted = True
+        if (successor := await self._place(history, choose)) is not None:
+            self.tenure, resume = successor
+            await self.tenure.run(resume)
+            await self._carry_on(self.tenure)
+
+    async def _carry_on(self, tenure: Tenure) -> None:
+        """After a tenure has ended."""
+        session = self._session
         fruitless = 0
         while not session.transcript.ended:
             self._cluster.journal.note("failover", self.id, f"{tenure.verifier.uri}: {tenure.lost}")
@@ -155,23 +229,38 @@ class Generation:
                 await session.progress.wait(min(0.02 * 2**fruitless, 10.0))
 
     async def _recover(self, old: Tenure) -> tuple[Tenure, Resume] | None:
-        session = self._session
+        def choose() -> Instance | None:
+            return min(self._session.successors(), key=lambda v: v is old.verifier, default=None)
+
         deadline = self._host.now() + self._cluster.options.recovery_s
-        history = await self._fence(old.epoch, deadline)
+        return await self._place(await self._fence(old.epoch, choose(), deadline), choose)
+
+    async def _fence(self, epoch: int, likely: Instance | None, deadline: float) -> log.History:
+        """Only a session's owner may; `likely` is the verifier that is expected to go on."""
+        session = self._session
+        await session.record(likely, deadline)
+        history = await commit_log.fence(session, epoch, deadline)
         session.round = history.round
         session.transcript.take_history(session.id, history)
         session.progress.notify()
+        return history
+
+    async def _place(
+        self, history: log.History, choose: Callable[[], Instance | None]
+    ) -> tuple[Tenure, Resume] | None:
+        session = self._session
+        deadline = self._host.now() + self._cluster.options.recovery_s
         pauses = backoff()
         while not session.transcript.ended:
             if self._host.now() > deadline:
                 self._fail(f"no verifier took over in {self._cluster.options.recovery_s:.0f} s")
                 break
-            verifier = self._successor(old.verifier)
+            verifier = choose()
             if verifier is None:
                 await self._cluster.changed.wait(0.25)
                 continue
             try:
-                tokens_ref = await session.publish_tokens(len(history.tokens))
+                tokens_ref = await session.publish_tokens(history.epoch, len(history.tokens))
             except Unavailable:
                 await asyncio.sleep(next(pauses))
                 continue
@@ -186,51 +275,20 @@ class Generation:
             return Tenure(session, verifier, history.epoch), resume
         return None
 
-    def _successor(self, old: Instance) -> Instance | None:
-        request = self._session.request
-        verifiers = self._cluster.registry.verifiers(request.target, self._host.now())
-        fit = [v for v in verifiers if terms.can_serve(v, request, self.contract)]
-        return min(fit, key=lambda verifier: verifier is old, default=None)
-
-    async def _fence(self, epoch: int, deadline: float) -> log.History:
-        """Shuts out every earlier writer, and returns the log as it stood at the fence.
-
-        Only an acknowledged append confers an epoch; after any doubt the next try goes higher.
-        A live verifier races it, so little is done between the read and the append.
-        """
-        session, cache = self._session, self._host.cache
-        pauses = backoff()
-        parsed = 0
-        while True:
-            try:
-                records, etag = await cache.read_log(session.log_ref)
-                epoch = max([epoch, *(record["epoch"] for record in log.parse(records[parsed:]))])
-                parsed = len(records)
-                fence = Append(session.log_ref, wire.encode({"epoch": epoch + 1}), etag)
-                [result] = await cache.append([fence])
-                if isinstance(result, CacheError):
-                    raise result
-            except (Conflict, Unavailable) as error:
-                if self._host.now() > deadline:
-                    raise
-                if isinstance(error, Unavailable):
-                    await asyncio.sleep(next(pauses))
-            else:
-                history = log.replay(records, session.start_digest)
-                history.epoch = epoch + 1
-                return history
-
     async def _clean_up(self) -> None:
-        """Frees everything but the log, which the cache keeps for its retention period."""
+        """Frees everything but the logs, which the cache keeps for its retention period."""
         session, tenure = self._session, self.tenure
-        with contextlib.suppress(CacheError, log.BrokenLog):
+        with contextlib.suppress(CacheError, log.BrokenLog, Superseded):
             if tenure is not None:
                 withdrawal = tenure.steering.dismiss()
-                stopped = tenure.refusal is not None or await tenure.release()
+                suspend = session.ownership is not None and session.transcript.finish is None
+                stopped = tenure.refusal is not None or await tenure.release(suspend)
                 if withdrawal is not None:
                     await withdrawal
-                if not stopped and session.transcript.finish is None:
-                    await self._fence(tenure.epoch, self._host.now() + 5.0)
-            await asyncio.gather(
-                *map(self._host.cache.delete, sorted(session.objects)), return_exceptions=True
-            )
+                if not (stopped or session.superseded) and session.transcript.finish is None:
+                    deadline = self._host.now() + _PATIENCE_S
+                    await session.record(tenure.verifier, deadline)
+                    await commit_log.fence(session, tenure.epoch, deadline)
+        await asyncio.gather(
+            *map(self._host.cache.delete, sorted(session.objects)), return_exceptions=True
+        )

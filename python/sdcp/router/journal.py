@@ -11,7 +11,9 @@ from sdcp.router.registry import Instance
 
 log = logging.getLogger(__name__)
 
-IncidentKind = Literal["reduce", "switch", "self_decode", "failover", "instance_lost", "failed"]
+IncidentKind = Literal[
+    "reduce", "switch", "self_decode", "failover", "adopted", "instance_lost", "failed"
+]
 
 
 class Incident(NamedTuple):
@@ -38,7 +40,11 @@ class Journal:
         self.recent.append(Incident(self._count, time.time(), kind, session, detail))
         if kind == "failover":
             self._failovers.inc()
-        level = logging.INFO if kind in ("reduce", "switch", "self_decode") else logging.WARNING
+        level = (
+            logging.INFO
+            if kind in ("reduce", "switch", "self_decode", "adopted")
+            else logging.WARNING
+        )
         log.log(level, "%s: %s", kind, detail, extra={"session": session})
 
     def note_loss(self, instance: Instance, reason: str) -> None:

@@ -37,6 +37,7 @@ class Instance:
     expires_at: float
     lost: bool = False
     sessions: int = 0  # placed here by this router
+    elsewhere: int = 0  # placed here by other routers, as of the last report
     assigned_at: float = -math.inf
 
     @property
@@ -60,6 +61,10 @@ class Instance:
         """Only those that we know, so that no instance can make us send another too much."""
         return [feature for feature in Feature if self.has(feature)]
 
+    @property
+    def draining(self) -> bool:
+        return self.status.get("x_draining", False)
+
     def has(self, feature: Feature) -> bool:
         return feature in self.status.get("x_features", ())
 
@@ -75,7 +80,7 @@ class Instance:
     @property
     def burden(self) -> float:
         """Reports lag, so sessions placed since the last one count too."""
-        return self.sessions + self.status["queue"] + self.status["load"] / 25
+        return self.sessions + self.elsewhere + self.status["queue"] + self.status["load"] / 25
 
 
 class Registry:
@@ -90,12 +95,14 @@ class Registry:
         if known is not None and not known.lost:
             if known.identity == identity and known.status.get("x_boot") == status.get("x_boot"):
                 known.status, known.expires_at = status, expires_at
+                known.elsewhere = max(0, status.get("x_sessions", 0) - known.sessions)
                 return known
             known.lost = True
         if known is None and len(self.instances) >= MAX_INSTANCES:
             raise Problem(503, f"the router tracks at most {MAX_INSTANCES} instances")
         peer = self._peers.get(identity.uri, Peer(identity.uri))
         instance = self.instances[identity.uri] = Instance(identity, peer, status, expires_at)
+        instance.elsewhere = status.get("x_sessions", 0)
         return instance
 
     def _check_report(self, identity: Identity, status: Status) -> None:
@@ -134,15 +141,16 @@ class Registry:
         ]
 
     def verifiers(self, target: Target, now: float) -> list[Instance]:
-        """Those that serve the target, the least burdened first."""
+        """Those that serve the target, the least burdened first; draining ones only if all are."""
 
         def serves(verifier: Instance) -> bool:
             if target.weights is None:
                 return verifier.model is not None and verifier.name == target.name
             return verifier.model in (None, target.weights)
 
-        alive = self.alive("verifier", target.tokenizer, now)
-        return sorted(filter(serves, alive), key=lambda verifier: verifier.burden)
+        serving = list(filter(serves, self.alive("verifier", target.tokenizer, now)))
+        staying = [verifier for verifier in serving if not verifier.draining]
+        return sorted(staying or serving, key=lambda verifier: verifier.burden)
 
     def choose_drafter(
         self, contract: Contract, now: float, barred: Collection[Instance], leaving: Instance | None
@@ -155,7 +163,7 @@ class Registry:
             return same_model, drafter is leaving, (1 + drafter.burden) / (0.1 + acceptance)
 
         alive = self.alive("drafter", contract["tokenizer"], now)
-        fit = [d for d in alive if d not in barred and may_draft(d, contract)]
+        fit = [d for d in alive if d not in barred and not d.draining and may_draft(d, contract)]
         return min(fit, key=rank, default=None)
 
 

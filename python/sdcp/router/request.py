@@ -24,6 +24,13 @@ class NotReady(SdcpError):
     """No verifier serves the model, or the commit log cannot be reached."""
 
 
+class UnknownSession(SdcpError):
+    """No session with this id can be resumed in this scope."""
+
+    def __init__(self) -> None:
+        super().__init__("no resumable response of yours has this id")
+
+
 class GenerationFailed(SdcpError):
     """The session ended early. The tokens delivered before stand."""
 
@@ -59,6 +66,7 @@ class Request:
     options: Options = field(default_factory=Options)
     speculation: Speculation = Speculation()
     scope: bytes = OPEN_SCOPE  # requests share KV only within one
+    note: bytes | None = None  # makes it resumable; given back to the front end that adopts it
 
 
 class Chunk(NamedTuple):

@@ -1,21 +1,23 @@
 """The router as a service: its resources, its timer, and the entry point for front ends."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import unquote
 
 from prometheus_client import CollectorRegistry, Gauge
 
 from sdcp.protocol.codes import Feature
-from sdcp.protocol.messages import Event, Status, without_extensions
+from sdcp.protocol.messages import Event, Output, Status, without_extensions
 from sdcp.protocol.problems import Problem
-from sdcp.protocol.refs import base64url
+from sdcp.protocol.refs import base64url, parse_session, session_url
 from sdcp.router import terms
 from sdcp.router.affinity import Affinity
 from sdcp.router.generation import Generation
 from sdcp.router.journal import Journal
+from sdcp.router.ownership import Ownership, Standing, Ticket
 from sdcp.router.registry import Instance, Registry
-from sdcp.router.request import NotReady, Overloaded, Request, Target
+from sdcp.router.request import BadRequest, NotReady, Overloaded, Request, Target, UnknownSession
 from sdcp.router.session import Cluster, RouterOptions, Session
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, Route, Routes
@@ -23,6 +25,7 @@ from sdcp.service.status import WATCH_S
 from sdcp.transport.base import NoResponse, Unreachable
 
 _REVIEW_S = 0.25
+_STRAYS_AT_ONCE = 64
 
 
 class Router:
@@ -34,7 +37,8 @@ class Router:
         self.generations: dict[str, Generation] = {}  # by id, until cleaned up
         self._cluster = Cluster(host, options, self.registry, self.journal)
         self._affinity = Affinity()
-        self._runs: set[asyncio.Task[None]] = set()
+        self._runs: dict[str, asyncio.Task[None]] = {}
+        self._strays: set[bytes] = set()
         Gauge("sdcp_sessions", "Sessions in progress.", registry=self.metrics).set_function(
             lambda: len(self.generations)
         )
@@ -53,7 +57,7 @@ class Router:
         for generation in self.generations.values():
             generation.cancel()
         if self._runs:
-            await asyncio.wait(self._runs, timeout=2.0)
+            await asyncio.wait(self._runs.values(), timeout=2.0)
         await self._cluster.tasks.close()
 
     def ready(self, target: Target) -> bool:
@@ -61,9 +65,7 @@ class Router:
 
     async def generate(self, request: Request) -> Generation:
         """Returns once a verifier holds the session. Raises BadRequest, Overloaded or NotReady."""
-        limit = self._cluster.options.max_sessions
-        if len(self.generations) >= limit:
-            raise Overloaded(f"the router is at its limit of {limit} sessions")
+        self._check_room()
         now = self.host.now()
         verifiers = self.registry.verifiers(request.target, now)
         if not verifiers:
@@ -81,17 +83,44 @@ class Router:
                 if not able:
                     raise
 
+    async def adopt(self, label: str, scope: bytes) -> Generation:
+        """Takes over a session that has a note, whoever serves it and even if it has ended.
+
+        Returns once its output so far is known. Raises UnknownSession, Overloaded or NotReady.
+        """
+        session_id = parse_session(label)
+        if session_id is None:
+            raise UnknownSession
+        ownership = Ownership(self.host, session_id, scope)
+        ticket, standing = await ownership.look_up()
+        while (earlier := self.generations.get(label)) is not None:
+            earlier.supersede()
+            await asyncio.wait([self._runs[label]])
+        self._check_room()
+        return await self._admit(Session(self._cluster, session_id, ticket, ownership), standing)
+
+    def _check_room(self) -> None:
+        limit = self._cluster.options.max_sessions
+        if len(self.generations) >= limit:
+            raise Overloaded(f"the router is at its limit of {limit} sessions")
+
     async def _open(self, request: Request, verifier: Instance) -> Generation:
         drafters = self.registry.alive("drafter", request.target.tokenizer, self.host.now())
-        contract = terms.draw_up(request, verifier, drafters, self.host.entropy)
-        generation = Generation(Session(self._cluster, request, contract), verifier)
-        self.generations[generation.id] = generation
-        run = self._cluster.tasks.spawn(self._run(generation))
-        self._runs.add(run)
-        run.add_done_callback(self._runs.discard)
+        ticket = Ticket(request, terms.draw_up(request, verifier, drafters, self.host.entropy))
+        session_id, ownership = self.host.entropy(16), None
+        if request.note is not None:
+            if not self.host.extensions:
+                raise BadRequest("a router without extensions cannot make a response resumable")
+            ownership = Ownership(self.host, session_id, request.scope)
+            ownership.found(ticket)
+        return await self._admit(Session(self._cluster, session_id, ticket, ownership), verifier)
+
+    async def _admit(self, session: Session, start: Instance | Standing) -> Generation:
+        generation = self.generations[session.label] = Generation(session, start)
+        self._runs[session.label] = self._cluster.tasks.spawn(self._run(generation))
         try:
             await generation.admission()
-        except asyncio.CancelledError:
+        except BaseException:
             generation.cancel()
             raise
         return generation
@@ -100,7 +129,7 @@ class Router:
         try:
             await generation.run()
         finally:
-            del self.generations[generation.id]
+            del self.generations[generation.id], self._runs[generation.id]
 
     async def _review_forever(self) -> None:
         while True:
@@ -118,7 +147,10 @@ class Router:
             status = without_extensions(status)
         before = self.registry.instances.get(call.peer.uri)
         was_alive = before is not None and not before.lost
+        was_draining = before is not None and before.draining
         instance = self.registry.report(call.peer, status, self.host.now())
+        if instance.draining != was_draining:
+            self._cluster.changed.notify()
         if instance is before:
             return
         if was_alive:
@@ -155,3 +187,19 @@ class Router:
             tenure = generation.tenure if generation is not None else None
             if tenure and (call.peer.uri, output["epoch"]) == (tenure.verifier.uri, tenure.epoch):
                 tenure.on_output(output)
+            elif generation is None and not output["final"]:
+                self._stop_stray(call.peer.uri, output)
+
+    def _stop_stray(self, verifier: str, output: Output) -> None:
+        """After a restart, verifiers go on with the sessions that this router had before."""
+
+        async def suspend() -> None:
+            with suppress(NoResponse, Problem):
+                await self.host.call("verifier", "POST", url, timeout_s=5.0)
+            self._strays.remove(session)
+
+        session = output["session"]
+        url = f"{session_url(verifier, session)}/x-suspend?epoch={output['epoch']}"
+        if session not in self._strays and len(self._strays) < _STRAYS_AT_ONCE:
+            self._strays.add(session)
+            self._cluster.tasks.spawn(suspend())

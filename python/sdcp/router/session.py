@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 
 from sdcp._native import wire
-from sdcp.protocol.messages import Contract, Output
+from sdcp.protocol.messages import Output
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.refs import base64url, session_url
+from sdcp.router import terms
 from sdcp.router.journal import Journal
+from sdcp.router.ownership import Ownership, Standing, Superseded, Ticket
 from sdcp.router.registry import Instance, Peer, Registry
-from sdcp.router.request import Request
 from sdcp.router.transcript import Transcript
 from sdcp.service.host import Host
 from sdcp.service.tasks import Signal, Tasks
@@ -45,9 +46,14 @@ class Cluster:
 
 
 class Session:
-    def __init__(self, cluster: Cluster, request: Request, contract: Contract) -> None:
+    def __init__(
+        self, cluster: Cluster, session_id: bytes, ticket: Ticket, ownership: Ownership | None
+    ) -> None:
+        request, contract = ticket
         self.cluster = cluster
-        self.id = cluster.host.entropy(16)
+        self.id = session_id
+        self.ownership = ownership  # None unless it can be resumed
+        self.superseded = False
         self.label = base64url(self.id)
         self.request = request
         self.contract = contract
@@ -76,9 +82,32 @@ class Session:
         self.transcript.fail(reason)
         self.progress.notify()
 
-    async def publish_tokens(self, count: int) -> str:
-        """Puts the first `count` output tokens in the cache, and returns the reference."""
-        ref = f"{self.folder}/tokens-{count}"
+    def supersede(self) -> None:
+        self.superseded = True
+        self.fail("the response has been resumed on another connection")
+
+    async def record(self, verifier: Instance | None, deadline: float) -> None:
+        """Brings the owner log up to date, if there is one. Raises Superseded or CacheError."""
+        if self.ownership is None:
+            return
+        try:
+            standing = Standing(verifier.uri if verifier else None, self.policies.updates)
+            await self.ownership.record(standing, deadline)
+        except Superseded:
+            self.supersede()
+            raise
+
+    def successors(self) -> list[Instance]:
+        """The verifiers that could take it over, the least burdened first."""
+        verifiers = self.cluster.registry.verifiers(self.request.target, self.cluster.host.now())
+        return [v for v in verifiers if terms.can_serve(v, self.request, self.contract)]
+
+    async def publish_tokens(self, epoch: int, count: int) -> str:
+        """Puts the first `count` output tokens in the cache, and returns the reference.
+
+        The name has the epoch, so that a former owner's clean-up leaves a later one's alone.
+        """
+        ref = f"{self.folder}/tokens-{epoch}-{count}"
         self.objects.add(ref)
         data = wire.encode(self.transcript.tokens[:count])
         await self.cluster.host.cache.put(ref, data, _TOKENS_LEASE_MS)

@@ -58,7 +58,7 @@ class Steering:
     def _pays(self) -> bool:
         if self._insists():
             return True
-        sessions = self._verifier.sessions
+        sessions = self._verifier.sessions + self._verifier.elsewhere
         return sessions <= self._verifier.status.get("x_draft_limit", sessions)
 
     def on_event(self, event: Event) -> None:
@@ -112,6 +112,7 @@ class Steering:
         check_at = self._policy_check_at
         return (
             drafter.lost
+            or drafter.draining
             or not self._pays()
             or self._stalled()
             or (check_at is not None and len(self._session.transcript.tokens) >= check_at)
@@ -195,7 +196,7 @@ class Steering:
         if (update := session.policies.update_at(session.round + 1)) is not None:
             assignment["sampling"] = update
         if committed:
-            assignment["committed_tokens"] = await session.publish_tokens(committed)
+            assignment["committed_tokens"] = await session.publish_tokens(self._epoch, committed)
         if self._verifier.has(Feature.CONTROL):
             assignment["x_seq"] = self._seq
             assignment["x_features"] = drafter.features

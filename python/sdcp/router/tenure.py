@@ -33,6 +33,7 @@ class Tenure:
         self._host = session.cluster.host
         self._url = session_url(verifier.uri, session.id)
         self._pushed = verifier.has(Feature.PUSH)
+        self._moving = False
         self._tasks = Tasks()
         self._wake = Signal()
         self._over = Signal()
@@ -53,8 +54,18 @@ class Tenure:
             self._give_up("it is gone")
         elif self._session.transcript.ended:
             self._over.notify()
+        elif self.opened and self.verifier.draining and self._has_way_out():
+            self._moving = True
+            self._tasks.spawn(self._move())
         elif self.opened and self.steering.review():
             self._wake.notify()
+
+    def _has_way_out(self) -> bool:
+        return not self._moving and any(not v.draining for v in self._session.successors())
+
+    async def _move(self) -> None:
+        await self.release(suspend=True)
+        self._give_up("it is draining")
 
     def on_output(self, output: Output) -> None:
         try:
@@ -229,12 +240,20 @@ class Tenure:
                 return from_round
         raise Problem(409, "it refused every round for a new sampling profile")
 
-    async def release(self) -> bool:
-        """Ends the session at the verifier, if it offers that."""
+    async def release(self, suspend: bool) -> bool:
+        """Stops the session at the verifier, if it offers that: for good, or for this epoch."""
         if self.verifier.lost or not self.verifier.has(Feature.CONTROL):
             return False
         try:
-            await self._host.call("verifier", "DELETE", self._url, timeout_s=5.0)
+            if suspend:
+                url = f"{self._url}/x-suspend?epoch={self.epoch}"
+                output = await self._host.call(
+                    "verifier", "POST", url, reply="output", timeout_s=5.0
+                )
+                self._session.kv_page = output.get("x_kv", self._session.kv_page)
+            else:
+                url = f"{self._url}?epoch={self.epoch}"
+                await self._host.call("verifier", "DELETE", url, timeout_s=5.0)
         except (NoResponse, Problem):
             return False
         return True

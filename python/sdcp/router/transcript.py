@@ -38,7 +38,7 @@ class Transcript:
             return
         self.epoch = output["epoch"]
         tokens = output["tokens"]
-        if self.tokens[output["from"] :][: len(tokens)] != tokens[:known]:
+        if self.tokens[output["from"] : output["from"] + len(tokens)] != tokens[:known]:
             raise BadOutput("it changed tokens that it had released")
         if len(tokens) > known:
             self._extend(output, known)
@@ -86,9 +86,15 @@ class Transcript:
         )
 
     def since(self, start: int) -> Chunk:
+        return self._chunk(slice(start, None), self.finish)
+
+    def until(self, end: int) -> Chunk:
+        return self._chunk(slice(end), None)
+
+    def _chunk(self, span: slice, finish: FinishReason | None) -> Chunk:
         return Chunk(
-            self.tokens[start:],
-            None if self._origins is None else bytes(self._origins[start:]),
-            None if self._logprobs is None else self._logprobs[start:],
-            self.finish,
+            self.tokens[span],
+            None if self._origins is None else bytes(self._origins[span]),
+            None if self._logprobs is None else self._logprobs[span],
+            finish,
         )

@@ -24,6 +24,7 @@ from sdcp.service.metrics import Reading
 log = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 256 << 20
+_FLUSH_S = 3.0
 _PAGES_AT_ONCE = 4
 _PAGES_ASKED = 4096
 _SCOPES_REMEMBERED = 4096
@@ -100,6 +101,12 @@ class KvExchange:
                     self._backlog.popleft()
         finally:
             scheduler.on_page = None
+
+    async def flush(self) -> None:
+        """Waits, though not for long, until the pages that are waiting have been published."""
+        deadline = self._host.now() + _FLUSH_S
+        while self._backlog and self._host.now() < deadline:
+            await asyncio.sleep(0.005)
 
     async def _publish(
         self, pages: PageFormat, scope: bytes, prefix: bytes, page: memoryview

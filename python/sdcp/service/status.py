@@ -12,6 +12,7 @@ from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, Route
+from sdcp.service.tasks import Signal
 from sdcp.transport.base import NoResponse
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 WATCH_S = 20.0
 _LOAD_WINDOW_S = 2.0
 _STUCK_S = 600.0
+_NOTICE_S = 0.25
 
 
 class LoadMeter:
@@ -58,31 +60,65 @@ class LoadMeter:
 
 @dataclass(frozen=True)
 class Reporting:
-    router: str | None  # None: nobody is told
+    routers: tuple[str, ...]
     ttl_ms: int = 5000
 
 
-async def report_status(
-    host: Host, reporting: Reporting, status: Callable[[], Status], load: LoadMeter
-) -> None:
+class Reporter:
     """Reports three times a TTL. A stuck engine goes silent, so that its sessions move."""
-    router = reporting.router
-    complaint = ""
-    while router is not None:
-        report = status()
-        period_s = report["ttl_ms"] / 3000
-        due = host.now() + period_s
+
+    def __init__(
+        self, host: Host, reporting: Reporting, status: Callable[[], Status], load: LoadMeter
+    ) -> None:
+        self._host = host
+        self._routers = reporting.routers
+        self._period_s = reporting.ttl_ms / 3000
+        self._status = status
+        self._load = load
+        self._leaving = False
+        self._changed = Signal()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for router in self._routers:
+                group.create_task(self._keep_telling(router))
+            was_draining = False
+            while self._routers:
+                await asyncio.sleep(_NOTICE_S)
+                if was_draining != self._host.cache.draining:
+                    was_draining = not was_draining
+                    self._changed.notify()
+
+    async def leave(self) -> None:
+        """Asks every router to take its sessions elsewhere, and to bring no more."""
+        self._leaving = True
+        await asyncio.gather(*map(self._tell, self._routers))
+
+    async def _keep_telling(self, router: str) -> None:
+        complaint = None
+        while self._host.extensions or not self._leaving:
+            due = self._host.now() + self._period_s
+            earlier, complaint = complaint, await self._tell(router)
+            if complaint is not None:
+                due = min(due, self._host.now() + 0.25)
+                if complaint != earlier:
+                    log.warning("cannot report to the router at %s: %s", router, complaint)
+            await self._changed.wait(max(0.0, due - self._host.now()))
+
+    async def _tell(self, router: str) -> str | None:
+        """Returns what went wrong."""
+        report = self._status()
+        if self._host.extensions and (self._leaving or self._host.cache.draining):
+            report["x_draining"] = True
+        elif self._leaving:
+            report["ttl_ms"] = 1  # the draft's only way to sign off
         url = f"{router}/instances/{quote(report['instance'], safe='')}/status"
         try:
-            if not load.stuck:
-                await host.call("router", "PUT", url, report, timeout_s=period_s)
-            complaint = ""
+            if not self._load.stuck:
+                await self._host.call("router", "PUT", url, report, timeout_s=self._period_s)
         except (NoResponse, Problem) as error:
-            if str(error) != complaint:
-                complaint = str(error)
-                log.warning("cannot report to the router at %s: %s", router, complaint)
-            due = min(due, host.now() + 0.25)
-        await asyncio.sleep(max(0.0, due - host.now()))
+            return str(error)
+        return None
 
 
 async def _watch(_call: Call) -> None:

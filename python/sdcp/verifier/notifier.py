@@ -21,6 +21,7 @@ class Notifier:
         self._host = host
         self._tasks = tasks
         self._unpushed: dict[str, dict[Session, None]] = {}  # by router, while a task serves it
+        self._failing: dict[str, float] = {}  # by router, while it takes no output
 
     def event(self, session: Session, kind: Action, reason: str | None) -> None:
         event: Event = {
@@ -46,6 +47,16 @@ class Notifier:
             if session.assignments != assignments or session.fenced:
                 return
 
+    def give_up(self, since: float) -> list[str]:
+        """Returns, once, the routers that have taken no output from that time on."""
+        gone = [router for router, failed_at in self._failing.items() if failed_at < since]
+        for router in gone:
+            del self._failing[router]
+        return gone
+
+    def hear(self, router: str) -> None:
+        self._failing.pop(router, None)
+
     def output(self, session: Session) -> None:
         waiting = self._unpushed.get(session.router)
         if waiting is None:
@@ -59,8 +70,12 @@ class Notifier:
             while waiting:
                 outputs = self._next_outputs(waiting)
                 for pause_s in itertools.islice(backoff(), _PUSH_TRIES):
-                    if not outputs or await self._post(f"{router}/x-outputs", outputs):
+                    if not outputs:
                         break
+                    if await self._post(f"{router}/x-outputs", outputs):
+                        self.hear(router)
+                        break
+                    self._failing.setdefault(router, self._host.now())
                     await asyncio.sleep(pause_s)
         finally:
             del self._unpushed[router]

@@ -61,8 +61,9 @@ class Rounds:
 
     def add(self, session: Session, self_decode: bool) -> None:
         if (older := self.live.get(session.id)) is not None:
-            self._depose(older)
+            self.depose(older)
         self._ended.pop(session.id, None)
+        self._notifier.hear(session.router)
         self.live[session.id] = session
         session.idle_since = self._host.now()
         log.info("opened at epoch %d", session.epoch, extra={"session": base64url(session.id)})
@@ -112,8 +113,11 @@ class Rounds:
     def review(self) -> None:
         """The deadlines that keep a session from hanging."""
         now, options = self._host.now(), self._options
+        gone = self._notifier.give_up(now - options.orphan_s)
         for session in list(self.live.values()):
-            if session.current is not None:
+            if session.router in gone:
+                self.depose(session)
+            if session.current is not None or not session.live:
                 continue
             idle_s = now - session.idle_since
             if session.drafter is not None:
@@ -213,7 +217,7 @@ class Rounds:
         elif session.live and result == appends.Failure.NO_LOG:
             self._fail_unlogged(session, result.value)
         elif session.live:  # if the outcome is unknown, the router's fence will settle it
-            self._depose(session)
+            self.depose(session)
 
     def _publish(self, decision: Decision, etag: str, now: float) -> None:
         round_, action = decision.round, decision.action
@@ -263,7 +267,7 @@ class Rounds:
         self._retire(session)
         self._announce(session)
 
-    def _depose(self, session: Session) -> None:
+    def depose(self, session: Session) -> None:
         """Says nothing final: the session lives on under a later epoch."""
         session.fenced = True
         self._discard_round(session, Problem(Kind.STALE_EPOCH, "the commit log was fenced"))

@@ -13,7 +13,7 @@ from sdcp.protocol.messages import Assignment, Output, Policy, SessionState, Sta
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.service.host import Host
 from sdcp.service.routes import ANY_ROLE, Call, Route, Routes, base_uri
-from sdcp.service.status import WATCH_ROUTE, Reporting, report_status
+from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
 from sdcp.service.tasks import Tasks
 from sdcp.verifier.opening import Opener
 from sdcp.verifier.options import VerifierOptions
@@ -55,6 +55,7 @@ class Verifier:
         self._tasks = Tasks()
         self._rounds = Rounds(host, options, card.weights, scorer, executor, self._tasks)
         self._opener = Opener(host, options, card, scorer.vocab, self._rounds)
+        self._reporter = Reporter(host, reporting, self._status, self._rounds.batcher.load)
         proposals = Proposals(host, options, scorer.vocab, self._rounds, self._tasks)
         self.metrics = CollectorRegistry()
         self.metrics.register(self._rounds.metrics)
@@ -70,6 +71,7 @@ class Verifier:
             routes += [
                 Route("GET", "sessions/{}", ("router",), None, self._state),
                 Route("DELETE", "sessions/{}", ("router",), None, self._cancel),
+                Route("POST", "sessions/{}/x-suspend", ("router",), None, self._suspend),
                 Route("DELETE", "sessions/{}/drafter", ("router",), None, self._unassign),
                 Route("POST", "x-proposals", ("drafter",), "proposals", proposals.serve_batch),
                 WATCH_ROUTE,
@@ -82,7 +84,14 @@ class Verifier:
         self._tasks.spawn(batcher.run())
         self._tasks.spawn(self._rounds.kv.publish_forever())
         self._tasks.spawn(self._review_forever())
-        self._tasks.spawn(report_status(self._host, self._reporting, self._status, batcher.load))
+        self._tasks.spawn(self._reporter.run())
+
+    async def drain(self) -> None:
+        """Returns once every session has moved or ended. Give it a time limit."""
+        await self._reporter.leave()
+        while self._rounds.live:
+            await asyncio.sleep(0.02)
+        await self._rounds.kv.flush()
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -111,6 +120,7 @@ class Verifier:
             status["x_rules"] = list(rules_on_offer(True))
             status["x_features"] = list(_FEATURES)
             status["x_boot"] = self._boot
+            status["x_sessions"] = len(self._rounds.live)
             if (limit := batcher.pacing.draft_limit(self._host.now())) is not None:
                 status["x_draft_limit"] = limit
         return status
@@ -179,6 +189,15 @@ class Verifier:
         self._rounds.fail(session, "the request was cancelled")
         while session.live:
             await session.changed.wait()
+
+    async def _suspend(self, call: Call) -> Output:
+        """Lets go of a session that a later epoch may continue, and says where its KV is."""
+        session = self._find(call, call.number("epoch"))
+        if session.live:
+            self._rounds.depose(session)
+        await self._rounds.kv.flush()
+        session.kv_page = self._rounds.kv.latest(session.contract.get("scope"))
+        return session.output_from(len(session.output))
 
     async def _policy(self, call: Call) -> SessionState:
         policy: Policy = call.message

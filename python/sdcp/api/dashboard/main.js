@@ -48,7 +48,7 @@ function showPlots({ uptime_s: now, unix_s: clock, counters, incidents }) {
 }
 
 function isGrave({ kind }) {
-  return !["reduce", "switch", "self_decode"].includes(kind);
+  return !["reduce", "switch", "self_decode", "adopted"].includes(kind);
 }
 
 function instanceRow(instance) {

@@ -1,0 +1,212 @@
+"""A client of the HTTP API whose streams outlive a router. See docs/python.md."""
+
+import asyncio
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, Self
+
+import httpx
+
+from sdcp.errors import SdcpError
+from sdcp.service.tasks import backoff
+
+Json = dict[str, Any]
+
+_FRUITLESS_FAILURES = 3
+
+
+class _Course:
+    """One response, through all its connections. No I/O."""
+
+    def __init__(self, client: "_Base", path: str, body: Json) -> None:
+        self._client = client
+        self._path = path
+        self._body = {**body, "stream": True, "sdcp": {**body.get("sdcp", {}), "resumable": True}}
+        self._response_id: str | None = None
+        self._event_id = ""
+        self._fields: dict[str, str] = {}  # of the event that is arriving
+        self._url = client._urls[client._turn % len(client._urls)]
+        client._turn += 1
+        self._trouble = ""
+        self._strangers: set[str] = set()  # routers that do not know the response
+        self._cut_short = False  # this connection has brought an error event
+        self._failures = 0
+        self._pauses = backoff(0.05)
+        self._deadline: float | None = None
+        self.done = False
+
+    def request(self) -> Json:
+        self._fields, self._cut_short, self._trouble = {}, False, "it closed the connection"
+        if self._response_id is None:
+            return {"method": "POST", "url": self._url + self._path, "json": self._body}
+        url = f"{self._url}/sdcp/requests/{self._response_id}/stream"
+        return {"method": "GET", "url": url, "headers": {"last-event-id": self._event_id}}
+
+    def accepted(self, response: httpx.Response) -> None:
+        if "x-request-id" not in response.headers:
+            raise SdcpError(f"{self._url} is not an sdcp router")
+        self._response_id = response.headers["x-request-id"]
+        self._strangers.clear()
+
+    def refused(self, response: httpx.Response) -> None:
+        try:
+            self._trouble = response.json()["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            self._trouble = f"status {response.status_code}"
+        if response.status_code == 404:
+            self._strangers.add(self._url)
+            if len(self._strangers) < len(self._client._urls):
+                return
+        if response.status_code < 500 and response.status_code not in (408, 429):
+            raise SdcpError(f"{self._url}: {self._trouble}")
+
+    def broke(self, error: httpx.TransportError) -> None:
+        self._trouble = str(error) or type(error).__name__
+        if "CERTIFICATE_VERIFY_FAILED" in self._trouble:
+            raise SdcpError(f"{self._url}: {self._trouble}") from None
+
+    def take(self, line: str) -> Json | None:
+        """An event counts only once the blank line after it has come."""
+        if line:
+            name, _, value = line.partition(":")
+            self._fields[name] = value.strip()
+            return None
+        fields, self._fields = self._fields, {}
+        if fields.get("data") == "[DONE]":
+            self.done = not self._cut_short
+        elif "data" in fields:
+            event: Json = json.loads(fields["data"])
+            if "error" not in event:
+                self._event_id = fields["id"]
+                self._failures, self._deadline, self._pauses = 0, None, backoff(0.05)
+                return event
+            self._failed(event["error"])
+        return None
+
+    def _failed(self, error: Json) -> None:
+        """Another router may do better, unless the session itself has failed."""
+        self._cut_short, self._trouble = True, error["message"]
+        self._failures += error["code"] != "shutting_down"
+        if self._failures >= _FRUITLESS_FAILURES:
+            raise SdcpError(self._trouble)
+
+    def turn_away(self) -> float:
+        """Chooses the next router, and returns how long to wait."""
+        client = self._client
+        if self._deadline is None:
+            self._deadline = time.monotonic() + client._patience_s
+        elif time.monotonic() > self._deadline:
+            raise SdcpError(
+                f"no router answered in {client._patience_s:g} s; {self._url}: {self._trouble}"
+            )
+        self._url = client._urls[(client._urls.index(self._url) + 1) % len(client._urls)]
+        return next(self._pauses)
+
+
+class _Base:
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        api_key: str | None = None,
+        *,
+        silence_s: float = 10.0,
+        patience_s: float = 120.0,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        given = [urls] if isinstance(urls, str) else urls
+        self._urls = list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in given))
+        if not self._urls or not all(u.startswith(("http://", "https://")) for u in self._urls):
+            raise SdcpError(f"a client needs one or more http:// or https:// URLs, not {urls!r}")
+        self._patience_s = patience_s
+        self._turn = 0
+        self._connect(
+            headers={} if api_key is None else {"authorization": f"Bearer {api_key}"},
+            timeout=silence_s,
+            limits=httpx.Limits(max_connections=None),
+            verify=tls or True,
+        )
+
+    def _connect(self, **options: Any) -> None:
+        raise NotImplementedError
+
+
+class Client(_Base):
+    """Streams from any of these routers, and goes on at another when one breaks or falls silent."""
+
+    def _connect(self, **options: Any) -> None:
+        self._http = httpx.Client(**options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def chat(self, **body: Any) -> Iterator[Json]:
+        """Takes the members of a chat completion request, and yields its chunks."""
+        return self._stream(_Course(self, "/v1/chat/completions", body))
+
+    def complete(self, **body: Any) -> Iterator[Json]:
+        """Takes the members of a text completion request, and yields its chunks."""
+        return self._stream(_Course(self, "/v1/completions", body))
+
+    def _stream(self, course: _Course) -> Iterator[Json]:
+        while True:
+            try:
+                with self._http.stream(**course.request()) as response:
+                    if response.status_code == 200:
+                        course.accepted(response)
+                        yield from filter(None, map(course.take, response.iter_lines()))
+                    else:
+                        response.read()
+                        course.refused(response)
+            except httpx.TransportError as error:
+                course.broke(error)
+            if course.done:
+                return
+            time.sleep(course.turn_away())
+
+
+class AsyncClient(_Base):
+    """`Client` for `async with` and `async for`."""
+
+    def _connect(self, **options: Any) -> None:
+        self._http = httpx.AsyncClient(**options)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    def chat(self, **body: Any) -> AsyncIterator[Json]:
+        return self._stream(_Course(self, "/v1/chat/completions", body))
+
+    def complete(self, **body: Any) -> AsyncIterator[Json]:
+        return self._stream(_Course(self, "/v1/completions", body))
+
+    async def _stream(self, course: _Course) -> AsyncIterator[Json]:
+        while True:
+            try:
+                async with self._http.stream(**course.request()) as response:
+                    if response.status_code == 200:
+                        course.accepted(response)
+                        async for line in response.aiter_lines():
+                            if (event := course.take(line)) is not None:
+                                yield event
+                    else:
+                        await response.aread()
+                        course.refused(response)
+            except httpx.TransportError as error:
+                course.broke(error)
+            if course.done:
+                return
+            await asyncio.sleep(course.turn_away())
