@@ -8,7 +8,6 @@ import pytest
 from sdcp.cache import bridge
 from sdcp.cache.base import Conflict, Missing, Unavailable
 from sdcp.cache.client import GrpcCache
-from sdcp.cache.connection import Connection
 from sdcp.cache.daemon import CacheDaemon, CacheOptions
 from sdcp.errors import SdcpError
 from tests.support.cache import append, commit, fence, until
@@ -177,10 +176,8 @@ async def main():
 async def test_a_client_too_many_is_told_so(new_host, monkeypatch):
     monkeypatch.setattr(bridge, "_MAX_CLIENTS", 1)
     host = await new_host()
-    connection = Connection(host.options.socket_dir / "router.sock", 20)
     with pytest.raises(Unavailable, match="too many router clients"):
-        await connection.welcome()
-    await connection.task
+        await host.connect("router", timeout_s=1.5)
 
 
 async def test_a_log_far_over_grpcs_usual_message_size_travels_both_ways(home):

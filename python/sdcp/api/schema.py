@@ -61,6 +61,7 @@ _HARMLESS = (
     "prediction",
     "priority",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
@@ -277,7 +278,7 @@ class TextBody(Generate):
 
 
 class _Part(Body):
-    harmless = ("cache_control",)
+    harmless = ("cache_control", "prompt_cache_breakpoint")
 
     type: Literal["text"]
     text: str

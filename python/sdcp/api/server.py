@@ -6,12 +6,12 @@ import ipaddress
 import logging
 import math
 import socket
-import ssl
 from collections.abc import Iterator, Sequence
 from typing import Self
 
 import uvicorn
 
+from sdcp.api import tls
 from sdcp.api.app import App
 from sdcp.api.completion import ServedModel
 from sdcp.api.options import ApiOptions
@@ -54,9 +54,8 @@ class ApiServer:
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=math.ceil(options.drain_s) + 2,
-            ssl_certfile=options.tls_cert,
-            ssl_keyfile=options.tls_key,
         )
+        tls.secure(config, tls.context_for(options))
         self._app = app
         self._drain_s = options.drain_s
         self._uvicorn = _Uvicorn(config)
@@ -73,7 +72,7 @@ class ApiServer:
         """Takes over `listen`, a bound TCP socket, and returns once it accepts requests."""
         if not models:
             raise SdcpError("the API needs at least one model to serve")
-        _check_tls(options)
+        tls.context_for(options)  # bad files are an error before the app is made
         server = cls(App(router, models, options), options, listen)
         try:
             while not server._uvicorn.started and not server._serving.done():
@@ -92,20 +91,3 @@ class ApiServer:
             await self._serving
         finally:
             self._app.close()
-
-
-def _check_tls(options: ApiOptions) -> None:
-    if options.tls_cert is None:
-        return
-    key = options.tls_key or options.tls_cert
-
-    def refuse_password() -> bytes:
-        raise SdcpError(f"the TLS key {key} is encrypted; give one without a password")
-
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(options.tls_cert, key, refuse_password)
-    except OSError as error:
-        raise SdcpError(
-            f"cannot use the TLS certificate {options.tls_cert} with the key {key}: {error}"
-        ) from None

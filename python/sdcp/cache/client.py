@@ -47,18 +47,20 @@ class GrpcCache:
         if role not in rpc.SOCKET_ROLES:
             raise ValueError(f"the cache daemon has no socket for the role {role!r}")
         cache = cls(rpc.socket_path(Path(socket_dir), role), call_timeout_s)
+        refusal = ""
         try:
             async with asyncio.timeout(timeout_s):
                 while True:
                     with suppress(Unavailable):
                         await cache._connected()
                         return cache
+                    refusal = cache._connection.refusal if cache._connection else ""
                     await asyncio.sleep(_RETRY_S)
         except BaseException as error:
             await cache.close()
             if isinstance(error, TimeoutError):
                 detail = f"no cache daemon answered at {cache._path} in {timeout_s:g} s"
-                raise Unavailable(detail) from None
+                raise Unavailable(refusal or detail) from None
             raise
 
     async def close(self) -> None:
