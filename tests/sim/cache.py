@@ -33,6 +33,7 @@ class Store:
         self.logs = Logs(EmbeddedLogs(self.file), None, self.resolve, replicated=True)
         self.objects = {}  # bytes and their writer's role, by reference
         self.undeleted = {}  # objects of sessions that nobody has asked to delete, and whose
+        self.draining = False
         self._folder = None
         self._files = 0
 
@@ -62,6 +63,10 @@ class CacheClient:
         self._process = process
         self._role = process.identity.role
         self._witness = witness
+
+    @property
+    def draining(self):
+        return self._store.draining
 
     async def _call(self, what, work):
         async def serve(_server):

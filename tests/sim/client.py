@@ -3,74 +3,123 @@
 import asyncio
 import contextlib
 
+from sdcp.errors import SdcpError
 from sdcp.protocol import log
 from sdcp.protocol.codes import Rule
-from sdcp.protocol.contract import is_complete
 from sdcp.router.request import BadRequest, GenerationFailed, NotReady, Overloaded
+from sdcp.service.tasks import backoff
 from tests.sim.model import Reference
+
+_SUPERSEDED = "resumed on another connection"
 
 
 class Client:
-    """It asks again after a refusal. Once admitted, it must get all of its answer."""
+    """It asks again after a refusal, and resumes at any router. Once admitted, it must get all of
+    its answer, unless it cannot resume and its router has gone.
+    """
 
-    def __init__(self, world, witness, random, request, updates=(), leaves_after_s=None):
+    def __init__(self, world, witness, random, wish, may_fail):
         self.active = False
         self.label = None
         self.tokens = []
+        self.resumptions = 0
+        self.router = None
         self._world = world
         self._witness = witness
         self._random = random
-        self._request = request
-        self._updates = updates
-        self._leaves_after_s = leaves_after_s
+        self._request, self._updates, self._leaves_after_s = wish
+        self._may_fail = may_fail
         self._finished = False
+        self._connection = None  # a future that is done once it has ended or been given up
         # Each profile, the first round that may be under it, and the first that must be.
-        self._profiles = [[request.sampling, 1, 1]]
+        self._profiles = [[self._request.sampling, 1, 1]]
+
+    @property
+    def can_resume(self):
+        return self.active and self.label is not None and self._request.note is not None
+
+    def hang_up(self):
+        """The router may take a while to notice."""
+        if self._connection is not None and not self._connection.done():
+            self._connection.set_result(None)
 
     async def run(self):
         self.active = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._leaves_after_s):
-                while not self._finished:
-                    router = self._world.processes[self._random.choice(self._world.routers)]
-                    await router.spawn(self._stream(router))
-                    if not self._finished:
-                        await asyncio.sleep(0.25)
+                for pause_s in backoff(0.005, 0.5):
+                    await self._connect()
+                    if self._finished or not (self.label is None or self.can_resume):
+                        break
+                    await asyncio.sleep(pause_s)
         self.active = False
 
-    async def _stream(self, router):
-        """Runs in the router's process, as a front end does."""
-        try:
-            generation = await router.role.generate(self._request)
-        except (NotReady, Overloaded) as refusal:
-            self._world.trace("refused", router.name, refusal)
+    async def _connect(self):
+        world, random = self._world, self._random
+        router = self.router = world.processes[random.choice(world.routers)]
+        if not router.listening:
             return
-        self.label = generation.id
-        self._world.trace("admitted", router.name, self.label)
-        updating = asyncio.create_task(self._update(generation))
+        connection = self._connection = world.loop.create_future()
+        stream = router.spawn(self._stream(router, connection))
+        stream.add_done_callback(lambda _: connection.done() or connection.set_result(None))
         try:
-            async for chunk in generation:
-                self._witness.see_release(router, self.label, len(self.tokens), chunk.tokens)
-                self.tokens += chunk.tokens
-            self._finished = True
+            await connection
+        finally:
+            notice_s = random.choice((0.0, world.network.lag_s()))
+            world.loop.call_later(notice_s, stream.cancel, context=router.context)
+
+    async def _stream(self, router, connection):
+        """Runs in the router's process, as a front end does."""
+        world, label, count = self._world, self.label, len(self.tokens)
+        try:
+            if label is None:
+                generation = await router.role.generate(self._request)
+            else:
+                generation = await router.role.adopt(label, self._request.scope)
+        except (NotReady, Overloaded) as refusal:
+            world.trace("refused", router.name, label, refusal)
+            return
+        except SdcpError as error:
+            world.loop.fail("succeeds", f"{router.name} refused session {label}: {error}")
+            return
+        world.trace("adopted" if label else "admitted", router.name, generation.id)
+        if not connection.done():
+            self.label = generation.id
+            self.resumptions += label is not None
+        if label is not None:
+            self._witness.see_release(router, label, 0, generation.beginning(count).tokens)
+        updating = asyncio.create_task(self._update(generation, connection))
+        try:
+            async for chunk in generation.after(count):
+                self._witness.see_release(router, generation.id, count, chunk.tokens)
+                count += len(chunk.tokens)
+                if not connection.done():
+                    self.tokens += chunk.tokens
+                    self._finished = chunk.finish is not None
         except GenerationFailed as error:
-            self._world.loop.fail("succeeds", f"session {self.label}: {error}")
+            world.trace("broken off", router.name, generation.id, error)
+            if router.listening and _SUPERSEDED not in str(error) and not self._may_fail:
+                world.loop.fail("succeeds", f"session {generation.id}: {error}")
         finally:
             generation.cancel()
             updating.cancel()
 
-    async def _update(self, generation):
-        for pause_s, profile in self._updates:
-            await asyncio.sleep(pause_s)
+    async def _update(self, generation, connection):
+        while self._updates:
+            await asyncio.sleep(self._updates[0][0])
+            if connection.done():
+                return
+            _, profile = self._updates.pop(0)
             entry = [profile, len(self._witness.ledger(self.label).commits) + 1, None]
             self._profiles.append(entry)
-            with contextlib.suppress(BadRequest):  # it has ended
+            with contextlib.suppress(BadRequest, NotReady):  # it has ended, or moved on
                 entry[2] = await generation.update_sampling(profile)
                 self._world.trace("updated", self.label, *entry)
 
     def check(self):
         """After the run: the store's bytes, the target's tokens and the client's must agree."""
-        if self.label is None:
+        if self.label is None or not (self.tokens or self._witness.ledger(self.label).commits):
+            assert not self._finished
             return
         fail, request = self._world.loop.fail, self._request
         ledger = self._witness.ledger(self.label)
@@ -78,8 +127,11 @@ class Client:
         seen = stored.tokens if self._finished else stored.tokens[: len(self.tokens)]
         if self.tokens != seen or stored.tokens != ledger.tokens:
             fail("output", f"session {self.label} gave {self.tokens}, but logged {stored.tokens}")
-        terms = {"max_new": request.max_tokens, "stop": request.stop_tokens}
-        ends = [n for n in range(len(stored.tokens) + 1) if is_complete(terms, stored.tokens[:n])]
+        ends = [
+            count
+            for count, token in enumerate(stored.tokens, 1)
+            if token in request.stop_tokens or count >= request.max_tokens
+        ]
         if ends not in ([], [len(stored.tokens)]) or (self._finished and not ends):
             fail("output", f"session {self.label} ended in the wrong place")
         rule = request.speculation.rule or Rule.GREEDY

@@ -1,6 +1,7 @@
 """Injects faults for a while, and then puts everything right."""
 
 import asyncio
+import contextlib
 import math
 from collections import Counter
 
@@ -10,25 +11,32 @@ from tests.sim import cache, model
 
 KINDS = (
     *("lost request", "lost reply", "repeated", "delayed", "reordered", "partition", "pause"),
-    *("verifier crash", "drafter crash", "cache crash", "lie", "eviction", "damaged KV"),
+    *("router crash", "verifier crash", "drafter crash", "cache crash"),
+    *("router drain", "verifier drain", "drafter drain", "cache drain"),
+    *("reconnection", "lie", "eviction", "damaged KV"),
 )
-_LONGEST_S = 6.0
+_MIX = ("crash", "pause", "weather", "drain", "reconnect", "lie", "partition") * 2
+_MIX += ("evict", "crash_cache")
 
 
 class Faults:
-    """`fired` counts only faults that took effect while `in_use()`."""
+    """`fired` counts only faults that took effect while a client was waiting."""
 
-    def __init__(self, world, random, in_use):
+    def __init__(self, world, random, clients, theme):
         self.fired = Counter()
         self._world = world
         self._network = world.network
         self._random = random
-        self._in_use = in_use
+        self._clients = clients
+        self._theme = theme
         self._traffic = Signal()
         self._calls_to_go = 0
         self._busy = set()  # names that are down, paused or draining
         world.network.on_fault = self.count
         world.network.on_call = self._on_call
+
+    def _in_use(self):
+        return any(client.active for client in self._clients)
 
     def count(self, kind):
         if self._in_use():
@@ -42,10 +50,8 @@ class Faults:
     async def storm(self):
         """Each run has its own few kinds, so that the mild ones are not always drowned out."""
         random = self._random
-        kinds = [self._crash, self._crash, self._pause, self._pause, self._partition]
-        kinds += [self._weather, self._weather, self._lie, self._evict, self._crash_cache]
-        kinds = random.sample(kinds, random.randint(1, 5))
-        left, gap = random.randint(1, 8), random.choice((4, 12, 40))
+        kinds = self._theme.faults or random.sample(_MIX, random.randint(1, 5))
+        left, gap = random.choice((2, 5, 8, 20)), random.choice((4, 12, 30))
         async with asyncio.TaskGroup() as group:
             for _ in range(left):
                 # Counting calls puts faults where the work is, and right behind a message.
@@ -55,10 +61,10 @@ class Faults:
                     await asyncio.sleep(self._span_s(0.0002, 0.03))
                 if not self._in_use():
                     break
-                group.create_task(random.choice(kinds)())
+                group.create_task(getattr(self, random.choice(kinds))())
 
-    def _span_s(self, least_s=0.01, most_s=_LONGEST_S):
-        return math.exp(self._random.uniform(math.log(least_s), math.log(most_s)))
+    def _span_s(self, *bounds):
+        return math.exp(self._random.uniform(*map(math.log, bounds or self._theme.spans_s)))
 
     def _victim(self, names):
         """Verifiers hold the most, so they are hit the most."""
@@ -70,15 +76,38 @@ class Faults:
         self._world.trace("FAULT", kind, *details)
         self.count(kind)
 
-    async def _crash(self):
-        world = self._world
-        if (node := self._victim(world.verifiers + world.drafters)) is None:
+    async def crash(self):
+        if (node := self._victim(self._world.names)) is None:
             return
         self._note(f"{node.identity.role} crash", node.name)
         await self._restart(node)
 
+    async def drain(self):
+        if (node := self._victim(self._world.names)) is None:
+            return
+
+        async def stop():
+            node.listening = False
+            if node.identity.role != "router":
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(node.role.drain(), self._span_s())
+            await node.role.close()
+
+        self._note(f"{node.identity.role} drain", node.name)
+        self._busy.add(node.name)
+        await node.spawn(stop())
+        await self._restart(node)
+
+    async def reconnect(self):
+        """It resumes, perhaps at the same router, while its stream is still being served."""
+        if clients := [client for client in self._clients if client.can_resume]:
+            client = self._random.choice(clients)
+            self._note("reconnection", client.label)
+            client.hang_up()
+
     async def _restart(self, node):
         down_s = self._span_s()
+        node.listening = False
         node.kill()
         # If the whole machine went, nobody hears of it until it is back.
         self._network.disconnect(node, self._random.choice((0.0, 0.0, down_s)))
@@ -88,37 +117,43 @@ class Faults:
         await self._world.boot(node.name)
         self._busy.remove(node.name)
 
-    async def _pause(self):
+    async def pause(self):
         if (process := self._victim([*self._world.names, cache.NAME])) is None:
             return
         self._note("pause", process.name)
         self._busy.add(process.name)
         process.pause()
-        await asyncio.sleep(self._span_s(0.05))
+        await asyncio.sleep(self._span_s() / 2)
+        for client in self._clients:
+            if client.router is process and client.can_resume and self._random.random() < 0.7:
+                self._note("reconnection", client.label)
+                client.hang_up()
+        await asyncio.sleep(self._span_s() / 2)
         self._world.trace("resume", process.name)
         process.resume()
         self._busy.remove(process.name)
 
-    async def _partition(self):
+    async def partition(self):
         random, names = self._random, [*self._world.names, cache.NAME]
-        one = random.choice(names + self._world.verifiers)
+        one = random.choice([*names, *self._world.verifiers, cache.NAME])
         others = random.sample(names, random.randint(1, len(names)))
         ways = random.choice(((1,), (-1,), (1, -1), (1, -1)))
-        span_s = self._span_s(0.05)
+        span_s = self._span_s()
         self._world.trace("FAULT", "partition", one, others, ways, span_s)
         until, cuts = self._world.loop.time() + span_s, self._network.cuts
+        refused = random.random() < 0.4
         for link in [(one, other)[::way] for other in others for way in ways]:
-            cuts[link] = max(until, cuts.get(link, 0))
+            cuts[link] = max((until, refused), cuts.get(link, (0, False)))
         await asyncio.sleep(span_s)
 
-    async def _weather(self):
+    async def weather(self):
         kinds = self._random.sample(("lost", "repeated", "delayed"), self._random.randint(1, 3))
         self._network.rates = {kind: self._span_s(0.02, 0.4) for kind in kinds}
         self._world.trace("FAULT", "weather", self._network.rates)
-        await asyncio.sleep(self._span_s(0.1))
+        await asyncio.sleep(3 * self._span_s())
         self._network.rates = {}
 
-    async def _evict(self):
+    async def evict(self):
         """Leases are ignored, and a page of KV may be damaged instead."""
         objects = self._world.store.objects
         for _ in range(20):
@@ -131,24 +166,28 @@ class Faults:
                     self._note("eviction", ref)
             await asyncio.sleep(self._span_s(0.001, 0.03))
 
-    async def _crash_cache(self):
+    async def crash_cache(self):
         """Writes that it has begun go through, unacknowledged. Objects are lost; logs are not."""
         if (process := self._victim([cache.NAME])) is None:
             return
-        self._note("cache crash")
         self._busy.add(cache.NAME)
+        if self._random.random() < 0.3:
+            self._note("cache drain")
+            self._world.store.draining = True
+            await asyncio.sleep(self._span_s(0.3, 0.6))
+        self._note("cache crash")
         process.alive = False
         self._network.disconnect(process)
-        await asyncio.sleep(self._span_s(0.02))
+        await asyncio.sleep(self._span_s())
         self._world.store.objects.clear()
-        process.alive = True
+        process.alive, self._world.store.draining = True, False
         self._busy.remove(cache.NAME)
 
-    async def _lie(self):
+    async def lie(self):
         if (node := self._victim(self._world.drafters)) is None:
             return
         node.tamper = self._tamper
-        await asyncio.sleep(self._span_s(0.1))
+        await asyncio.sleep(self._span_s())
         node.tamper = None
 
     def _tamper(self, request):

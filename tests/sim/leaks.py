@@ -41,7 +41,7 @@ def _held(world, idle_tasks):
 
 def _of_router(router):
     return {
-        "sessions": router.generations,
+        "sessions": router.generations or router._runs or router._strays,
         "a count of sessions": any(i.sessions for i in router.registry.instances.values()),
     }
 

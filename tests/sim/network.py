@@ -18,7 +18,8 @@ class Network:
         self.delay_s = delay_s  # one way, on average
         self.listeners = {}  # processes, by name
         self.rates = {}  # the chance for each message to be lost, repeated or delayed
-        self.cuts = {}  # until when nothing gets from one name to another
+        self.cuts = {}  # until when nothing gets from one name to another, and if that is told
+        self.silent_losses = 0  # of which only the caller's own timeout tells
         self.sent = Counter()  # calls, by receiver
         self.on_fault = lambda kind: None
         self.on_call = lambda: None
@@ -70,16 +71,19 @@ class Network:
     def carry(self, call, sender, receiver, loss, deliver, *args):
         now, link = self.loop.time(), (sender, receiver)
         at = now + self.hop_s()
-        if self.cuts.get(link, 0) > now:
+        cut_until, refused = self.cuts.get(link, (0, False))
+        if cut_until > now:
             self.on_fault("partition")
-            at = self.cuts[link] + self.lag_s(0.2)
-            if self.random.random() < 0.3:  # the connection does not outlast it
-                call.reset(self.random.uniform(0, at - now))
+            at = cut_until + self.lag_s(0.2)
+            if refused or self.random.random() < 0.3:  # the connection does not outlast it
+                call.reset(0.0 if refused else self.random.uniform(0, at - now))
                 return
         elif self.happens("lost", loss):
             self.trace(loss, sender, receiver, call.what)
-            if self.random.random() < 0.98:  # else only the caller's own timeout tells
-                call.reset(self.lag_s(6.0))
+            if self.random.random() < 0.98:
+                call.reset(self.lag_s())
+            else:
+                self.silent_losses += 1
             return
         elif self.happens("delayed"):
             at = self._late[link] = at + self.lag_s()

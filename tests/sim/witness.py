@@ -31,8 +31,12 @@ class Witness:
 
     def see_append(self, process, append):
         label = append.ref.split("/")[-2]
-        ledger, record = self.ledger(label), wire.decode("record", append.record)
+        record = wire.decode("record", append.record)
         epoch = record["epoch"]
+        if "x_owner" in record:
+            self.world.trace("owner", process.name, label, epoch)
+            return
+        ledger = self.ledger(label)
         self.world.trace("logged", process.name, label, epoch, record.get("emitted", "fence"))
         if "round" not in record:
             if epoch <= ledger.epoch:

@@ -53,6 +53,7 @@ class Node(Process):
 
     role = identity = scorer = None
     tamper = None  # may change each request that it sends
+    listening = True  # a router's front end
 
 
 class World:
@@ -110,7 +111,7 @@ class World:
         return node.spawn(start())
 
     def _reporting(self):
-        return Reporting("https://r0", self.shape.ttl_ms)
+        return Reporting(tuple(f"https://{name}" for name in self.routers), self.shape.ttl_ms)
 
     def _router(self, node, host):
         peers = tuple(Peer(f"https://{name}", trusted=True) for name in self.drafters)
