@@ -15,11 +15,12 @@ test: .venv/built .venv/dev
 
 test-full: test test-servers
 
-# The tests that need servers, a browser, root or a wheel.
+# The tests that need servers, a browser, valgrind, root or a wheel.
 test-servers: .venv/built .venv/dev
 	.ci/browser
 	.ci/servers
 	.ci/namespaces
+	.ci/valgrind
 	$(BIN)/pytest -m full
 
 # FUZZ_SECONDS on each of FUZZ_TARGETS, by default all.

@@ -120,3 +120,16 @@ async def test_a_cache_that_names_no_role_may_forward_for_any(home):
     ).status == 204
     assert (await home.http("cache", "PUT", "tokens", b"\x80")).status == 201
     assert await home.drafter.get(home.ref("tokens")) == b"\x80"
+
+
+async def test_a_cache_that_is_not_trusted_acts_as_a_drafter_whatever_it_claims(new_host, home):
+    away, rogue = [await new_host(name, peers=(home.uri,)) for name in ("away", "rogue")]
+    await home.restart(trusted_caches=(away.uri + "/",))
+    home.router, home.verifier, home.drafter = [await home.connect(role) for role in ROLES]
+    for (action, name), expected in TABLE.items():
+        for host, role in ((away, "verifier"), (rogue, "verifier"), (rogue, "router")):
+            etag = await prepare(home, action, name)
+            allowed = await allowed_on_socket(getattr(host, role), action, home.ref(name), etag)
+            acting = role if host is away else "drafter"
+            assert allowed == (acting[0] in expected), (role, action, name)
+    assert (await home.http("cache", "PUT", "tokens", b"\x80")).status == 403

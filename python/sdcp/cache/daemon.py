@@ -98,7 +98,7 @@ class CacheDaemon:
         for role in rpc.SOCKET_ROLES:
             bridge = Bridge(service, role, memory, welcome)
             await stack.enter_async_context(bridge.listening(options.socket_dir))
-        resources = Resources(service, options.default_lease_ms, extensions)
+        resources = Resources(service, options, extensions)
         notice = rpc.draining_path(options.socket_dir)
         notice.unlink(missing_ok=True)
         return cls(resources, ledger, service, notice, stack.pop_all())

@@ -30,6 +30,7 @@ class CacheOptions:
     shm_dir: Path = field(default_factory=folders.default_shm_dir)
     memory_bytes: int = 1 << 30
     peers: tuple[str, ...] = ()  # base URIs of the other caches that references may name
+    trusted_caches: tuple[str, ...] | None = None  # if set, any other acts only as a drafter
     retention_s: float = 3600  # from the last write of a log or an object
     default_lease_ms: int = 60_000  # for an HTTP PUT
     peer_timeout_s: float = 10
@@ -59,7 +60,8 @@ class CacheOptions:
 
     def __post_init__(self) -> None:
         try:
-            normalise(self.uri)
+            for uri in (self.uri, *(self.trusted_caches or ())):
+                normalise(uri)
             unlisted = {*map(normalise, self.kv_peers or ())} - {*map(normalise, self.peers)}
         except ValueError as error:
             raise SdcpError(f"the cache URI {error}") from None

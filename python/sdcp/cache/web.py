@@ -9,12 +9,14 @@ from typing import Any, cast, get_args
 from sdcp.cache import batches, files, permissions
 from sdcp.cache.base import CacheError, Conflict, Denied, Missing
 from sdcp.cache.errors import Full, Malformed, Stale
+from sdcp.cache.options import CacheOptions
 from sdcp.cache.peers import LEASE_HEADER, ROLE_HEADER
 from sdcp.cache.refs import LOG, Ref, parse_path
 from sdcp.cache.service import Service
 from sdcp.cache.tiers import envelope
 from sdcp.protocol.problems import MEDIA_TYPE, Problem
 from sdcp.transport.base import Request, Response, Role
+from sdcp.transport.uris import normalise
 
 # A subclass comes before its base. Any other failure is 503.
 _STATUSES = (
@@ -30,10 +32,12 @@ _parse_log_path = lru_cache(maxsize=16384)(parse_path)  # every round names the 
 
 
 class Resources:
-    def __init__(self, service: Service, default_lease_ms: int, extensions: bool) -> None:
+    def __init__(self, service: Service, options: CacheOptions, extensions: bool) -> None:
         self._extensions = extensions
         self._service = service
-        self._default_lease_ms = default_lease_ms
+        self._default_lease_ms = options.default_lease_ms
+        trusted = options.trusted_caches
+        self._trusted = None if trusted is None else {*map(normalise, trusted)}
 
     async def handle(self, request: Request) -> Response:
         try:
@@ -45,7 +49,7 @@ class Resources:
         return response
 
     async def _route(self, request: Request) -> Response:
-        role = _acting_role(request)
+        role = _acting_role(request, self._trusted)
         batched = request.path in (batches.APPENDS, batches.PRESENT)
         if batched and self._extensions and request.peer.role == "cache":
             return await self._batch(role, request)
@@ -167,10 +171,12 @@ def _status(error: CacheError) -> int:
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
 
 
-def _acting_role(request: Request) -> Role:
+def _acting_role(request: Request, trusted: set[str] | None) -> Role:
     """A cache may say for whom it forwards. From anyone else the header means nothing."""
     if request.peer.role != "cache":
         return request.peer.role
+    if trusted is not None and request.peer.uri not in trusted:
+        return "drafter"
     role = request.headers.get(ROLE_HEADER, "cache")
     if role not in get_args(Role):
         raise Malformed(f"{ROLE_HEADER} does not name a role")

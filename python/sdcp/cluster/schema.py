@@ -31,6 +31,7 @@ _URIS = {
     "node.routers",
     "cache.peers",
     "cache.kv_peers",
+    "cache.trusted_caches",
     "verifier.trusted_drafters",
     "router.peers.uri",
 }
@@ -48,6 +49,7 @@ _RANGES = {
     "draft_engine.threads": (0, 1024),
     "drafter.sparse_top": (0, 4096),
     "verifier.grace_s": (0, 3600),
+    "transport.drafter_share": (0.001, 1),
     "transport.streams": (1, 2**31 - 1),
     "transport.header_bytes": (1024, 2**31 - 1),
 }
