@@ -14,6 +14,7 @@ import uvicorn
 from sdcp.api import tls
 from sdcp.api.app import App
 from sdcp.api.completion import ServedModel
+from sdcp.api.connections import bounded_protocol
 from sdcp.api.options import ApiOptions
 from sdcp.errors import SdcpError
 from sdcp.router.service import Router
@@ -46,6 +47,7 @@ class ApiServer:
         listen.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         config = uvicorn.Config(
             app.asgi(loopback),
+            http=bounded_protocol(options.body_timeout_s),
             ws="none",
             lifespan="off",
             log_config=None,
