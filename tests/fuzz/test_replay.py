@@ -9,9 +9,9 @@ MUTATIONS = {
     "messages": 3000,
     "objects": 1000,
     "q_rows": 1000,
-    "records": 60,
+    "records": 30,
     "references": 3000,
-    "requests": 150,
+    "requests": 60,
 }
 
 

@@ -16,6 +16,9 @@ def main(name, library, folder, corpus, *options):
     native = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
     loader.exec_module(native)
     sys.modules[loader.name] = native
+    if name == "requests":
+        # Counting in the roles behind the API would only add noise and cost.
+        importlib.import_module("tests.support.rig")
     with atheris.instrument_imports(include=["sdcp", "tests"]):
         module = importlib.import_module(f"tests.fuzz.targets.{name}")
     for number, seed in enumerate(module.seeds()):

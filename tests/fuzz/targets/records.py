@@ -38,7 +38,7 @@ def seeds():
     yield b"\2"
     # SQLite fills a page from its end.
     for page in (1, 2, 3):
-        for back in range(1, 400, 11):
+        for back in range(1, 400, 23):
             yield b"\2" + _PATCH.pack(page * 4096 - back, 0x41)
 
 

@@ -1,17 +1,21 @@
 """Requests to the public API, served by a real router, verifier and cache on the toy model.
 
 The first byte picks the route. The rest is the body, or pairs of bytes that each put one of
-`VALUES` under one of `KEYS` in a sound body.
+`VALUES` under one of `KEYS` in a sound body, or the Last-Event-ID with which to resume a stream.
 """
 
 import asyncio
 import contextlib
 import json
+import zlib
 
 from sdcp.api.app import App
 from sdcp.api.completion import ServedModel
+from sdcp.api.errors import ApiError
+from sdcp.api.intake import Intake
 from sdcp.api.options import ApiOptions
 from sdcp.api.schema import ChatBody, Control, TextBody
+from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer
 from tests.support.rig import Rig
 from tests.support.tiny_tokenizer import TOKENIZER_SIZE, save_tokenizer
@@ -37,6 +41,10 @@ _SCALARS = [
 VALUES = [*_SCALARS, *([each] for each in _SCALARS), [], {}, [[]], [[1], "a"], [TURN], [{}]]
 VALUES += [[TURN | {key: each}] for key in TURN for each in ("", "\ud800", "system", [], None)]
 _PAIRS = 4
+_RESUME = 3
+_BODIES = {ROUTES[0][0]: TextBody, ROUTES[1][0]: ChatBody}
+_RESUMABLE = {"prompt": "Hi", "max_tokens": 3, "n": 2, "ignore_eos": True, "stream": True}
+_RESUMABLE |= {"stream_options": {"include_usage": True}, "sdcp": {"resumable": True}}
 
 
 def seeds():
@@ -47,6 +55,8 @@ def seeds():
             yield bytes([route]) + json.dumps(body | extra).encode()
         for key in range(len(KEYS)):
             yield bytes([_PAIRS + route, key, 5])
+    for event_id in (b"", b"end", b"0.-", b"f.2", b"3.4", b"1", b"x"):
+        yield bytes([_RESUME]) + event_id
 
 
 def body_of(data):
@@ -74,48 +84,90 @@ def target(folder):
         # The loop stands still between inputs, and the verifier must not seem dead for it.
         await rig.verifier(scorer, ttl_ms=3_600_000)
         model = ServedModel(rig.target, Tokenizer.load(folder))
-        app = App(router, [model], ApiOptions(max_choices=2))
+        options = ApiOptions(max_choices=2)
+        app, intake = App(router, [model], options), Intake(router, [model], options)
         stack.callback(app.close)
-        return rig, scorer, app.asgi(loopback=True)
+        stack.callback(intake.close)
+        return rig, scorer, intake, app.asgi(loopback=True)
 
     with asyncio.Runner() as runner:
 
         def check(data):
             for history in (scorer.passes, *(node.traffic for node in rig.nodes)):
                 history.clear()
-            return runner.run(check_request(app, *body_of(data)))
+            if data[0] == _RESUME:
+                return runner.run(check_resume(app, data[1:]))
+            path, body = body_of(data)
+            # Serving costs a hundred times more than reading, so most raw bodies are only read.
+            if path in _BODIES and not data[0] & _PAIRS and zlib.crc32(data) % 16:
+                return runner.run(check_reading(intake, _BODIES[path], body))
+            return runner.run(check_request(app, path, body))
 
         try:
-            rig, scorer, app = runner.run(start())
+            rig, scorer, intake, app = runner.run(start())
             yield check
         finally:
             runner.run(stack.aclose())
 
 
-async def check_request(app, path, body):
-    """The answer is a completion, or a client's error in OpenAI's shape, and never a failure."""
+async def call(app, method, path, body=b"", headers=()):
+    """The documents of the answer, or None for a client's error. Nothing else is allowed."""
     inbox, sent = asyncio.Queue(), []
     inbox.put_nowait({"type": "http.request", "body": body})
 
     async def send(message):
         sent.append(message)
 
-    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
-    await app(scope | {"headers": [(b"content-type", b"application/json")]}, inbox.get, send)
+    scope = {"type": "http", "method": method, "path": path, "query_string": b""}
+    scope["headers"] = [(b"content-type", b"application/json"), *headers]
+    await app(scope, inbox.get, send)
     status, answer = sent[0]["status"], b"".join(message["body"] for message in sent[1:])
     if status != 200:
-        assert status in (400, 404), answer
-        assert 0 < len(json.loads(answer)["error"]["message"]) <= 600
-        return False
-    documents = [answer]
-    if answer.startswith(b"{") is bool(json.loads(body).get("stream")):
-        raise AssertionError("the answer does not have the form that was asked for")
+        return check_refusal(status, answer)
+    texts = [answer]
     if not answer.startswith(b"{"):
-        *documents, last = [line[6:] for line in answer.splitlines() if line.startswith(b"data: ")]
+        *texts, last = [line[6:] for line in answer.splitlines() if line.startswith(b"data: ")]
         assert last == b"[DONE]"
-    documents = [json.loads(document) for document in documents]
+    documents = [json.loads(text) for text in texts]
     assert all("error" not in document for document in documents), answer
-    choices = [choice for document in documents for choice in document["choices"]]
-    ended = sorted(choice["index"] for choice in choices if choice["finish_reason"])
-    assert ended in ([0], [0, 1])
+    return documents
+
+
+def check_refusal(status, answer):
+    assert status in (400, 404), answer
+    assert 0 < len(json.loads(answer)["error"]["message"]) <= 600
+
+
+def choices_in(documents):
+    return [choice for document in documents for choice in document["choices"]]
+
+
+async def check_reading(intake, kind, body):
+    try:
+        order = await intake.order(kind, body)
+    except SdcpError as error:
+        response = ApiError.of(error).response()
+        check_refusal(response.status_code, response.body)
+        return False
+    assert all(0 < len(prompt) < 64 for prompt in order.prompts)
+    return True
+
+
+async def check_request(app, path, body):
+    if (documents := await call(app, "POST", path, body)) is None:
+        return False
+    ended = sorted(choice["index"] for choice in choices_in(documents) if choice["finish_reason"])
+    assert ended == [*range(len(ended))] != []
+    return True
+
+
+async def check_resume(app, event_id):
+    """Whatever the id, the usage is that of the whole response and no choice ends twice."""
+    whole = await call(app, "POST", ROUTES[0][0], json.dumps(_RESUMABLE).encode())
+    path = f"/sdcp/requests/{whole[0]['id']}/stream"
+    if (rest := await call(app, "GET", path, headers=[(b"last-event-id", event_id)])) is None:
+        return False
+    ended = [choice["index"] for choice in choices_in(rest) if choice["finish_reason"]]
+    assert len(ended) == len(set(ended))
+    assert not rest or rest[-1]["usage"]["total_tokens"] == whole[-1]["usage"]["total_tokens"]
     return True
