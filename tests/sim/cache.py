@@ -57,7 +57,6 @@ class CacheClient:
     mbps = None
 
     def __init__(self, network, store, process, witness):
-        self.tier_mbps = {}
         self._network = network
         self._store = store
         self._process = process

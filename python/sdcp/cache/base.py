@@ -5,8 +5,7 @@ lists that one as a peer; the daemon then fetches or forwards. For an object in 
 scopes, `{cache uri}/scopes/{scope}/{name}`, the daemon looks through all its tiers.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 
@@ -56,23 +55,11 @@ class Cache(Protocol):
     def mbps(self) -> int | None:
         """Megabits a second, as measured on large puts; None before the first."""
 
-    @property
-    def tier_mbps(self) -> Mapping[str, int]:
-        """How fast each tier that has served a load did so, as of the last `present`."""
-
     async def put(self, ref: str, data: bytes | memoryview, lease_ms: int) -> None:
         """Publishes an immutable object, safe from eviction while its lease runs.
 
         Putting the same bytes again renews the lease; other bytes are a Conflict, except in a
         scope, where the first writer wins and a later put changes nothing but the lease.
-        """
-
-    def writing(
-        self, ref: str, size: int, lease_ms: int
-    ) -> AbstractAsyncContextManager[memoryview]:
-        """A put without a copy: gives `size` zeroed bytes of shared memory for any thread to fill.
-
-        They are published on exit, unless the block raises, and must not be written afterwards.
         """
 
     async def present(self, refs: Sequence[str]) -> list[bool]:

@@ -135,9 +135,7 @@ class _Stream:
                 return pb.Reply(path=(await service.objects.locate(role, ref, lease_ms)).path)
             case "present":
                 present = await service.objects.present(role, [*map(resolve, call.present.refs)])
-                tiers = service.objects.tiers.stats()
-                mbps = {name: stats.mbps for name, stats in tiers.items() if stats.mbps}
-                return pb.Reply(present=present, tier_mbps=mbps)
+                return pb.Reply(present=present)
             case "delete":
                 await service.delete(role, resolve(call.delete))
             case "create_log":

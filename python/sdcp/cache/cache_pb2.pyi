@@ -89,7 +89,7 @@ class Appends(_message.Message):
     def __init__(self, refs: _Optional[_Iterable[str]] = ..., records: _Optional[_Iterable[bytes]] = ..., etags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "failure", "path", "records", "etags", "refused", "present", "tier_mbps")
+    __slots__ = ("id", "failure", "path", "records", "etags", "refused", "present")
     class RefusedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,13 +97,6 @@ class Reply(_message.Message):
         key: int
         value: Failure
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
-    class TierMbpsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -111,7 +104,6 @@ class Reply(_message.Message):
     ETAGS_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
-    TIER_MBPS_FIELD_NUMBER: _ClassVar[int]
     id: int
     failure: Failure
     path: str
@@ -119,8 +111,7 @@ class Reply(_message.Message):
     etags: _containers.RepeatedScalarFieldContainer[str]
     refused: _containers.MessageMap[int, Failure]
     present: _containers.RepeatedScalarFieldContainer[bool]
-    tier_mbps: _containers.ScalarMap[str, int]
-    def __init__(self, id: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., path: _Optional[str] = ..., records: _Optional[bytes] = ..., etags: _Optional[_Iterable[str]] = ..., refused: _Optional[_Mapping[int, Failure]] = ..., present: _Optional[_Iterable[bool]] = ..., tier_mbps: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., path: _Optional[str] = ..., records: _Optional[bytes] = ..., etags: _Optional[_Iterable[str]] = ..., refused: _Optional[_Mapping[int, Failure]] = ..., present: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "detail")

@@ -4,10 +4,9 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import files, rpc
@@ -22,7 +21,6 @@ _LOCATE_LEASE_MS = 10_000  # time for the caller to open the path
 _SCOPE_LEASE_MS = 1_000
 _MEASURED_BYTES = 128 << 10  # below this, a put's time is mostly the round trip
 _SMOOTHING = 0.2
-_T = TypeVar("_T")
 
 
 class GrpcCache:
@@ -37,7 +35,6 @@ class GrpcCache:
         self._closed = False
         self._uri = ""
         self._mbps: float | None = None
-        self.tier_mbps: Mapping[str, int] = {}
 
     @classmethod
     async def connect(
@@ -85,39 +82,24 @@ class GrpcCache:
         view = memoryview(data)
         view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
         started = time.perf_counter()
-        async with self._staged(ref, len(view), lease_ms, lambda path: files.write(path, view)):
-            pass
+        await self._publish(ref, view, lease_ms)
         if len(view) >= _MEASURED_BYTES:
             mbps = len(view) * 8e-6 / (time.perf_counter() - started)
             before = self._mbps or mbps
             self._mbps = before + _SMOOTHING * (mbps - before)
 
-    @asynccontextmanager
-    async def writing(self, ref: str, size: int, lease_ms: int) -> AsyncIterator[memoryview]:
-        if size <= 0:
-            raise ValueError(f"an object written in place needs a size above 0, not {size}")
-        # The mapping is left to the collector: after a cancellation a thread may still be using it.
-        async with self._staged(
-            ref, size, lease_ms, lambda path: files.allocate(path, size)
-        ) as mapping:
-            yield memoryview(mapping)
-
-    @asynccontextmanager
-    async def _staged(
-        self, ref: str, size: int, lease_ms: int, create: Callable[[str], Awaitable[_T]]
-    ) -> AsyncIterator[_T]:
+    async def _publish(self, ref: str, view: memoryview, lease_ms: int) -> None:
         connection, welcome = await self._connected()
-        if size > welcome.max_object_bytes:
-            raise Unavailable(f"no room for {size} bytes in {welcome.max_object_bytes}")
+        if len(view) > welcome.max_object_bytes:
+            raise Unavailable(f"no room for {len(view)} bytes in {welcome.max_object_bytes}")
         put = pb.Put(ref=ref, staged=next(self._numbers), lease_ms=lease_ms)
         path = f"{welcome.staging}/{put.staged}"
         try:
-            created = await create(path)
+            await files.write(path, view)
         except Full:
-            await connection.call(pb.Call(reclaim_bytes=size))
-            created = await create(path)
+            await connection.call(pb.Call(reclaim_bytes=len(view)))
+            await files.write(path, view)
         try:
-            yield created
             await connection.call(pb.Call(put=put))
         except BaseException:
             files.discard(path)
@@ -127,7 +109,6 @@ class GrpcCache:
         if not refs:
             return []
         reply = await self._call(pb.Call(present=pb.Refs(refs=refs)))
-        self.tier_mbps = dict(reply.tier_mbps)
         return reply.present[:]
 
     async def get(self, ref: str) -> bytes:

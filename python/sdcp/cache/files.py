@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
@@ -78,24 +77,6 @@ def _failures(path: str) -> Iterator[None]:
         discard(path)
         kind = Full if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unavailable
         raise kind(f"cannot write to {path}: {error.strerror}") from None
-
-
-async def allocate(path: str, size: int) -> mmap.mmap:
-    """Maps a new file whose pages all exist, so that no store to it can raise SIGBUS."""
-    return await create(path, lambda: _allocate(path, size))
-
-
-def _allocate(path: str, size: int) -> mmap.mmap:
-    with _failures(path):
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o400)
-        try:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, 0, size)
-            else:
-                _write_all(descriptor, bytes(size))
-            return mmap.mmap(descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
-        finally:
-            os.close(descriptor)
 
 
 async def read(path: str) -> bytes:
