@@ -1,8 +1,10 @@
 """A child of the supervisor. Its stdin is a socket to the parent, and it ends when that does.
 
-The parent sends one pickled `Orders`. The child sends lines: READY, or why it failed.
+The parent sends one pickled `Orders`. The child sends lines: READY, or why it failed. Once it
+is ready, it also sends a PULSE from its event loop now and then.
 """
 
+import asyncio
 import ctypes
 import os
 import pickle
@@ -20,6 +22,7 @@ from sdcp.cluster.single import run_member, run_router
 from sdcp.errors import SdcpError
 
 READY = "ready"
+PULSE = b"\0"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -40,16 +43,25 @@ def main() -> None:
         process.leave(1)
     threading.Thread(target=_outlast, args=(parent,), daemon=True).start()
 
-    def tell(line: str = READY) -> None:
+    def tell(line: str) -> None:
         with suppress(OSError):
             parent.sendall(line[:4096].encode(errors="replace") + b"\n")
+
+    def pulse() -> None:
+        with suppress(OSError):
+            parent.send(PULSE, socket.MSG_DONTWAIT)
+        asyncio.get_running_loop().call_later(orders.member.settings.node.frozen_s / 8, pulse)
+
+    def started() -> None:
+        tell(READY)
+        pulse()
 
     member, reserved = orders.member, _inherit(orders.reserved)
     logs.configure(member.settings.log)
     if orders.public is None:
-        work = run_member(member, reserved, tell)
+        work = run_member(member, reserved, started)
     else:
-        work = run_router(member, _inherit(orders.public), reserved, tell, orders.awaited)
+        work = run_router(member, _inherit(orders.public), reserved, started, orders.awaited)
     try:
         process.run(work, member.settings.longest_drain_s)
     except SdcpError as error:

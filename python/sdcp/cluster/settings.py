@@ -61,6 +61,7 @@ class NodeSettings:
     socket_dir: Path | None = None  # the cache daemon's; None is in the state folder
     ttl_ms: int = 5000
     cache_wait_s: float = 30.0
+    frozen_s: float = 60.0  # a child of `serve` that is silent for this long is killed
     drain_s: float = 10.0  # for sessions to move away, once the instance is told to stop
 
 

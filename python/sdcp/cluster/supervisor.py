@@ -1,4 +1,4 @@
-"""Gives each instance a process, and starts it again at the same URI when it dies."""
+"""Gives each instance a process, and starts it again at the same URI when it dies or freezes."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sdcp.cluster import ports
-from sdcp.cluster.child import READY, Orders
+from sdcp.cluster.child import PULSE, READY, Orders
 from sdcp.cluster.layout import Slot
 from sdcp.errors import SdcpError
 from sdcp.process import STOP_S
@@ -106,17 +106,24 @@ class Child:
         loop, said = asyncio.get_running_loop(), b""
         with suppress(OSError):
             await loop.sock_sendall(self._link, pickle.dumps(self._orders))
+        frozen_s, silent_s = self.slot.member.settings.node.frozen_s, 0.0
         while True:
             status = self._process.poll()
             with suppress(OSError):
-                said += self._link.recv(8192)
+                if heard := self._link.recv(8192):
+                    said, silent_s = said + heard.replace(PULSE, b""), 0.0
             lines = said.decode(errors="replace").splitlines()
             if READY in lines:
                 self.has_served.set()
+                silent_s += _POLL_S  # not by the clock, or a pause of the whole machine would count
             if status is not None:
                 break
+            if silent_s > frozen_s:
+                self._process.kill()
             await asyncio.sleep(_POLL_S)
         self._link.close()
+        if silent_s > frozen_s:
+            return f"its process was frozen for {frozen_s:g} s"
         if lines and lines[-1] != READY:
             return lines[-1]
         if status < 0:
