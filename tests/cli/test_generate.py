@@ -116,7 +116,7 @@ def test_help_and_import_load_nothing_heavy(shell):
     ("model", "draft"),
     [
         ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("openai-community/gpt2", "distilbert/distilgpt2"),
+        pytest.param("openai-community/gpt2", "distilbert/distilgpt2", marks=pytest.mark.full),
     ],
 )
 def test_real_models_give_the_greedy_output_of_transformers(shell, model, draft):

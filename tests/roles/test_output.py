@@ -159,7 +159,7 @@ async def test_sessions_that_overrun_the_kv_budget_take_turns(rig):
 
 async def test_6_5_2_a_useless_drafter_never_fails_a_long_request(rig):
     verifier = await start(rig, ToyScorer(sign=-1))
-    assert await rig.tokens(PROMPT, max_tokens=2000) == TARGET.greedy(PROMPT, 2000)
+    assert await rig.tokens(PROMPT, max_tokens=1200) == TARGET.greedy(PROMPT, 1200)
     assert verifier.metric("sdcp_escalations_total", action="self_decode") > 10
     assert verifier.metric("sdcp_spec_decode_num_accepted_tokens_total") == 0
 

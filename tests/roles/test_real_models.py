@@ -54,6 +54,7 @@ async def test_6_4_tiny_models_of_every_family(rig, tmp_path, family):
     await check_every_drafter(rig, folder, folder, list(b"Drafts may be wrong."))
 
 
+@pytest.mark.full
 @pytest.mark.models
 @pytest.mark.parametrize(
     ("target", "draft"),

@@ -104,7 +104,13 @@ async def test_a_role_without_extensions_works_among_those_with_them(tmp_path, p
         assert all(r.status not in (404, 405) for node in nodes for _, r in node.traffic)
 
 
-@pytest.mark.parametrize("mode", ["sparse", "dense", "one-hot", "coupled", "ahead", "seeded"])
+RARER_MODES = ("dense", "one-hot", "seeded")
+
+
+@pytest.mark.parametrize(
+    "mode",
+    ["sparse", "coupled", "ahead", *(pytest.param(m, marks=pytest.mark.full) for m in RARER_MODES)],
+)
 async def test_6_4_sampled_sequences_follow_the_target_through_all_roles(rig, mode):
     target = ToyScorer(vocab=3, delay_s=0.02 * (mode == "ahead"))
     await rig.router()
