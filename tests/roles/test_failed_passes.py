@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from sdcp.router.request import GenerationFailed
-from tests.support.rig import read
+from tests.support.rig import Rig, read
 from tests.support.toy import ToyScorer
 
 PROMPTS = [[first] * 12 for first in range(1, 7)]
@@ -55,3 +55,16 @@ async def test_sessions_finish_on_an_engine_that_fails_every_batch_and_is_short_
     await rig.verifier(scorer := Failing(lambda _, jobs: len(jobs) > 1, blocks=24))
     assert await asyncio.gather(*map(read, await together(rig, scorer, PROMPTS))) == GREEDY
     assert scorer.failed
+
+
+@pytest.mark.parametrize("extensions", [True, False])
+async def test_a_session_leaves_an_engine_that_has_broken(tmp_path, extensions):
+    async with Rig(tmp_path, extensions) as rig:
+        router = await rig.router()
+        await rig.verifier(scorer := Failing(lambda s, _: len(s.passes) > 15), grace_s=0.1)
+        scorer.gate.clear()
+        generation = await rig.generate(PROMPTS[0], max_tokens=COUNT)
+        await rig.verifier(ToyScorer(), grace_s=0.1)
+        scorer.gate.set()
+        assert await read(generation) == GREEDY[0]
+        assert scorer.failed and router.metric("sdcp_failovers_total") == 1

@@ -11,6 +11,7 @@ from sdcp.service.tasks import Tasks
 from sdcp.transport.base import NoResponse
 
 _BATCH_PROPOSALS = 256
+_BATCHED_TRIES = 4  # then it waits alone, rather than go back each time another is decided
 _ROWS_BYTES = 32 << 10  # a full batch of such proposals is half of a message's limit
 
 _Parcel = tuple[Proposal, asyncio.Future[Verdict]]
@@ -25,18 +26,18 @@ class Courier:
 
     async def send(self, verifier: str, proposal: Proposal, may_batch: bool) -> Verdict:
         """One attempt. Raises Problem or NoResponse."""
-        if not may_batch or len(proposal.get("x_q_sparse", b"")) > _ROWS_BYTES:
-            url = f"{verifier}/proposals"
-            verdict: Verdict = await self._host.call(
-                "verifier", "POST", url, proposal, reply="verdict", timeout_s=self._timeout_s
-            )
-            return verdict
-        while True:
-            try:
-                return await self._send_in_batch(verifier, proposal)
-            except Problem as problem:
-                if problem.status != UNDECIDED:
-                    raise
+        if may_batch and len(proposal.get("x_q_sparse", b"")) <= _ROWS_BYTES:
+            for _ in range(_BATCHED_TRIES):
+                try:
+                    return await self._send_in_batch(verifier, proposal)
+                except Problem as problem:
+                    if problem.status != UNDECIDED:
+                        raise
+        url = f"{verifier}/proposals"
+        verdict: Verdict = await self._host.call(
+            "verifier", "POST", url, proposal, reply="verdict", timeout_s=self._timeout_s
+        )
+        return verdict
 
     async def _send_in_batch(self, verifier: str, proposal: Proposal) -> Verdict:
         batch = self._forming.get(verifier)

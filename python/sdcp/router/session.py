@@ -1,8 +1,10 @@
 """What the router knows of a session, across its verifiers, and what it shares with them all."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sdcp._native import wire
+from sdcp.cache.base import CacheError
 from sdcp.protocol.messages import Output
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.refs import base64url, session_url
@@ -103,12 +105,17 @@ class Session:
         return [v for v in verifiers if terms.can_serve(v, self.request, self.contract)]
 
     async def publish_tokens(self, epoch: int, count: int) -> str:
-        """Puts the first `count` output tokens in the cache, and returns the reference.
+        """Puts the first `count` output tokens in the cache, in place of any earlier copy.
 
         The name has the epoch, so that a former owner's clean-up leaves a later one's alone.
         """
         ref = f"{self.folder}/tokens-{epoch}-{count}"
+        superseded = self.objects - {ref}
         self.objects.add(ref)
         data = wire.encode(self.transcript.tokens[:count])
         await self.cluster.host.cache.put(ref, data, _TOKENS_LEASE_MS)
+        for old in sorted(superseded):
+            with suppress(CacheError):  # it stays on the list
+                await self.cluster.host.cache.delete(old)
+                self.objects.discard(old)
         return ref

@@ -17,6 +17,7 @@ from sdcp.transport.base import NoResponse, Unreachable
 ROUND_S = 600.0  # a verifier answers some calls only once the round in progress is over
 _BUSY_DRAFTER_S = 2.0
 _MOST_DOUBLINGS = 6
+_RESENT_PER_TOKEN = 8
 
 
 class Steering:
@@ -35,6 +36,8 @@ class Steering:
         self._barred_until: dict[Instance, float] = {}
         self._assigned_at: int | None = None  # the committed length at the present assignment
         self._fruitless = 0  # assignments in a row that ended with no token
+        self._resent_tokens = 0  # the output as it stood at each assignment, in all
+        self._alone_until = 0  # the length of output before which no drafter is assigned
         self._due = True
         self._acted_at = self._host.now()
         self._seen: tuple[int, int] | None = None
@@ -42,6 +45,8 @@ class Steering:
 
     def choose(self) -> Instance | None:
         if self._session.request.speculation.drafters == () or not self._pays():
+            return None
+        if len(self._session.transcript.tokens) < self._alone_until:
             return None
         now = self._host.now()
         barred = [drafter for drafter, until in self._barred_until.items() if now < until]
@@ -78,6 +83,9 @@ class Steering:
         self._session.round = max(self._session.round, event.get("x_round", 0))
         if reason != SELF_DECODING_ENDED:
             journal.note("switch", label, reason)
+        # An assignment carries all the text, so at a fixed interval their cost would be quadratic.
+        if self._verifier.has(Feature.CONTROL):
+            self._alone_until = self._resent_tokens // _RESENT_PER_TOKEN
         self._leave(event["committed"])
 
     def _leave(self, committed: int) -> None:
@@ -154,6 +162,7 @@ class Steering:
     async def _assign(self, drafter: Instance) -> None:
         session = self._session
         transcript = session.transcript
+        self._resent_tokens += len(transcript.tokens)
         told = await self._assignment(drafter, len(transcript.tokens), transcript.digest)
         try:
             state: SessionState = await self._host.call(

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -57,6 +57,17 @@ class Signal:
             self._waiters.remove(waiter)
             if timer is not None:
                 timer.cancel()
+
+    @staticmethod
+    async def wait_for_any(signals: Sequence["Signal"]) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        for signal in signals:
+            signal._waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            for signal in signals:
+                signal._waiters.remove(waiter)
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

@@ -20,7 +20,7 @@ from sdcp.verifier.turns import Turns
 
 log = logging.getLogger(__name__)
 
-Scored = list[tuple[Round, Outcome | str]]  # text says why the round has no outcome
+Scored = list[tuple[Round, Outcome | str | Exception]]  # text: unusable; an exception: not scored
 _Started = tuple[Round, Sampling]  # with the profile that held when it started
 _WARM_UP_ROWS = (1, 1, 6, 8, 36, 1)
 _SHORTEST_WINDOW_S = 0.001
@@ -217,7 +217,7 @@ class Batcher:
             return []
         # A prefill that has no round yet is not tried again until it has one.
         round_ = self._queue.pop(sessions[0], None)
-        return [] if round_ is None else [(round_, f"scoring failed: {error!r}")]
+        return [] if round_ is None else [(round_, error)]
 
     def _score(
         self, step: Step, starts: list[tuple[_Started | None, int]]

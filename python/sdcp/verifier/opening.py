@@ -64,6 +64,7 @@ class Opener:
             self._host.extensions,
             TokenBucket(self._options.session_rounds_per_s, self._host.now()),
         )
+        session.log_bytes = len(records)
         for policy in opening.get("x_policies", ()):
             session.policies.add(policy["from_round"], policy["sampling"], session.round)
         self._rounds.add(session, opening.get("x_self_decode", False))

@@ -12,7 +12,7 @@ from sdcp.protocol.refs import belongs_to
 from sdcp.service.host import Host
 from sdcp.service.rate import TokenBucket
 from sdcp.service.routes import Call
-from sdcp.service.tasks import Tasks
+from sdcp.service.tasks import Signal, Tasks
 from sdcp.transport.base import Identity
 from sdcp.transport.uris import below
 from sdcp.verifier.options import VerifierOptions
@@ -46,8 +46,9 @@ class Proposals:
         if len(call.message) > MAX_BATCH:
             raise Problem(413, f"a batch holds at most {MAX_BATCH} proposals")
         answers = [self._receive(call.peer, proposal) for proposal in call.message]
-        while answers and all(isinstance(a, Round) and a.result is None for a in answers):
-            await self._rounds.settled.wait()
+        rounds = [answer for answer in answers if isinstance(answer, Round)]
+        while 0 < len(rounds) == len(answers) and all(each.result is None for each in rounds):
+            await Signal.wait_for_any([each.session.changed for each in rounds])
         replies: list[Verdict | Refusal] = []
         for answer in answers:
             result = answer.result if isinstance(answer, Round) else answer

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 
 from sdcp._native import wire
 from sdcp.cache.base import Append, CacheError
+from sdcp.cache.records import MAX_LOG_BYTES
 from sdcp.engine.base import Scorer
 from sdcp.protocol.codes import NOTICE, SELF_DECODING_ENDED, Action
 from sdcp.protocol.problems import Kind, Problem
@@ -13,7 +14,7 @@ from sdcp.protocol.refs import base64url
 from sdcp.service.host import Host
 from sdcp.service.kv import KvExchange
 from sdcp.service.metrics import Reading, role_readings
-from sdcp.service.tasks import Signal, Tasks
+from sdcp.service.tasks import Tasks
 from sdcp.verifier import appends
 from sdcp.verifier.acceptance import Outcome
 from sdcp.verifier.batcher import Batcher, Scored
@@ -26,6 +27,7 @@ from sdcp.verifier.session import Decision, Round, Session
 log = logging.getLogger(__name__)
 
 _REFUSALS_IN_A_ROW = 16
+_LOG_RESERVE_BYTES = 64 << 10  # for the last round, fences, and the record of the failure
 
 
 class Rounds:
@@ -45,7 +47,6 @@ class Rounds:
         self.metrics = VerifierMetrics(self._readings)
         self.live: dict[bytes, Session] = {}
         self._ended: dict[bytes, Session] = {}  # the oldest first
-        self.settled = Signal()  # some round has got its result
         self._host = host
         self._options = options
         self._tasks = tasks
@@ -144,7 +145,7 @@ class Rounds:
         session.idle_since = self._host.now()
         if round_ is not None:
             round_.result, session.current = problem, None
-            self._notify(session)
+            session.changed.notify()
 
     def _ask_for_drafter(self, session: Session, reason: str) -> None:
         session.unassign()
@@ -179,10 +180,8 @@ class Rounds:
             session = round_.session
             if session.current is not round_:
                 continue
-            if isinstance(outcome, str):
-                round_.started = False
-                session.reason = None
-                self.fail(session, outcome)
+            if isinstance(outcome, str | Exception):
+                self._on_unscored(round_, outcome)
             else:
                 decisions.append(session.decide(round_, outcome, load, load_cap))
                 goes_on = decisions[-1].action == Action.CONTINUE and session.self_tokens_left > 1
@@ -190,6 +189,18 @@ class Rounds:
                     self.batcher.score_ahead(session, outcome.emitted[0])
         if decisions:
             self._tasks.spawn(self._commit(decisions))
+
+    def _on_unscored(self, round_: Round, cause: str | Exception) -> None:
+        """An exception may be this engine's fault, unless the session has just moved here."""
+        session = round_.session
+        reason = cause if isinstance(cause, str) else f"scoring failed: {cause!r}"
+        if isinstance(cause, Exception) and session.round != session.resumed_round:
+            self._notifier.event(session, Action.SWITCH, reason)  # the router then finds it gone
+            self.depose(session)
+        else:
+            round_.started = False
+            session.reason = None
+            self.fail(session, reason)
 
     async def _commit(self, decisions: list[Decision]) -> None:
         batch = [
@@ -199,6 +210,7 @@ class Rounds:
         results = await self._host.cache.append(batch)
         now = self._host.now()
         for decision, append, result in zip(decisions, batch, results, strict=True):
+            decision.round.session.log_bytes += len(append.record)
             if isinstance(result, str):
                 self._publish(decision, result, now)
             else:
@@ -247,15 +259,13 @@ class Rounds:
                 self._ask_for_drafter(session, SELF_DECODING_ENDED)
         if session.extended and action in (Action.REDUCE, Action.SELF_DECODE):
             self._notifier.event(session, action, NOTICE)
+        if session.log_bytes > MAX_LOG_BYTES - _LOG_RESERVE_BYTES:
+            self.fail(session, f"the commit log is at its limit of {MAX_LOG_BYTES} bytes")
         self._advance(session)
         self._announce(session)
 
-    def _notify(self, session: Session) -> None:
-        session.changed.notify()
-        self.settled.notify()
-
     def _announce(self, session: Session) -> None:
-        self._notify(session)
+        session.changed.notify()
         if session.pushed:
             self._notifier.output(session)
         elif session.finish is not None:
@@ -272,7 +282,7 @@ class Rounds:
         session.fenced = True
         self._discard_round(session, Problem(Kind.STALE_EPOCH, "the commit log was fenced"))
         self._retire(session)
-        self._notify(session)
+        session.changed.notify()
 
     def _discard_round(self, session: Session, problem: Problem) -> None:
         if session.current is not None:

@@ -86,6 +86,8 @@ class Session:
         self.policies = PolicySchedule(contract.get("sampling", {}))
 
         self.round = history.round
+        self.resumed_round = history.round if "resume" in opening else None
+        self.log_bytes = 0
         self.digest = history.digest
         self.output = history.tokens
         self._origins = history.origins.rjust(len(self.output), bytes([origins.SELF_DECODED]))
