@@ -128,7 +128,10 @@ class AsyncLLM:
             raise SdcpError("the cluster is not running; use it inside its `with` block")
         router, model = self._cluster.router, self._cluster.model
         tokens = encode_prompt(model.tokenizer, prompt, raw)
-        return await Completion.start(router, model, tokens, params or Params())
+        params = params or Params()
+        if params.constraint is not None:
+            await asyncio.to_thread(params.vet)
+        return await Completion.start(router, model, tokens, params)
 
 
 class LLM:

@@ -264,7 +264,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
 REFUSED = [
     ("tools", {"tools": [{"type": "function", "function": {"name": "f"}}]}),
     ("tool_choice", {"tool_choice": "required"}),
-    ("response_format", {"response_format": {"type": "json_object"}}),
+    ("response_format", {"response_format": {"type": "yaml"}}),
     ("echo", {"echo": True}),
     ("suffix", {"suffix": "end"}),
     ("best_of", {"best_of": 2}),

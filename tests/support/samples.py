@@ -11,6 +11,7 @@ OPTIONS = {
     "bias_tokens": [5, 6],
     "bias_milli": [-100_000, 7],
     "logprobs": 3,
+    "grammar": 'start: "yes"',
 }
 CONTRACT = {
     "target": HASH,

@@ -34,13 +34,14 @@ class Order(NamedTuple):
 class _Lane:
     """One thread, and a bounded line for it."""
 
-    def __init__(self, most_waiting: int) -> None:
+    def __init__(self, most_waiting: int, refusal: str) -> None:
         self.thread = ThreadPoolExecutor(1, "sdcp-intake")
         self._room = most_waiting
+        self._refusal = refusal
 
     async def run(self, work: Callable[[], T]) -> T:
         if not self._room:
-            raise Overloaded("too many long prompts are waiting to be tokenized")
+            raise Overloaded(self._refusal)
         self._room -= 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self.thread, work)
@@ -54,10 +55,12 @@ class Intake:
         self._models = {model.target.name: model for model in models}
         self._options = options
         # Two, so that an ordinary prompt never waits behind a huge one.
-        self._ordinary, self._large = _Lane(1024), _Lane(32)
+        crowded = "too many long prompts are waiting to be tokenized"
+        self._ordinary, self._large = _Lane(1024, crowded), _Lane(32, crowded)
+        self._grammars = _Lane(256, "too many schemas are waiting to be checked")
 
     def close(self) -> None:
-        for lane in (self._ordinary, self._large):
+        for lane in (self._ordinary, self._large, self._grammars):
             lane.thread.shutdown(wait=False, cancel_futures=True)
 
     def model(self, name: str) -> ServedModel:
@@ -95,9 +98,13 @@ class Intake:
     async def order(self, kind: type[Generate], data: bytes) -> Order:
         contexts = {name: self.context(model) for name, model in self._models.items()}
         if len(data) <= _INLINE_BYTES:
-            return self._prepare(kind, data, contexts)
-        lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
-        return await lane.run(lambda: self._prepare(kind, data, contexts))
+            order = self._prepare(kind, data, contexts)
+        else:
+            lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
+            order = await lane.run(lambda: self._prepare(kind, data, contexts))
+        if order.params.constraint is not None:
+            await self._grammars.run(order.params.vet)
+        return order
 
     def _prepare(self, kind: type[Generate], data: bytes, contexts: Mapping[str, int]) -> Order:
         body = kind.parse(data)

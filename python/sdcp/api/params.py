@@ -3,7 +3,12 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
+from sdcp.api.formats import grammar_of
+from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar
+from sdcp.grammar.vetting import vet
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
 from sdcp.protocol.messages import Options, Sampling
 from sdcp.router.request import BadRequest, Speculation
@@ -39,6 +44,8 @@ class Params:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report beside each token
+    response_format: Mapping[str, Any] | None = None  # as in OpenAI's API
+    grammar: str | None = None  # in llguidance's Lark syntax
     speculation: Speculation = field(default_factory=Speculation)
 
     def __post_init__(self) -> None:
@@ -65,6 +72,33 @@ class Params:
             _check_number("logit_bias", bias, -100, 100)
         if self.logprobs is not None:
             check_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.constraint is not None and self.ignore_eos and not self.stop_token_ids:
+            raise BadParameter("ignore_eos", "leaves constrained output no token to end with")
+
+    @cached_property
+    def constraint(self) -> str | None:
+        """The grammar that the output follows, whichever field asks for it."""
+        try:
+            formatted = grammar_of(self.response_format)
+        except BadGrammar as error:
+            raise BadParameter("response_format", str(error)) from None
+        if self.grammar is None:
+            return formatted
+        if formatted is not None:
+            raise BadParameter("response_format", "cannot be combined with another grammar")
+        if not isinstance(self.grammar, str) or len(self.grammar) > MAX_GRAMMAR_CHARS:
+            raise BadParameter("grammar", f"must be text of at most {MAX_GRAMMAR_CHARS} characters")
+        return self.grammar
+
+    def vet(self, grammar_param: str = "grammar") -> None:
+        """Blocks. Raises BadParameter if the constraint does not compile within the limits."""
+        if self.constraint is None:
+            return
+        try:
+            vet(self.constraint)
+        except BadGrammar as error:
+            param = "response_format" if self.grammar is None else grammar_param
+            raise BadParameter(param, str(error)) from None
 
     def sampling(self, choice: int = 0) -> Sampling:
         """A temperature or top_p that rounds to 0 leaves only the likeliest token."""
@@ -89,6 +123,8 @@ class Params:
             options["bias_milli"] = [_milli(self.logit_bias[t]) for t in options["bias_tokens"]]
         if self.logprobs is not None:
             options["logprobs"] = self.logprobs
+        if self.constraint is not None:
+            options["grammar"] = self.constraint
         return options
 
 

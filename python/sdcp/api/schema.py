@@ -43,7 +43,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "reasoning_effort": ("none",),
     "repeat_penalty": (1,),
     "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
@@ -191,6 +190,7 @@ class Generate(Body):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[str, Any] = {}
+    response_format: dict[str, Any] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     sdcp: Control = Control()
@@ -217,6 +217,7 @@ class Generate(Body):
             frequency_penalty=self.frequency_penalty,
             logit_bias=bias,
             logprobs=self._alternatives(),
+            response_format=self.response_format,
             speculation=self.sdcp.speculation(),
         )
 

@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     bias_tokens: list[int]
     bias_milli: list[int]  # signed, one for each of bias_tokens
     logprobs: int  # how many alternatives to report beside each token
+    grammar: str  # in llguidance's Lark syntax
 
 
 class Policy(TypedDict):

@@ -70,7 +70,7 @@ class Router:
         verifiers = self.registry.verifiers(request.target, now)
         if not verifiers:
             raise NotReady(f"no verifier is serving {request.target.name}")
-        able = [v for v in verifiers if not request.options or v.has(Feature.OPTIONS)]
+        able = [v for v in verifiers if terms.honours(v, request)]
         terms.check_fit(request, (able or verifiers)[0])
         if request.max_tokens is None:
             request = replace(request, max_tokens=terms.portable_room(request, able))

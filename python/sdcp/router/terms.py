@@ -61,8 +61,15 @@ def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
     return (
         verifier.model in (None, contract["target"])
         and contract["rule"] in verifier.rules
-        and (not request.options or verifier.has(Feature.OPTIONS))
+        and honours(verifier, request)
         and needed <= verifier.status.get("x_context", needed)
+    )
+
+
+def honours(verifier: Instance, request: Request) -> bool:
+    """Whether it has the extensions that the request's options need."""
+    return (not request.options or verifier.has(Feature.OPTIONS)) and (
+        "grammar" not in request.options or verifier.has(Feature.GRAMMAR)
     )
 
 
@@ -96,7 +103,12 @@ def check_update(contract: Contract, sampling: Sampling) -> None:
 def check_fit(request: Request, verifier: Instance) -> None:
     if not request.prompt:
         raise BadRequest("the prompt is empty")
-    if request.options and not verifier.has(Feature.OPTIONS):
+    if "grammar" in request.options and not honours(verifier, request):
+        raise BadRequest(
+            "output that follows a schema or a grammar needs a protocol extension that the "
+            "verifier does not offer"
+        )
+    if not honours(verifier, request):
         raise BadRequest(
             "logprobs, logit_bias, presence_penalty and frequency_penalty need a protocol "
             "extension that the verifier does not offer"

@@ -78,7 +78,7 @@ rules! {
     }
     OPTIONS {
         [?] presence_milli: Int, [?] frequency_milli: Int, [?] bias_tokens: UINTS,
-        [?] bias_milli: Array(&Int), [?] logprobs: UINT,
+        [?] bias_milli: Array(&Int), [?] logprobs: UINT, [?] grammar: Text,
     }
     POLICY { session: SESSION, from_round: UINT, sampling: Map(&SAMPLING), [?] x_epoch: UINT }
     RESUME {

@@ -1,0 +1,1 @@
+"""Output that follows a grammar, through llguidance. Never imports torch."""
