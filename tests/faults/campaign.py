@@ -1,5 +1,6 @@
 """Strikes a loaded cluster with planned faults, and judges what its clients saw."""
 
+import math
 import statistics
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ class Strike(NamedTuple):
     fault: Fault
     began: float
     landed: float  # it took effect between these two
-    whole_at: float  # when every process served again
+    whole_at: float = math.inf  # when every process was next seen to serve
 
 
 def campaign(folder, count, seed, longest_s=12, requests=12, say=print):
@@ -24,17 +25,21 @@ def campaign(folder, count, seed, longest_s=12, requests=12, say=print):
     with Cluster(folder) as cluster:
         with Load(cluster, fixed_requests(requests, 40), CALLERS, seed) as load:
             for burst in bursts(seed, longest_s):
+                cluster.wait_until_whole([(fault.role, fault.host) for fault in burst])
                 load.wait_for_streams()
                 say(f"{time.strftime('%T')} {'; '.join(map(str, burst))}")
                 times = _inflict(cluster, burst)
                 healed = time.monotonic()
                 load.wait_for_progress()
                 recoveries_s.append(time.monotonic() - healed)
-                cluster.wait_until_whole()
-                strikes += [Strike(fault, *times[fault], time.monotonic()) for fault in burst]
+                strikes += [Strike(fault, *times[fault]) for fault in burst]
+                if not cluster.absent():
+                    now = time.monotonic()
+                    strikes = [s._replace(whole_at=min(s.whole_at, now)) for s in strikes]
                 load.check(partial(is_excused, strikes))
                 if len(hits(load.histories, strikes)) >= count:
                     break
+            cluster.wait_until_whole()
         load.check(partial(is_excused, strikes))
         cluster.wait_until_idle()
         cluster.check_logs()
@@ -87,11 +92,14 @@ def _end(cluster, fault):
 
 
 def is_excused(strikes, history):
-    """A fault may keep a stream from starting. Only its router's death may end a stock client's."""
-    faults = [s.fault for s in strikes if s.began < history.ended and history.began < s.whole_at]
+    """A fault may keep a stock client's stream from starting. Only its router's death ends it."""
+    if history.resumes:
+        return False
+    strikes = [s for s in strikes if s.began < history.ended]
     if history.session is None:
-        return bool(faults)
-    return not history.resumes and any(f[:3] == ("kill", "router", history.router) for f in faults)
+        return any(history.began < s.whole_at for s in strikes)
+    death = ("kill", "router", history.router)
+    return any(s.fault[:3] == death and history.began < s.landed for s in strikes)
 
 
 def _report(say, cluster, histories, counted, struck, recoveries_s):

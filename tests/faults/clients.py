@@ -1,6 +1,7 @@
 """Streaming clients that record what they receive."""
 
 import random
+import ssl
 import threading
 import time
 from contextlib import closing
@@ -20,6 +21,7 @@ _PROMPTS = (
     "Repeat three times: 春眠不觉晓，处处闻啼鸟 🌸",  # noqa: RUF001 (characters that span tokens)
 )
 _SILENCE_S = 4
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # saves loading the public authorities
 
 
 def fixed_requests(count, max_tokens):
@@ -87,20 +89,17 @@ class Caller:
 
     def __init__(self, cluster, router, resumes):
         self.router, self.resumes = router, resumes
-        urls = [cluster.apis[host] for host in sorted(FRONTS, key=lambda host: host != router)]
-        if resumes:
-            self._client = sdcp.Client(urls, api_key=KEY, silence_s=_SILENCE_S)
-        else:
-            self._client = openai.OpenAI(
-                base_url=f"{urls[0]}/v1",
-                api_key=KEY,
-                max_retries=0,
-                timeout=PATIENCE_S,
-                http_client=httpx.Client(trust_env=False, verify=False),
-            )
+        self._urls = [cluster.apis[host] for host in sorted(FRONTS, key=lambda h: h != router)]
+        self._stock = openai.OpenAI(
+            base_url=f"{self._urls[0]}/v1",
+            api_key=KEY,
+            max_retries=0,
+            timeout=PATIENCE_S,
+            http_client=httpx.Client(trust_env=False, verify=False),
+        )
 
     def close(self):
-        self._client.close()
+        self._stock.close()
 
     def ask(self, history, cancel_after=None, **speculation):
         body = history.body | {"model": "small", "sdcp": {"tokens": True, **speculation}}
@@ -116,12 +115,13 @@ class Caller:
         history.ended = time.monotonic()
 
     def _chunks(self, body):
-        client, chat = self._client, "messages" in body
-        if self.resumes:
-            yield from client.chat(**body) if chat else client.complete(**body)
+        chat = "messages" in body
+        if self.resumes:  # a new client, because one takes its URLs in turn
+            with sdcp.Client(self._urls, KEY, silence_s=_SILENCE_S, tls=_NO_TLS) as client:
+                yield from client.chat(**body) if chat else client.complete(**body)
             return
         extra = {key: body.pop(key) for key in ("sdcp", "ignore_eos")}
-        create = client.chat.completions.create if chat else client.completions.create
+        create = (self._stock.chat if chat else self._stock).completions.create
         with create(**body, stream=True, extra_body=extra) as stream:
             for chunk in stream:
                 yield chunk.to_dict()

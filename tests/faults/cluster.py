@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -74,6 +75,7 @@ class Cluster:
         with ExitStack() as stack:
             self.shm = Path(tempfile.mkdtemp(prefix="sdcp-faults-", dir=default_shm_dir()))
             stack.callback(shutil.rmtree, self.shm)
+            stack.enter_context(patch.dict(os.environ, no_proxy="*"))
             stack.enter_context(self.network)
             stack.enter_context(self.network[CLIENTS].entered())
             self._http = stack.enter_context(
@@ -143,24 +145,27 @@ class Cluster:
                 raise Broken(f"waited {PATIENCE_S} s for {what}: {left}")
             time.sleep(0.2)
 
-    def wait_until_whole(self):
-        def absent():
-            return next((name for name in self.processes if not self._serves(*name)), None)
+    def absent(self, names=None):
+        """The first of these processes, by default of all, that does not serve."""
+        return next((name for name in names or self.processes if not self._serves(*name)), None)
 
-        self.wait(absent, "every process to serve")
+    def wait_until_whole(self, names=None):
+        self.wait(lambda: self.absent(names), "processes to serve")
 
     def _serves(self, role, host):
         try:
             if role == "etcd":
                 return self._etcd.ready(STORES.index(host))
+            if role == "router":
+                return self._http.get(f"{self.apis[host]}/health").is_success
             socket.create_connection((self.network[host].address, _PORTS[role]), 5).close()
-            if role != "router":
-                return True
-            status = self._http.get(f"{self.apis[host]}/sdcp/status").raise_for_status().json()
+            return role == "cache" or all(self._uri(role, host) in self._known(r) for r in FRONTS)
         except (OSError, httpx.HTTPError):
             return False
-        serving = [i for i in status["instances"] if i["alive"] and not i.get("draining")]
-        return len(serving) == len(FRONTS + BACKS)
+
+    def _known(self, router):
+        status = self._http.get(f"{self.apis[router]}/sdcp/status").raise_for_status().json()
+        return [i["uri"] for i in status["instances"] if i["alive"] and not i.get("draining")]
 
     def metric(self, role, host, name):
         url = f"http://{self.network[host].address}:{_PORTS[role] + _METRICS_OFFSET}/metrics"
