@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import folders, rpc
-from sdcp.cache.base import Unavailable
+from sdcp.cache.base import Missing, Unavailable
 from sdcp.cache.bridge import Bridge
 from sdcp.cache.embedded import EmbeddedLogs
 from sdcp.cache.etcd.logs import EtcdLogs
@@ -72,9 +72,7 @@ class CacheDaemon:
         cls, options: CacheOptions, client: Client, extensions: bool, stack: AsyncExitStack
     ) -> "CacheDaemon":
         uri = normalise(options.uri)
-        directory = Directory(
-            uri, [normalise(peer) for peer in options.peers], options.etcd_any_uri
-        )
+        directory = Directory(uri, options.peers, options.etcd_any_uri)
         stack.enter_context(folders.exclusive(options.folder, "commit-log.lock"))
         stack.enter_context(folders.exclusive(options.socket_dir, "sockets.lock"))
         memory = stack.enter_context(folders.shared_memory(options.shm_dir))
@@ -113,6 +111,17 @@ class CacheDaemon:
             self._notice.touch()
         while (quiet_s := time.monotonic() - self._service.asked_at) < _QUIET_S:
             await asyncio.sleep(_QUIET_S - quiet_s)
+
+    async def trouble(self) -> str | None:
+        """Why this host should get no sessions now, if there is a reason."""
+        if self._notice.exists():
+            return "it is draining"
+        try:
+            with suppress(Missing):
+                await self._service.logs.store.read("sessions/probe")
+        except Unavailable as error:
+            return str(error)
+        return None
 
     def stats(self) -> CacheStats:
         ledger = self._ledger

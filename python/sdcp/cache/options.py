@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from sdcp.cache import folders
 from sdcp.cache.ledger import PAGE_BYTES
 from sdcp.errors import SdcpError
+from sdcp.transport.patterns import UriSet
 from sdcp.transport.uris import normalise
 
 _POSITIVE = (
@@ -29,7 +30,7 @@ class CacheOptions:
     socket_dir: Path
     shm_dir: Path = field(default_factory=folders.default_shm_dir)
     memory_bytes: int = 1 << 30
-    peers: tuple[str, ...] = ()  # base URIs of the other caches that references may name
+    peers: tuple[str, ...] = ()  # the caches that references may name: base URIs or patterns
     trusted_caches: tuple[str, ...] | None = None  # if set, any other acts only as a drafter
     retention_s: float = 3600  # from the last write of a log or an object
     default_lease_ms: int = 60_000  # for an HTTP PUT
@@ -60,9 +61,9 @@ class CacheOptions:
 
     def __post_init__(self) -> None:
         try:
-            for uri in (self.uri, *(self.trusted_caches or ())):
-                normalise(uri)
-            unlisted = {*map(normalise, self.kv_peers or ())} - {*map(normalise, self.peers)}
+            normalise(self.uri)
+            UriSet(self.trusted_caches or ())
+            unlisted = UriSet(self.kv_peers or ()).outside(UriSet(self.peers))
         except ValueError as error:
             raise SdcpError(f"the cache URI {error}") from None
         if unlisted:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sdcp.cache.base import Denied
 from sdcp.cache.errors import Malformed
+from sdcp.transport.patterns import UriSet
 from sdcp.transport.uris import below
 
 LOG = "log"
@@ -44,14 +45,13 @@ def parse_path(path: str, peer: str = "") -> Ref:
 
 
 class Directory:
-    """The caches that a daemon may name: itself and its peers, by normalised base URI."""
+    """The caches that a daemon may name: itself and its peers, by base URI or by pattern."""
 
     def __init__(self, uri: str, peers: Sequence[str], any_log: bool = False) -> None:
         """With `any_log`, a log under any base URI is taken for this cache's own."""
         self._any_log = any_log
         self._uri = uri
-        # Longest first, since one base URI can lie below another.
-        self._bases = sorted({uri, *peers}, key=len, reverse=True)
+        self._caches = UriSet([uri, *peers])
         # Every round of a session names the same log.
         self.resolve = lru_cache(maxsize=16384)(self._resolve)
 
@@ -60,7 +60,9 @@ class Directory:
             raise Malformed(f"a reference has at most {MAX_REF_CHARS} characters")
         if "?" in ref:
             raise Malformed("a cache reference has no query")
-        for base in self._bases:
+        matched = filter(None, (pattern.base_for(ref) for pattern in self._caches.patterns))
+        # Longest first, since one base URI can lie below another.
+        for base in sorted([*self._caches.named, *matched], key=len, reverse=True):
             path = below(base, ref)
             if path is not None:
                 return parse_path(path, "" if base == self._uri else base)

@@ -16,7 +16,7 @@ from sdcp.cache.service import Service
 from sdcp.cache.tiers import envelope
 from sdcp.protocol.problems import MEDIA_TYPE, Problem
 from sdcp.transport.base import Request, Response, Role
-from sdcp.transport.uris import normalise
+from sdcp.transport.patterns import UriSet
 
 # A subclass comes before its base. Any other failure is 503.
 _STATUSES = (
@@ -37,7 +37,7 @@ class Resources:
         self._service = service
         self._default_lease_ms = options.default_lease_ms
         trusted = options.trusted_caches
-        self._trusted = None if trusted is None else {*map(normalise, trusted)}
+        self._trusted = None if trusted is None else UriSet(trusted)
 
     async def handle(self, request: Request) -> Response:
         try:
@@ -171,7 +171,7 @@ def _status(error: CacheError) -> int:
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
 
 
-def _acting_role(request: Request, trusted: set[str] | None) -> Role:
+def _acting_role(request: Request, trusted: UriSet | None) -> Role:
     """A cache may say for whom it forwards. From anyone else the header means nothing."""
     if request.peer.role != "cache":
         return request.peer.role

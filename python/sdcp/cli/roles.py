@@ -119,11 +119,11 @@ def _run(role: "Role", settings: "Settings") -> None:
 
 def _trusting(settings: "Settings", uris: list[str]) -> "Settings":
     from sdcp.router.registry import Peer
-    from sdcp.transport.uris import normalise
+    from sdcp.transport.patterns import canonical
 
     peers = {peer.uri: peer for peer in settings.router.peers}
     try:
-        for uri in map(normalise, uris):
+        for uri in map(canonical, uris):
             peers[uri] = replace(peers.get(uri, Peer(uri)), trusted=True)
     except ValueError as error:
         raise SdcpError(f"--trust: {error}") from None

@@ -1,15 +1,15 @@
-"""Small HTTP/1.1 servers beside the protocol: metrics, and the public port before it is ready."""
+"""Small HTTP/1.1 servers beside the protocol: metrics, probes, and the public port as it loads."""
 
 import asyncio
 import json
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
 import uvicorn
 from prometheus_client import CollectorRegistry, generate_latest
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from sdcp.api import tls
@@ -25,13 +25,18 @@ class _Uvicorn(uvicorn.Server):
 
 
 def metrics(
-    registry: CollectorRegistry, listener: socket.socket
+    registry: CollectorRegistry,
+    probes: Mapping[str, Callable[[], Awaitable[str | None]]],
+    listener: socket.socket,
 ) -> AbstractAsyncContextManager[None]:
     """Collects on the event loop, which owns the state that the gauges read."""
 
-    def answer(path: str) -> Response:
+    async def answer(path: str) -> Response:
+        if path in probes:
+            trouble = await probes[path]()
+            return PlainTextResponse(f"{trouble or 'ok'}\n", 503 if trouble else 200)
         if path != "/metrics":
-            return Response("only /metrics is here\n", 404, media_type="text/plain")
+            return PlainTextResponse(f"only /metrics, {', '.join(probes)} are here\n", 404)
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
 
     return _serving(answer, listener)
@@ -41,23 +46,24 @@ def loading(options: ApiOptions, listener: socket.socket) -> AbstractAsyncContex
     """Answers every request with 503."""
     body = json.dumps({"error": _LOADING | {"code": "not_ready"}})
     headers = {"retry-after": "1", "connection": "close"}
-    return _serving(
-        lambda _: Response(body, 503, headers, "application/json"),
-        listener,
-        tls.context_for(options),
-    )
+
+    async def answer(_path: str) -> Response:
+        return Response(body, 503, headers, "application/json")
+
+    return _serving(answer, listener, tls.context_for(options))
 
 
 @asynccontextmanager
 async def _serving(
-    answer: Callable[[str], Response],
+    answer: Callable[[str], Awaitable[Response]],
     listener: socket.socket,
     context: ssl.SSLContext | None = None,
 ) -> AsyncIterator[None]:
     """The caller keeps `listener`."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await answer(scope["path"])(scope, receive, send)
+        response = await answer(scope["path"])
+        await response(scope, receive, send)
 
     config = uvicorn.Config(
         app,

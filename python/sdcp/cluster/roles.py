@@ -14,7 +14,8 @@ from sdcp.cache.base import Unavailable
 from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon import CacheDaemon
 from sdcp.cache.metrics import TierMetrics
-from sdcp.cluster import engines, ports
+from sdcp.cluster import engines, ports, probes
+from sdcp.cluster.probes import Service
 from sdcp.cluster.settings import SUFFIX, EngineSettings, NodeSettings, Settings
 from sdcp.cluster.state import State
 from sdcp.drafter.options import Source
@@ -30,12 +31,11 @@ from sdcp.transport import server
 from sdcp.transport.base import Role
 from sdcp.transport.client import Http2Client
 from sdcp.transport.credentials import Credentials
-from sdcp.transport.uris import address, normalise
+from sdcp.transport.patterns import canonical
+from sdcp.transport.uris import address
 from sdcp.verifier.service import Verifier
 
 log = logging.getLogger(__name__)
-
-Service = CacheDaemon | Router | Verifier | Drafter
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,10 @@ async def start_role(
         from sdcp.cluster import plain  # uvicorn is slow to import
 
         registry = _cache_metrics(service) if isinstance(service, CacheDaemon) else service.metrics
-        await stack.enter_async_context(plain.metrics(registry, ports.open_up(metrics_port)))
+        checks = {"/live": lambda: probes.live(service), "/ready": lambda: probes.ready(service)}
+        await stack.enter_async_context(
+            plain.metrics(registry, checks, ports.open_up(metrics_port))
+        )
     log.info("%s serves at %s", member.role, uri)
     return service
 
@@ -195,6 +198,6 @@ def _reporting(node: NodeSettings) -> Reporting:
 
 def _base_uri(uri: str) -> str:
     try:
-        return normalise(uri)
+        return canonical(uri)
     except ValueError as error:
         raise SdcpError(f"the base URI {error}") from None

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hint
 from sdcp.cluster import ports
 from sdcp.cluster.settings import Settings
 from sdcp.errors import SdcpError
-from sdcp.transport.uris import normalise
+from sdcp.transport.patterns import canonical
 
 _DERIVED = {"cache.uri", "cache.folder", "cache.socket_dir", "router.always_speculate"}
 _RENAMED = {"api.api_keys": "api.keys"}
@@ -147,7 +147,7 @@ def _string(key: Key, value: str, base: Path) -> object:
         if key.name == "node.listen":
             ports.parse(value)
         if key.kind is not bytes:
-            return normalise(value) if key.name in _URIS else value
+            return canonical(value) if key.name in _URIS else value
     except (ValueError, RuntimeError, SdcpError) as error:
         raise BadValue(f"{key.name}: {error}") from None
     if not re.fullmatch("[0-9a-fA-F]{64}", value):

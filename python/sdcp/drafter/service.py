@@ -58,7 +58,7 @@ class Drafter:
         self._proposer = Proposer(
             host, self._desk, self._kv, self._tasks, self._plain_status, options.proposal_timeout_s
         )
-        self._reporter = Reporter(host, reporting, self._status, self._desk.load)
+        self.reporter = Reporter(host, reporting, self._status, self._desk.load)
         self._seats: dict[bytes, tuple[Seat, asyncio.Task[None]]] = {}
         # Sessions that may come back, so their KV is kept for a while. The oldest first.
         self._parked: dict[bytes, float] = {}
@@ -76,11 +76,11 @@ class Drafter:
         self._tasks.spawn(self._desk.run())
         self._tasks.spawn(self._kv.publish_forever())
         self._tasks.spawn(self._expire_parked())
-        self._tasks.spawn(self._reporter.run())
+        self._tasks.spawn(self.reporter.run())
 
     async def drain(self) -> None:
         """Returns once the routers have taken every session away. Give it a time limit."""
-        await self._reporter.leave()
+        await self.reporter.leave()
         await self._kv.flush()
         while self._seats:
             await asyncio.sleep(0.02)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.messages import Contract, Status
 from sdcp.protocol.problems import Problem
 from sdcp.router.request import Target
 from sdcp.transport.base import Identity
+from sdcp.transport.patterns import UriSet
 
 MAX_INSTANCES = 10_000
 _POOR_ACCEPT_MILLI = 100
@@ -21,7 +22,7 @@ _LONGEST_TTL_S = 3600.0
 class Peer:
     """What the operator says of an instance."""
 
-    uri: str
+    uri: str  # a base URI or a pattern
     trusted: bool = False  # a drafter that may take rule 2 sessions (section 9)
     model: bytes | None = None  # for an instance whose status does not carry it
     name: str | None = None
@@ -86,6 +87,7 @@ class Instance:
 class Registry:
     def __init__(self, peers: Iterable[Peer]) -> None:
         self._peers = {peer.uri: peer for peer in peers}
+        self._patterns = UriSet(self._peers).patterns
         self.instances: dict[str, Instance] = {}
 
     def report(self, identity: Identity, status: Status, now: float) -> Instance:
@@ -100,10 +102,17 @@ class Registry:
             known.lost = True
         if known is None and len(self.instances) >= MAX_INSTANCES:
             raise Problem(503, f"the router tracks at most {MAX_INSTANCES} instances")
-        peer = self._peers.get(identity.uri, Peer(identity.uri))
+        peer = self._peer(identity.uri)
         instance = self.instances[identity.uri] = Instance(identity, peer, status, expires_at)
         instance.elsewhere = status.get("x_sessions", 0)
         return instance
+
+    def _peer(self, uri: str) -> Peer:
+        """The instance's own entry, else that of the first pattern to match."""
+        for entry in (uri, *(str(each) for each in self._patterns if each.matches(uri))):
+            if entry in self._peers:
+                return replace(self._peers[entry], uri=uri)
+        return Peer(uri)
 
     def _check_report(self, identity: Identity, status: Status) -> None:
         if StatusRole(status["role"]).name.lower() != identity.role:

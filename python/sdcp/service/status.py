@@ -14,6 +14,7 @@ from sdcp.service.host import Host
 from sdcp.service.routes import Call, Route
 from sdcp.service.tasks import Signal
 from sdcp.transport.base import NoResponse
+from sdcp.transport.discovery import Roster
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class LoadMeter:
 
 @dataclass(frozen=True)
 class Reporting:
-    routers: tuple[str, ...]
+    routers: tuple[str, ...]  # base URIs or patterns
     ttl_ms: int = 5000
 
 
@@ -71,19 +72,38 @@ class Reporter:
         self, host: Host, reporting: Reporting, status: Callable[[], Status], load: LoadMeter
     ) -> None:
         self._host = host
-        self._routers = reporting.routers
+        self._roster = Roster(reporting.routers) if reporting.routers else None
+        self._routers: dict[str, bool] = {}  # whether each took its last report
         self._period_s = reporting.ttl_ms / 3000
         self._status = status
         self._load = load
         self._leaving = False
         self._changed = Signal()
 
+    @property
+    def heard(self) -> bool:
+        """By any router, if there are any to tell."""
+        return self._roster is None or any(self._routers.values())
+
+    @property
+    def draining(self) -> bool:
+        return self._leaving or self._host.cache.draining
+
+    @property
+    def stuck(self) -> bool:
+        return self._load.stuck
+
     async def run(self) -> None:
+        if (roster := self._roster) is None:
+            return
         async with asyncio.TaskGroup() as group:
-            for router in self._routers:
-                group.create_task(self._keep_telling(router))
+            group.create_task(roster.follow())
             was_draining = False
-            while self._routers:
+            while True:
+                for router in roster.members:
+                    if router not in self._routers:
+                        self._routers[router] = False
+                        group.create_task(self._keep_telling(router, roster))
                 await asyncio.sleep(_NOTICE_S)
                 if was_draining != self._host.cache.draining:
                     was_draining = not was_draining
@@ -94,12 +114,17 @@ class Reporter:
         self._leaving = True
         await asyncio.gather(*map(self._tell, self._routers))
 
-    async def _keep_telling(self, router: str) -> None:
+    async def _keep_telling(self, router: str, roster: Roster) -> None:
+        """A router that DNS has dropped may have sessions, so it is told while it answers."""
         complaint = None
         while self._host.extensions or not self._leaving:
             due = self._host.now() + self._period_s
             earlier, complaint = complaint, await self._tell(router)
+            self._routers[router] = complaint is None
             if complaint is not None:
+                if router not in roster.members:
+                    del self._routers[router]
+                    return
                 due = min(due, self._host.now() + 0.25)
                 if complaint != earlier:
                     log.warning("cannot report to the router at %s: %s", router, complaint)
@@ -108,7 +133,7 @@ class Reporter:
     async def _tell(self, router: str) -> str | None:
         """Returns what went wrong."""
         report = self._status()
-        if self._host.extensions and (self._leaving or self._host.cache.draining):
+        if self._host.extensions and self.draining:
             report["x_draining"] = True
         elif self._leaving:
             report["ttl_ms"] = 1  # the draft's only way to sign off

@@ -15,6 +15,7 @@ from sdcp.service.host import Host
 from sdcp.service.routes import ANY_ROLE, Call, Route, Routes, base_uri
 from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
 from sdcp.service.tasks import Tasks
+from sdcp.transport.patterns import UriSet
 from sdcp.verifier.opening import Opener
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.proposals import Proposals
@@ -55,7 +56,7 @@ class Verifier:
         self._tasks = Tasks()
         self._rounds = Rounds(host, options, card.weights, scorer, executor, self._tasks)
         self._opener = Opener(host, options, card, scorer.vocab, self._rounds)
-        self._reporter = Reporter(host, reporting, self._status, self._rounds.batcher.load)
+        self.reporter = Reporter(host, reporting, self._status, self._rounds.batcher.load)
         proposals = Proposals(host, options, scorer.vocab, self._rounds, self._tasks)
         self.metrics = CollectorRegistry()
         self.metrics.register(self._rounds.metrics)
@@ -84,11 +85,11 @@ class Verifier:
         self._tasks.spawn(batcher.run())
         self._tasks.spawn(self._rounds.kv.publish_forever())
         self._tasks.spawn(self._review_forever())
-        self._tasks.spawn(self._reporter.run())
+        self._tasks.spawn(self.reporter.run())
 
     async def drain(self) -> None:
         """Returns once every session has moved or ended. Give it a time limit."""
-        await self._reporter.leave()
+        await self.reporter.leave()
         while self._rounds.live:
             await asyncio.sleep(0.02)
         await self._rounds.kv.flush()
@@ -152,7 +153,7 @@ class Verifier:
             raise Problem(Kind.BAD_CONTRACT, "this is not the session's contract")
         trusted = self._options.trusted_drafters
         if session.contract["rule"] == Rule.SPECULATIVE and not (
-            trusted is None or drafter in trusted
+            trusted is None or drafter in UriSet(trusted)
         ):
             raise Problem(403, f"{drafter} is not trusted with rule 2")
         extended = self._host.extensions

@@ -1,11 +1,17 @@
 """Another host's daemon as a tier. It answers from its memory and disk, so nothing can loop."""
 
+import asyncio
 from collections.abc import Sequence
 
 from sdcp.cache import files
+from sdcp.cache.options import CacheOptions
 from sdcp.cache.peers import Peers
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers import envelope
+from sdcp.cache.tiers.tier import Tier
+from sdcp.service.tasks import Tasks
+from sdcp.transport.discovery import Roster
+from sdcp.transport.uris import normalise
 
 
 class PeerSource:
@@ -19,3 +25,34 @@ class PeerSource:
     async def load(self, ref: Ref, path: str, max_bytes: int) -> envelope.Label | None:
         body = await self._peers.fetch_as(ref._replace(peer=self._uri), envelope.MEDIA_TYPE)
         return await files.create(path, lambda: envelope.unpack(ref, [body], path, max_bytes))
+
+
+class PeerTiers:
+    """A tier for each other daemon that is asked for KV."""
+
+    def __init__(self, peers: Peers, options: CacheOptions) -> None:
+        listed = options.peers if options.kv_peers is None else options.kv_peers
+        self._roster = Roster(listed if peers.extensions else ())
+        self._peers = peers
+        self._own = normalise(options.uri)
+        self._timeout_s = options.tier_timeout_s
+        self._members: list[str] | None = None
+        self._tiers: dict[str, Tier] = {}
+        self._tasks = Tasks()
+        self._tasks.spawn(self._roster.follow())
+
+    def current(self) -> list[Tier]:
+        if self._members is not self._roster.members:
+            self._members, before = self._roster.members, self._tiers
+            uris = sorted(uri for uri in self._members if uri != self._own)
+            self._tiers = {uri: before.get(uri) or self._tier(uri) for uri in uris}
+            for gone in before.keys() - uris:
+                self._tasks.spawn(before[gone].close())
+        return list(self._tiers.values())
+
+    def _tier(self, uri: str) -> Tier:
+        return Tier(uri, PeerSource(self._peers, uri), self._timeout_s)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(tier.close() for tier in self._tiers.values()))
+        await self._tasks.close()

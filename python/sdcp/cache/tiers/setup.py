@@ -8,19 +8,19 @@ from sdcp.cache.memory import MemoryStore
 from sdcp.cache.options import CacheOptions
 from sdcp.cache.peers import Peers
 from sdcp.cache.tiers.disk import DiskShelf
-from sdcp.cache.tiers.peer import PeerSource
+from sdcp.cache.tiers.peer import PeerTiers
 from sdcp.cache.tiers.shelved import ShelvedTier
 from sdcp.cache.tiers.stack import Tiers
 from sdcp.cache.tiers.tier import Tier
 from sdcp.errors import SdcpError
-from sdcp.transport.uris import normalise
 
 
 async def open_tiers(
     options: CacheOptions, memory: MemoryStore, peers: Peers, stack: AsyncExitStack
 ) -> Tiers:
     disk = None
-    network: list[Tier] = []
+    first: list[Tier] = []
+    last: list[Tier] = []
     async with AsyncExitStack() as unfinished:
         if options.disk_bytes:
             folder = options.disk_dir or options.folder / "objects"
@@ -29,16 +29,14 @@ async def open_tiers(
             disk = ShelvedTier("disk", shelf, options.disk_bytes, options)
             unfinished.push_async_callback(disk.close)
         if options.redis_url:
-            network.append(_redis(options.redis_url, options))
-            unfinished.push_async_callback(network[-1].close)
-        if peers.extensions:
-            listed = options.peers if options.kv_peers is None else options.kv_peers
-            for uri in sorted({*map(normalise, listed)} - {normalise(options.uri)}):
-                network.append(Tier(uri, PeerSource(peers, uri), options.tier_timeout_s))
+            first.append(_redis(options.redis_url, options))
+            unfinished.push_async_callback(first[0].close)
         if options.s3_url:
-            network.append(_s3(options.s3_url, options))
+            last.append(_s3(options.s3_url, options))
         unfinished.pop_all()
-    tiers = Tiers(memory, options.memory_bytes, disk, network)
+    others = PeerTiers(peers, options)
+    stack.push_async_callback(others.close)
+    tiers = Tiers(memory, options.memory_bytes, disk, lambda: [*first, *others.current(), *last])
     stack.push_async_callback(tiers.close)
     return tiers
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sdcp.cache import files
 from sdcp.cache.errors import Full
@@ -28,13 +28,13 @@ class Tiers:
         memory: MemoryStore,
         max_bytes: int,
         disk: ShelvedTier | None,
-        network: Sequence[Tier],
+        network: Callable[[], Sequence[Tier]],  # in order; other daemons come and go
     ) -> None:
         self._memory = memory
         self._max_bytes = max_bytes
         self._disk = [disk] if disk else []
         self._network = network
-        self._shelved = [*self._disk, *(t for t in network if isinstance(t, ShelvedTier))]
+        self._shelved = [*self._disk, *(t for t in network() if isinstance(t, ShelvedTier))]
         self._promotions: dict[tuple[Ref, bool], asyncio.Task[Stored | None]] = {}
         self._removals = Counter[str]()  # those under way, by scope
         self._tasks = Tasks()
@@ -60,7 +60,7 @@ class Tiers:
     async def present(self, refs: Sequence[Ref], far: bool) -> set[Ref]:
         """Which of these a tier below memory holds."""
         found: set[Ref] = set()
-        for group in (self._disk, self._network if far else ()):
+        for group in (self._disk, self._network() if far else ()):
             wanted = [ref for ref in refs if ref.shared and ref not in found]
             if wanted and group:
                 for answers in await asyncio.gather(*(tier.has(wanted) for tier in group)):
@@ -95,11 +95,11 @@ class Tiers:
 
     def stats(self) -> dict[str, TierStats]:
         memory = TierStats(up=True, bytes=self._memory.held_bytes, **self._counts)
-        return {"memory": memory} | {t.name: t.stats() for t in (*self._disk, *self._network)}
+        return {"memory": memory} | {t.name: t.stats() for t in (*self._disk, *self._network())}
 
     async def close(self) -> None:
         await self._tasks.close()
-        await asyncio.gather(*(tier.close() for tier in (*self._disk, *self._network)))
+        await asyncio.gather(*(tier.close() for tier in self._shelved))
 
     def _demote(self, ref: Ref, stored: Stored) -> None:
         """The disk has it already, unless its queue was full or it has evicted it since."""
@@ -112,7 +112,7 @@ class Tiers:
             if stored := await self._load(tier, ref):
                 return stored
         # All are asked at once, so that a miss costs one wait however many are slow.
-        asked = {tier: asyncio.create_task(tier.has([ref])) for tier in self._network if far}
+        asked = {tier: asyncio.create_task(tier.has([ref])) for tier in self._network() if far}
         try:
             for source, answer in asked.items():
                 if not (await answer)[0]:
