@@ -174,6 +174,6 @@ class HttpClient:
             return response
 
         # The draft gives a verifier no way to tell an old policy that comes again from a new one.
-        repeats = not path.endswith("/policy") or "x_seq" in wire.decode("policy", body)
+        repeats = not path.endswith("/policy") or "x_epoch" in wire.decode("policy", body)
         what = f"{method} {target}"
         return await self._network.call(process, name, what, serve, timeout_s, repeats=repeats)

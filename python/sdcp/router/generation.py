@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
 from sdcp.cache.base import CacheError, Missing, Unavailable
@@ -27,6 +28,7 @@ from sdcp.router.transcript import BadOutput
 from sdcp.service.tasks import backoff
 
 _FRUITLESS_EPOCHS = 12
+_MOST_DOUBLINGS = 8
 _PATIENCE_S = 5.0  # with the log store, where a client is waiting for its first byte
 
 
@@ -120,7 +122,7 @@ class Generation:
                 await self._session.progress.wait(0.05)
         raise BadRequest("the request has already ended")
 
-    async def _keep(self, verifier: Instance | None) -> None:
+    async def _keep(self, verifier: Instance) -> None:
         try:
             await self._session.record(verifier, self._host.now() + _PATIENCE_S)
         except (CacheError, log.BrokenLog, Superseded) as error:
@@ -141,8 +143,10 @@ class Generation:
             await session.progress.wait()
         if self._refusal is not None:
             raise self._refusal
-        if isinstance(self._start, Instance):  # while the verifier reads the prompt
-            await self._keep(self.tenure.verifier if self.tenure else None)
+        if isinstance(self._start, Instance):
+            if self.tenure is None:  # it may have no commit log, so no router could resume it
+                raise NotReady(f"the session did not begin: {session.transcript.failure}")
+            await self._keep(self.tenure.verifier)  # while the verifier reads the prompt
         elif not self._adopted:
             raise NotReady(f"the session cannot be taken over: {session.transcript.failure}")
 
@@ -189,7 +193,7 @@ class Generation:
 
     async def _take_over(self, standing: Standing) -> None:
         session = self._session
-        session.policies.updates = standing.policies
+        assert session.ownership is not None
 
         def choose() -> Instance | None:
             """The verifier that had it still has its KV."""
@@ -200,6 +204,7 @@ class Generation:
         except Missing:
             self._refuse(UnknownSession())
             return
+        session.policies.updates = session.ownership.inherited
         self._cluster.journal.note("adopted", self.id, f"at token {len(history.tokens)}")
         self._adopted = True
         if (successor := await self._place(history, choose)) is not None:
@@ -211,10 +216,13 @@ class Generation:
         """After a tenure has ended."""
         session = self._session
         fruitless = 0
+        tried: Counter[str] = Counter()  # the verifiers that have had it since its last token
+        deadline = self._host.now() + self._cluster.options.recovery_s
         while not session.transcript.ended:
+            tried[tenure.verifier.uri] += 1
             self._cluster.journal.note("failover", self.id, f"{tenure.verifier.uri}: {tenure.lost}")
             committed = len(session.transcript.tokens)
-            successor = await self._recover(tenure)
+            successor = await self._recover(tenure, tried)
             if successor is None:
                 return
             # The drafter keeps its KV for the next assignment, or drops it in time.
@@ -223,14 +231,17 @@ class Generation:
             self.tenure = tenure
             await tenure.run(resume)
             fruitless = 0 if len(session.transcript.tokens) > committed else fruitless + 1
-            if fruitless >= _FRUITLESS_EPOCHS:
+            if not fruitless:
+                tried.clear()
+                deadline = self._host.now() + self._cluster.options.recovery_s
+            elif fruitless >= _FRUITLESS_EPOCHS and self._host.now() > deadline:
                 self._fail(f"no verifier can continue the session: {tenure.lost}")
-            elif fruitless and not session.transcript.ended:
-                await session.progress.wait(min(0.02 * 2**fruitless, 10.0))
+            elif not session.transcript.ended:
+                await session.progress.wait(0.02 * 2 ** min(fruitless, _MOST_DOUBLINGS))
 
-    async def _recover(self, old: Tenure) -> tuple[Tenure, Resume] | None:
+    async def _recover(self, old: Tenure, tried: Counter[str]) -> tuple[Tenure, Resume] | None:
         def choose() -> Instance | None:
-            return min(self._session.successors(), key=lambda v: v is old.verifier, default=None)
+            return min(self._session.successors(), key=lambda v: tried[v.uri], default=None)
 
         deadline = self._host.now() + self._cluster.options.recovery_s
         return await self._place(await self._fence(old.epoch, choose(), deadline), choose)

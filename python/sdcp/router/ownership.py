@@ -77,6 +77,8 @@ class Ownership:
         self._epoch = 0
         self._etag: str | None = None  # None: the log must be read before the next append
         self._held = True  # False while the session is being taken from another router
+        # The last owner's policies, which it can add to until the moment that it loses the session.
+        self.inherited: list[tuple[int, Sampling]] = []
 
     def found(self, ticket: Ticket) -> None:
         """For a new session. Nothing is written before the first `record`."""
@@ -96,8 +98,11 @@ class Ownership:
             raise UnknownSession
         self._ticket = b"".join(entry["ticket"] for entry in entries)
         self._held = False
-        policies = [(first, sampling) for first, sampling in entries[-1]["policies"]]
-        return Ticket.decode(self._ticket), Standing(entries[-1]["verifier"], policies)
+        self._inherit(entries[-1])
+        return Ticket.decode(self._ticket), Standing(entries[-1]["verifier"], self.inherited)
+
+    def _inherit(self, entry: dict[str, Any]) -> None:
+        self.inherited = [(first, sampling) for first, sampling in entry["policies"]]
 
     async def record(self, standing: Standing, deadline: float) -> None:
         """Returns once the log ends with this. Raises Superseded, or CacheError at the deadline."""
@@ -127,7 +132,9 @@ class Ownership:
         except Missing:  # never made, or the session has outlasted the store's retention
             self._epoch = 0
             raise
-        if self._held and entries and entries[-1]["claim"] != self._claim:
+        if entries and not self._held:
+            self._inherit(entries[-1])
+        elif entries and entries[-1]["claim"] != self._claim:
             self._etag = None
             raise Superseded(f"the router {entries[-1]['router']} has taken the session over")
 
@@ -142,6 +149,8 @@ class Ownership:
     async def _append(self, standing: Standing) -> int:
         """Returns how much of the ticket is still to be written."""
         assert self._etag is not None
+        if not self._held:
+            standing = standing._replace(policies=self.inherited)
         part = self._ticket[self._stored : self._stored + _PART_BYTES]
         to_come = len(self._ticket) - self._stored - len(part)
         entry = standing._asdict() | {

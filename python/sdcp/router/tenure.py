@@ -1,6 +1,7 @@
 """One epoch of a session: the time that one verifier holds it."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 
 from sdcp.cache.base import CacheError
@@ -34,6 +35,7 @@ class Tenure:
         self._url = session_url(verifier.uri, session.id)
         self._pushed = verifier.has(Feature.PUSH)
         self._moving = False
+        self._policy_seqs = itertools.count(1)
         self._tasks = Tasks()
         self._wake = Signal()
         self._over = Signal()
@@ -226,10 +228,12 @@ class Tenure:
                 "from_round": from_round,
                 "sampling": sampling,
             }
+            url = f"{self._url}/policy"
             if self.verifier.has(Feature.CONTROL):
                 policy["x_epoch"] = self.epoch
+                url += f"?seq={next(self._policy_seqs)}"
             try:
-                await self._host.call("verifier", "POST", f"{self._url}/policy", policy)
+                await self._host.call("verifier", "POST", url, policy)
             except Problem as problem:
                 if problem.kind != Kind.STALE_BASE:
                     raise

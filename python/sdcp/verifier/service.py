@@ -204,6 +204,10 @@ class Verifier:
         policy: Policy = call.message
         session = self._find(call, policy.get("x_epoch") if self._host.extensions else None)
         session.check_open()
+        if self._host.extensions and (seq := call.number("seq")) is not None:
+            if seq < session.policies.seq:
+                raise Problem(409, "a later policy has replaced this one")
+            session.policies.seq = seq
         session.set_policy(policy["from_round"], policy["sampling"])
         return self._describe(session)
 
