@@ -1,6 +1,7 @@
 """Runs the roles under faults on a virtual clock: many seeds, or one with its trace."""
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -17,8 +18,13 @@ def replay(seed):
 
 def campaign(seeds):
     faults, totals = Counter(), Counter(runs=0, failed=0)
+    gc.freeze()
     for seed in seeds:
-        result = run(seed)
+        try:
+            result = run(seed)
+        except KeyboardInterrupt:
+            print(f"interrupted at seed {seed}")
+            break
         faults.update(result.faults)
         totals.update(result.totals, runs=1, failed=int(result.violation is not None))
         if result.violation is not None:
@@ -27,7 +33,7 @@ def campaign(seeds):
             print(f"{totals['runs']} runs, {totals['failed']} failed", file=sys.stderr)
     for title, counts in (("faults", sorted(faults.items())), ("totals", totals.items())):
         print(f"{title}:", ", ".join(f"{kind} {count}" for kind, count in counts))
-    print(f"{1000 * time.process_time() / len(seeds):.0f} ms of CPU a run")
+    print(f"{1000 * time.process_time() / max(1, totals['runs']):.0f} ms of CPU a run")
     return totals["failed"] > 0
 
 

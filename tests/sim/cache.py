@@ -1,7 +1,7 @@
 """One cache for all roles: the real log store, with its database in memory, and plain objects."""
 
-import tempfile
-from pathlib import Path
+import os
+from collections import deque
 
 from sdcp.cache import permissions
 from sdcp.cache.base import CacheError, Conflict, Missing, Unavailable
@@ -14,6 +14,7 @@ from sdcp.transport.base import NoResponse
 NAME = "cache"
 URI = f"https://{NAME}"
 _CALL_S = 30.0
+_FILES = 256
 
 
 class _InMemory:
@@ -34,20 +35,20 @@ class Store:
         self.objects = {}  # bytes and their writer's role, by reference
         self.undeleted = {}  # objects of sessions that nobody has asked to delete, and whose
         self.draining = False
-        self._folder = None
-        self._files = 0
+        self._files = deque()
 
     def as_file(self, data):
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="sdcp-sim-")
-        self._files += 1
-        path = Path(self._folder.name, str(self._files))
-        path.write_bytes(data)
-        return str(path)
+        """The path lasts long enough to be opened."""
+        if len(self._files) >= _FILES:
+            os.close(self._files.popleft())
+        self._files.append(os.memfd_create("object"))
+        os.write(self._files[-1], data)
+        return f"/proc/self/fd/{self._files[-1]}"
 
     def close(self):
         self.file.close()
-        if self._folder is not None:
-            self._folder.cleanup()
+        while self._files:
+            os.close(self._files.pop())
 
 
 class CacheClient:
