@@ -1,5 +1,8 @@
 """What the roles tell the router and the operator: status, events and metrics."""
 
+import asyncio
+import time
+
 import pytest
 
 from sdcp.protocol.codes import Action
@@ -91,3 +94,13 @@ async def test_8_the_metrics_match_a_scripted_run(rig):
         assert verifier.metric("sdcp_escalations_total", action=action) == count
     assert verifier.metric("sdcp_self_decoded_tokens_total") == 5
     assert verifier.metric("sdcp_stale_base_rejections_total") == 0
+
+
+async def test_a_router_that_was_paused_does_not_blame_its_instances(rig):
+    router = await rig.router()
+    verifier = await rig.verifier(ToyScorer(), ttl_ms=1500)
+    known = router.role.registry.instances[verifier.uri]
+    time.sleep(1.6)  # holds the whole event loop
+    await asyncio.sleep(0)
+    await until(lambda: known.lost or known.expires_at > time.monotonic())
+    assert not known.lost

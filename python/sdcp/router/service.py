@@ -25,6 +25,7 @@ from sdcp.service.status import WATCH_S
 from sdcp.transport.base import NoResponse, Unreachable
 
 _REVIEW_S = 0.25
+_PAUSED_S = 1.0
 _STRAYS_AT_ONCE = 64
 
 
@@ -137,7 +138,10 @@ class Router:
                 self.journal.note_loss(instance, "its status lapsed")
             for generation in self.generations.values():
                 generation.review()
+            reviewed_at = self.host.now()
             await self._cluster.changed.wait(_REVIEW_S)
+            if self.host.now() - reviewed_at > _PAUSED_S:
+                await asyncio.sleep(_PAUSED_S)  # it could hear no report meanwhile: let them come
 
     async def _status(self, call: Call) -> None:
         status: Status = call.message
