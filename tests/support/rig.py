@@ -18,6 +18,7 @@ from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon import CacheDaemon, CacheOptions
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.service import Drafter
+from sdcp.grammar.lexicon import load_lexicon
 from sdcp.router.registry import Peer
 from sdcp.router.request import Request, Target
 from sdcp.router.service import Router
@@ -69,6 +70,7 @@ class Rig:
         self.folder = folder
         self.extensions = extensions
         self.card = card or toy.card()
+        self.lexicon = load_lexicon(card.folder) if card and card.folder.is_dir() else None
         self.authority = Authority(folder / "pki")
         self.nodes = []
         self.routers = []  # roles report to those started before them
@@ -160,7 +162,12 @@ class Rig:
         card = self.card
         self.target = Target(card.name, card.tokenizer, scorer.vocab, scorer.context, card.weights)
         node.role = Verifier(
-            node.host, VerifierOptions(**options), card, scorer, *self._services(node, ttl_ms)
+            node.host,
+            VerifierOptions(**options),
+            card,
+            scorer,
+            *self._services(node, ttl_ms),
+            self.lexicon,
         )
         return await self._run(node, endpoint, intercept)
 
@@ -185,7 +192,11 @@ class Rig:
             source = Source(name, toy.card(name).weights, self.card.tokenizer, source)
         defaults = DrafterOptions(target_vocab=self.target and self.target.vocab)
         node.role = Drafter(
-            node.host, replace(defaults, **options), source, *self._services(node, ttl_ms)
+            node.host,
+            replace(defaults, **options),
+            source,
+            *self._services(node, ttl_ms),
+            self.lexicon,
         )
         return await self._run(node, endpoint, intercept)
 

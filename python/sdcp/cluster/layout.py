@@ -57,11 +57,12 @@ def lay_out(
         ),
     )
     members = [Member("cache", shared), Member("router", shared)]
+    folder = catalog.cards[settings.target_model].folder
     for name in settings.drafts:
         source = Source.without_model(SUFFIX) if name == SUFFIX else None
         card = None if source else catalog.cards[name]
-        members.append(Member("drafter", replace(shared, draft=(name,)), card, source))
-    members += [Member("drafter", shared, source=source) for source in sources]
+        members.append(Member("drafter", replace(shared, draft=(name,)), card, source, folder))
+    members += [Member("drafter", shared, None, source, folder) for source in sources]
     verifier = Member("verifier", shared, catalog.cards[settings.target_model])
     members += [verifier] * settings.verifiers
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
@@ -22,7 +23,8 @@ from sdcp.drafter.options import Source
 from sdcp.drafter.service import Drafter
 from sdcp.engine.base import Scorer
 from sdcp.errors import SdcpError
-from sdcp.models import ModelCard, describe
+from sdcp.grammar.lexicon import Lexicon, load_lexicon
+from sdcp.models import ModelCard, describe, locate
 from sdcp.router.service import Router
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, Readings
@@ -46,6 +48,7 @@ class Member:
     settings: Settings
     card: ModelCard | None = None  # None: a role that has a model finds it by itself
     source: Source | None = None  # for a drafter that has none
+    target_folder: Path | None = None  # where a drafter finds the target's tokenizer
 
 
 async def start_role(
@@ -164,12 +167,13 @@ async def _verifier(member: Member, host: Host, executor: Executor) -> Verifier:
     reporting = _reporting(settings.node)
     card = member.card or await asyncio.to_thread(describe, settings.target_model)
     scorer = await _load(card, settings.engine, executor)
+    lexicon = await _lexicon(card.folder, host)
     card = replace(card, name=settings.target_name)
-    return Verifier(host, options, card, scorer, executor, reporting)
+    return Verifier(host, options, card, scorer, executor, reporting, lexicon)
 
 
 async def _drafter(member: Member, host: Host, executor: Executor) -> Drafter:
-    settings, source = member.settings, member.source
+    settings, source, folder = member.settings, member.source, member.target_folder
     reporting = _reporting(settings.node)
     if source is None and settings.drafts == (SUFFIX,):
         source = Source.without_model(SUFFIX)
@@ -177,7 +181,19 @@ async def _drafter(member: Member, host: Host, executor: Executor) -> Drafter:
         card = member.card or await asyncio.to_thread(describe, settings.drafts[0])
         scorer = await _load(card, settings.draft_engine, executor)
         source = Source(card.name, card.weights, card.tokenizer, scorer)
-    return Drafter(host, settings.drafter, source, executor, reporting)
+        folder = folder or card.folder
+    lexicon = await _lexicon(folder or settings.target, host)
+    return Drafter(host, settings.drafter, source, executor, reporting, lexicon)
+
+
+async def _lexicon(model: str | Path | None, host: Host) -> Lexicon | None:
+    if model is None or not host.extensions:
+        return None
+    try:
+        return await asyncio.to_thread(lambda: load_lexicon(locate(model, weights=False)))
+    except (SdcpError, ValueError) as error:
+        log.warning("serving without grammars: %s", error)
+        return None
 
 
 async def _load(card: ModelCard, engine: EngineSettings, executor: Executor) -> Scorer:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from sdcp._native.sampling import SuffixIndex
-from sdcp.drafter import picking
+from sdcp.drafter import guiding, picking
 from sdcp.drafter.ahead import Outlook
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.options import DrafterOptions, Source
@@ -38,7 +38,7 @@ class _Track:
     suffix: SuffixIndex | None
     acceptance: Acceptance
     drafted: list[int] = field(default_factory=list)  # by the model or user code, last round
-    confidences: list[float] = field(default_factory=list)
+    confidences: list[float | None] = field(default_factory=list)
     copied: list[int] = field(default_factory=list)  # what the suffix said, whether sent or not
     match_length: int = 0
 
@@ -95,8 +95,8 @@ class Composer:
                 self.drafts_made_ahead += 1
                 drafts[seat] = self._deliver(_resumed(ready, seat, plan))
             elif track.stream is not None:
-                # Penalties count the output as it grows, so they cannot follow a guess.
-                looks_ahead = self._ahead and seat.penalties is None
+                # Penalties and grammars follow the output as it grows, and cannot follow a guess.
+                looks_ahead = self._ahead and not seat.adjusts_logits
                 works.append(Work(seat, track.stream, plan, rows=[] if looks_ahead else None))
         if self._stepper is not None:
             self._stepper.run(works)
@@ -161,7 +161,10 @@ class Composer:
         rule = seat.contract["rule"]
         if track.drafted:
             accepted = common_prefix(track.drafted, fresh)
-            track.acceptance.observe_round(accepted, len(track.drafted))
+            forced = [confidence is None for confidence in track.confidences]
+            chosen = len(track.drafted) - sum(forced)  # only these say how good the model is
+            if chosen:
+                track.acceptance.observe_round(accepted - sum(forced[:accepted]), chosen)
             if self._stepper is not None:
                 self._stepper.confidence[rule].learn(track.confidences, accepted, len(fresh))
         else:  # drifts back, so that a model that was set aside is tried again
@@ -197,14 +200,16 @@ class Composer:
         tokens: list[int] = []
         if self._propose is not None:
             tokens = track.drafted = self._ask_user_code(seat, track, plan.length)
+            tokens, _ = guiding.conform(seat, tokens, [1.0] * len(tokens))
         elif track.suffix is not None:
             track.copied, track.match_length = track.suffix.continuation(seat.limit)
             matches = self._matches[seat.contract["rule"]]
             chances = [matches.chance(track.match_length + i) for i in range(len(track.copied))]
+            tokens, chances = guiding.conform(seat, track.copied, chances)
             length, beats_model = plan.free_length(chances or [0.0])
             if model_fits and not beats_model:
                 return None
-            tokens = track.copied[:length]
+            tokens = tokens[:length]
         elif model_fits:
             return None
         return tokens or track.tokens[-1:]  # a proposal cannot be empty

@@ -33,10 +33,11 @@ class Calibration:
     def chance(self, score: float) -> float:
         return self._bins[bisect.bisect(self._edges, score)].alpha
 
-    def learn(self, scores: Sequence[float], accepted: int, judged: int) -> None:
+    def learn(self, scores: Sequence[float | None], accepted: int, judged: int) -> None:
         """Of the first `judged` tokens with these scores, `accepted` came out right."""
         for position, score in enumerate(scores[: min(accepted + 1, judged)]):
-            self._bins[bisect.bisect(self._edges, score)].observe(position < accepted, 1)
+            if score is not None:
+                self._bins[bisect.bisect(self._edges, score)].observe(position < accepted, 1)
 
 
 class Plan:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp._native import sampling
+from sdcp.drafter import guiding
 from sdcp.drafter.seat import Draft, Seat
 from sdcp.engine.base import DeviceLogits, Logits
 from sdcp.protocol.codes import Rule
@@ -17,7 +18,7 @@ def pick(seat: Seat, draft: Draft, logits: Logits, random: Random) -> float:
     rule = seat.contract["rule"]
     if not isinstance(logits, np.ndarray):
         (best,), (softmax,) = logits.best()
-        usable = softmax > 0 and best < (seat.vocab or logits.vocab) and seat.penalties is None
+        usable = softmax > 0 and best < (seat.vocab or logits.vocab) and not seat.adjusts_logits
         if usable and rule == Rule.GREEDY:
             draft.tokens.append(int(best))
             return float(softmax)
@@ -27,6 +28,9 @@ def pick(seat: Seat, draft: Draft, logits: Logits, random: Random) -> float:
     logits = logits[:width]  # ids that the target lacks are cut before sampling, never after
     if seat.penalties is not None:
         seat.penalties.apply(logits, seat.output, draft.tokens)
+    if (allowed := guiding.allowed(seat, draft.tokens)) is not None:
+        logits = logits[: len(allowed)]
+        np.copyto(logits, -np.inf, where=~allowed[: len(logits)])
     if rule == Rule.GREEDY:
         token, confidence = sampling.draft_greedy(logits)
     elif rule == Rule.COUPLED:
@@ -54,15 +58,20 @@ def _top_only(logits: DeviceLogits) -> NDArray[np.float32]:
 
 
 def certain(seat: Seat, tokens: list[int]) -> Draft:
-    """A draft of tokens that were not sampled. Under rule 2 their rows are one-hot."""
-    draft = Draft(tokens)
-    if seat.contract["rule"] != Rule.SPECULATIVE:
-        return draft
+    draft = Draft()
     for token in tokens:
-        if seat.sparse_top:
-            draft.sparse_rows.append(struct.pack("<IIf", 1, token, 1.0))
-        else:
-            assert seat.vocab is not None
-            draft.dense_rows.append(np.zeros(seat.vocab, np.float32))
-            draft.dense_rows[-1][token] = 1.0
+        add_certain(seat, draft, token)
     return draft
+
+
+def add_certain(seat: Seat, draft: Draft, token: int) -> None:
+    """Appends a token that was not sampled. Under rule 2 its row is one-hot."""
+    draft.tokens.append(token)
+    if seat.contract["rule"] != Rule.SPECULATIVE:
+        return
+    if seat.sparse_top:
+        draft.sparse_rows.append(struct.pack("<IIf", 1, token, 1.0))
+    else:
+        assert seat.vocab is not None
+        draft.dense_rows.append(np.zeros(seat.vocab, np.float32))
+        draft.dense_rows[-1][token] = 1.0

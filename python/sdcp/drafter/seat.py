@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp._native import sampling, wire
+from sdcp.grammar.constraint import Constraint
 from sdcp.protocol.codes import Feature, Rule
 from sdcp.protocol.contract import first_cap, profile_of
 from sdcp.protocol.messages import Assignment, SessionState, Verdict
@@ -52,11 +53,16 @@ class Seat:
         self._sampling = assignment.get("sampling", contract.get("sampling", {}))
         self.profile = profile_of(self._sampling)
         self.penalties = Penalties.of(assignment.get("x_options", {}))
+        self.constraint: Constraint | None = None
         self.key = b""
         if contract["rule"] == Rule.COUPLED:
             self.key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
         self.supplies: dict[bytes, memoryview] = {}  # stored KV, until the composer takes it
         self.last_trip: tuple[int, float] | None = None  # M, and the seconds to its verdict
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return self.penalties is not None or self.constraint is not None
 
     @property
     def room(self) -> int:

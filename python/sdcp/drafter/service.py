@@ -13,6 +13,7 @@ from sdcp.drafter.desk import Desk, DraftingFailed
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.proposer import Proposer
 from sdcp.drafter.seat import Diverged, Seat
+from sdcp.grammar.lexicon import Compiler, Lexicon
 from sdcp.protocol.codes import Action, Feature, Rule, StatusRole
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
 from sdcp.protocol.messages import Assignment, Status, without_extensions
@@ -34,7 +35,7 @@ _FEATURES = [Feature.CONTROL, Feature.OPTIONS, Feature.WATCH, Feature.METRICS]
 
 
 class Drafter:
-    """`executor` must run one call at a time, in order."""
+    """`executor` must run one call at a time, in order. Grammars need a `lexicon`."""
 
     def __init__(
         self,
@@ -43,6 +44,7 @@ class Drafter:
         source: Source,
         executor: Executor,
         reporting: Reporting,
+        lexicon: Lexicon | None = None,
     ) -> None:
         self._host = host
         self._options = options
@@ -50,6 +52,7 @@ class Drafter:
         self._reporting = reporting
         self._boot = host.entropy(8)
         self._tasks = Tasks()
+        self._compiler = None if lexicon is None else Compiler(lexicon)
         self._composer = Composer(source, options, host.now, Random(host.entropy(32)))
         self._desk = Desk(host, self._composer, executor, options.ahead)
         self._kv = KvExchange(
@@ -87,6 +90,8 @@ class Drafter:
 
     async def close(self) -> None:
         await self._tasks.close()
+        if self._compiler is not None:
+            self._compiler.close()
 
     def _readings(self) -> list[Reading]:
         desk, share = self._desk, self._proposer.accepted_share or 0.0
@@ -123,6 +128,8 @@ class Drafter:
                 status["x_tokenizer"] = source.tokenizer
             status["x_rules"] = list(rules_on_offer(True))
             status["x_features"] = [*_FEATURES, *([] if source.scorer else [Feature.NO_MODEL])]
+            if self._compiler is not None:
+                status["x_features"].append(Feature.GRAMMAR)
             status["x_boot"] = self._boot
         return status
 
@@ -197,6 +204,13 @@ class Drafter:
             raise Problem(400, str(error)) from error
         except NoResponse as error:
             raise Problem(503, f"cannot read the committed tokens: {error}") from error
+        grammar, compiler = assignment.get("x_options", {}).get("grammar"), self._compiler
+        # A drafter that takes any tokenizer drafts for the others as if there were no grammar.
+        if grammar and compiler and compiler.lexicon.digest == contract["tokenizer"]:
+            width = vocab or compiler.lexicon.size
+            seat.constraint = await compiler.constrain(
+                grammar, contract["stop"], width, seat.output
+            )
         return seat
 
     async def _serve(self, seat: Seat) -> None:

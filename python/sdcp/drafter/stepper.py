@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from sdcp._native.sampling import BadLogits
-from sdcp.drafter import picking
+from sdcp.drafter import guiding, picking
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.seat import Draft, Seat
 from sdcp.engine.base import Logits, Scorer
@@ -21,7 +21,7 @@ class Work:
     stream: Stream
     plan: Plan
     draft: Draft = field(default_factory=Draft)
-    confidences: list[float] = field(default_factory=list)
+    confidences: list[float | None] = field(default_factory=list)  # None: the grammar forced it
     reaches: list[float] = field(default_factory=lambda: [1.0])  # chance that the first i stand
     rows: list[Logits] | None = None  # the logits of each token, if they are wanted
     stuck: bool = False  # the model cannot give it another token
@@ -41,6 +41,7 @@ class Stepper:
 
     def run(self, works: Sequence[Work], interrupted: Callable[[], bool] = lambda: False) -> None:
         """A work is left with no token, and not stuck, while its prefix is still being scored."""
+        works = [work for work in works if self._goes_on(work)]
         while True:
             going_on = []
             for work, row in self.step(works):
@@ -51,7 +52,8 @@ class Stepper:
                     continue
                 if work.rows is not None:
                     work.rows.append(row)
-                if self._extend(work, confidence):
+                self._note(work, confidence)
+                if self._goes_on(work):
                     going_on.append(work)
             works = going_on
             if not works or interrupted():
@@ -80,14 +82,21 @@ class Stepper:
     def has_room(self, stream: Stream) -> bool:
         return len(stream.tokens) + len(stream.draft) <= self.scheduler.longest
 
-    def _extend(self, work: Work, confidence: float) -> bool:
-        """Notes the token just picked, and says whether to draft another."""
-        contract, token = work.seat.contract, work.draft.tokens[-1]
-        work.stream.draft.append(token)
+    def _note(self, work: Work, confidence: float | None) -> None:
+        calibration = self.confidence[work.seat.contract["rule"]]
+        chance = 1.0 if confidence is None else calibration.chance(confidence)
+        work.stream.draft.append(work.draft.tokens[-1])
         work.confidences.append(confidence)
-        work.reaches.append(work.reaches[-1] * self.confidence[contract["rule"]].chance(confidence))
-        return (
-            token not in contract["stop"]
+        work.reaches.append(work.reaches[-1] * chance)
+
+    def _goes_on(self, work: Work) -> bool:
+        """Adds the tokens that the grammar forces, and says whether the model should draft more."""
+        seat, tokens = work.seat, work.draft.tokens
+        while (token := guiding.forced(seat, tokens)) is not None and token < self.scorer.vocab:
+            picking.add_certain(seat, work.draft, token)
+            self._note(work, None)
+        return not tokens or (
+            tokens[-1] not in seat.contract["stop"]
             and self.has_room(work.stream)
             and work.plan.worth_more(len(work.confidences), work.reaches[-1])
         )

@@ -221,7 +221,9 @@ class Steering:
             assignment["x_features"] = self._verifier.features
             assignment["x_vocab"] = status.get("x_vocab", request.target.vocab)
         if drafter.has(Feature.OPTIONS) and request.options:
-            assignment["x_options"] = request.options
+            assignment["x_options"] = request.options.copy()
+            if not drafter.has(Feature.GRAMMAR):
+                assignment["x_options"].pop("grammar", None)
         return assignment
 
     async def _tell(self, drafter: Instance, assignment: Assignment) -> None:

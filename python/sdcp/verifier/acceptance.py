@@ -8,6 +8,7 @@ import numpy as np
 
 from sdcp._native import sampling
 from sdcp.engine.base import Logits
+from sdcp.grammar.constraint import Constraint
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
 from sdcp.protocol.messages import Contract, Options, Sampling
@@ -25,13 +26,19 @@ class Judge:
     """Applies one session's rule. It runs on the engine's thread, one round at a time."""
 
     def __init__(
-        self, session: bytes, contract: Contract, prompt: Sequence[int], options: Options
+        self,
+        session: bytes,
+        contract: Contract,
+        prompt: Sequence[int],
+        options: Options,
+        constraint: Constraint | None = None,
     ) -> None:
         self._session = session
         self._rule = contract["rule"]
         self._max_new = contract["max_new"]
         self._stop = frozenset(contract["stop"])
         self._penalties = Penalties.of(options)
+        self._constraint = constraint
         self._top_logprobs = options.get("logprobs")
         self._key = b""
         if self._rule == Rule.COUPLED:
@@ -46,32 +53,35 @@ class Judge:
         rows: sampling.DraftRows | None,
         profile: Sampling,
     ) -> Outcome:
-        """Raises BadLogits. `logits` lacks the rows that lie beyond max_new."""
+        """Raises BadLogits or GrammarFailed. `logits` lacks the rows that lie beyond max_new."""
         missing = len(proposed) + 1 - len(logits)
         on_device = not isinstance(logits, np.ndarray)
         apply = self._rule_for(len(output), round_number, proposed, rows, profile, on_device)
-        plain = not missing and self._penalties is None and self._top_logprobs is None
+        adjusts = self._penalties is not None or self._constraint is not None
+        plain = not missing and not adjusts and self._top_logprobs is None
+        most = len(proposed) + 1
         if plain and not isinstance(logits, np.ndarray):
             accepted, extra = stand_ins.decide(logits, self._rule, proposed, profile, apply)
         else:
             raw = np.asarray(logits)
             if missing:  # whatever is decided from these stand-ins is cut off below
                 raw = np.concatenate([raw, np.repeat(raw[-1:], missing, axis=0)])
-            penalised = raw
+            adjusted = raw.copy() if adjusts and self._top_logprobs is not None else raw
             if self._penalties is not None:
-                penalised = raw if self._top_logprobs is None else raw.copy()
-                for position, row in enumerate(penalised):
+                for position, row in enumerate(adjusted):
                     self._penalties.apply(row, output, proposed[:position])
-            accepted, extra = apply(penalised)
+            if self._constraint is not None:
+                most = self._constraint.mask(adjusted, output, proposed)
+            accepted, extra = apply(adjusted)
 
-        emitted = [*proposed[:accepted], extra][: self._max_new - len(output)]
+        emitted = [*proposed[:accepted], extra][: min(most, self._max_new - len(output))]
         if not self._stop.isdisjoint(emitted):
             emitted = emitted[: 1 + [token in self._stop for token in emitted].index(True)]
         logprobs = None
         if self._top_logprobs is not None:
             top = self._top_logprobs
             logprobs = [sampling.logprobs(raw[i], token, top) for i, token in enumerate(emitted)]
-        return Outcome(min(accepted, len(emitted)), emitted, logprobs)
+        return Outcome(min(accepted, len(emitted), most - 1), emitted, logprobs)
 
     def _rule_for(
         self,

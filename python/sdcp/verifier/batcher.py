@@ -9,6 +9,7 @@ from concurrent.futures import Executor
 from sdcp._native.sampling import BadLogits
 from sdcp.engine.base import Job, Logits, Scorer
 from sdcp.engine.scheduler import Scheduler, Step
+from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.messages import Sampling
 from sdcp.service.status import LoadMeter
 from sdcp.service.tasks import Signal
@@ -244,6 +245,8 @@ def _judge(rounds: list[tuple[_Started, Logits]]) -> Scored:
             )
         except BadLogits as error:
             outcome = f"the target model's logits are unusable: {error}"
+        except GrammarFailed as error:
+            outcome = str(error)
         except Exception as error:
             log.exception("a round could not be judged")
             outcome = f"scoring failed: {error!r}"

@@ -2,6 +2,8 @@
 
 from sdcp._native import wire
 from sdcp.cache.base import CacheError, Denied, Unavailable
+from sdcp.grammar.constraint import Constraint
+from sdcp.grammar.lexicon import Compiler
 from sdcp.models import ModelCard
 from sdcp.protocol import log
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
@@ -18,13 +20,20 @@ from sdcp.verifier.session import Session
 
 class Opener:
     def __init__(
-        self, host: Host, options: VerifierOptions, card: ModelCard, vocab: int, rounds: Rounds
+        self,
+        host: Host,
+        options: VerifierOptions,
+        card: ModelCard,
+        vocab: int,
+        rounds: Rounds,
+        compiler: Compiler | None,
     ) -> None:
         self._host = host
         self._options = options
         self._card = card
         self._vocab = vocab
         self._rounds = rounds
+        self._compiler = compiler
 
     async def open(self, call: Call) -> Session:
         opening: SessionOpen = call.message
@@ -41,11 +50,12 @@ class Opener:
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         records, etag = await self._read_log(opening)
-        # Another copy of this request may get there during either wait.
+        # Another copy of this request may get there during any wait.
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         history = _history(opening, records, start_digest)
         check_tokens(history.tokens, self._vocab, "the commit log", Kind.BAD_CONTRACT)
+        constraint = await self._constraint(opening, history.tokens)
         stream = self._rounds.batcher.scheduler.open(prompt + history.tokens, contract.get("scope"))
         hints = [opening.get("prompt_kv")]
         if "resume" in opening:
@@ -63,12 +73,21 @@ class Opener:
             stream,
             self._host.extensions,
             TokenBucket(self._options.session_rounds_per_s, self._host.now()),
+            constraint,
         )
         session.log_bytes = len(records)
         for policy in opening.get("x_policies", ()):
             session.policies.add(policy["from_round"], policy["sampling"], session.round)
         self._rounds.add(session, opening.get("x_self_decode", False))
         return session
+
+    async def _constraint(self, opening: SessionOpen, output: list[int]) -> Constraint | None:
+        if (grammar := opening.get("x_options", {}).get("grammar")) is None:
+            return None
+        if self._compiler is None:
+            raise Problem(Kind.BAD_CONTRACT, "this verifier cannot enforce a grammar")
+        stop = opening["contract"]["stop"]
+        return await self._compiler.constrain(grammar, stop, self._vocab, output)
 
     def _check_terms(self, opening: SessionOpen) -> None:
         contract = opening["contract"]

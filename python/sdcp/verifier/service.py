@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from prometheus_client import CollectorRegistry
 
 from sdcp.engine.base import Scorer
+from sdcp.grammar.lexicon import Compiler, Lexicon
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
@@ -35,7 +36,7 @@ _FEATURES = [
 
 
 class Verifier:
-    """`executor` must run one call at a time, in order."""
+    """`executor` must run one call at a time, in order. Grammars need a `lexicon`."""
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class Verifier:
         scorer: Scorer,
         executor: Executor,
         reporting: Reporting,
+        lexicon: Lexicon | None = None,
     ) -> None:
         self._host = host
         self._options = options
@@ -55,7 +57,8 @@ class Verifier:
         self._polls = 0
         self._tasks = Tasks()
         self._rounds = Rounds(host, options, card.weights, scorer, executor, self._tasks)
-        self._opener = Opener(host, options, card, scorer.vocab, self._rounds)
+        self._compiler = None if lexicon is None else Compiler(lexicon)
+        self._opener = Opener(host, options, card, scorer.vocab, self._rounds, self._compiler)
         self.reporter = Reporter(host, reporting, self._status, self._rounds.batcher.load)
         proposals = Proposals(host, options, scorer.vocab, self._rounds, self._tasks)
         self.metrics = CollectorRegistry()
@@ -96,6 +99,8 @@ class Verifier:
 
     async def close(self) -> None:
         await self._tasks.close()
+        if self._compiler is not None:
+            self._compiler.close()
 
     async def _review_forever(self) -> None:
         while True:
@@ -119,7 +124,7 @@ class Verifier:
             status["x_vocab"] = self._vocab
             status["x_context"] = batcher.scheduler.longest
             status["x_rules"] = list(rules_on_offer(True))
-            status["x_features"] = list(_FEATURES)
+            status["x_features"] = [*_FEATURES, *([Feature.GRAMMAR] if self._compiler else [])]
             status["x_boot"] = self._boot
             status["x_sessions"] = len(self._rounds.live)
             if (limit := batcher.pacing.draft_limit(self._host.now())) is not None:

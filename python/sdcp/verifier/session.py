@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sdcp._native import wire
 from sdcp._native.sampling import DraftRows
 from sdcp.engine.scheduler import Stream
+from sdcp.grammar.constraint import Constraint
 from sdcp.protocol import origins
 from sdcp.protocol.codes import Action, Feature
 from sdcp.protocol.contract import first_cap, is_complete
@@ -67,6 +68,7 @@ class Session:
         stream: Stream,
         extensions: bool,
         rate: TokenBucket,
+        constraint: Constraint | None,
     ) -> None:
         self.id = opening["session"]
         self.epoch = opening["epoch"]
@@ -82,7 +84,7 @@ class Session:
         self.extended = Feature.CONTROL in features  # the router reads our keys
         self.pushed = Feature.PUSH in features
         options = opening.get("x_options", {})
-        self.judge = Judge(self.id, contract, prompt, options)
+        self.judge = Judge(self.id, contract, prompt, options, constraint)
         self.policies = PolicySchedule(contract.get("sampling", {}))
 
         self.round = history.round

@@ -1,0 +1,105 @@
+"""Which tokens a grammar allows next."""
+
+import time
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from sdcp.grammar.vetting import cause
+
+_MASK_CPU_S = 0.25  # llguidance's own limits leave out long runs of forced text
+_ROUND_CPU_S = 0.025
+
+
+class GrammarFailed(Exception):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the grammar cannot be enforced: {reason}")
+
+
+class Constraint:
+    """A function of the output so far and nothing else, so every rule stays exact under it.
+
+    It serves one session, on one thread at a time. From call to call, `output` only grows.
+    """
+
+    def __init__(self, matcher: LLMatcher, end: int, stop: Collection[int], vocab: int) -> None:
+        self._unused = matcher  # an error is for good, even one at a token that is then rejected
+        self._end = end  # llguidance's stop token, which follows the tokenizer's last
+        self._stop = [token for token in stop if token < vocab]
+        self._vocab = vocab
+        self._matcher: LLMatcher | None = None
+        self._committed = 0
+        self._tentative: list[int] = []
+        self._allowed: NDArray[np.bool_] | None = None
+
+    def allowed(self, output: Sequence[int], tentative: Sequence[int]) -> NDArray[np.bool_]:
+        """For each id, whether it may follow these tokens. Raises GrammarFailed."""
+        try:
+            matcher = self._seek(output, tentative)
+            if self._allowed is None:
+                self._allowed = self._compute(matcher)
+        except GrammarFailed:
+            self._matcher = None
+            raise
+        return self._allowed
+
+    def mask(
+        self, rows: NDArray[np.float32], output: Sequence[int], proposed: Sequence[int]
+    ) -> int:
+        """Masks a round's logits, and returns the most tokens that the round may emit.
+
+        It ends a round early where masks are slow or fail. That biases nothing, because whether
+        a row counts is settled by the tokens before it. Raises GrammarFailed for the first row.
+        """
+        deadline = time.thread_time() + _ROUND_CPU_S
+        for position, row in enumerate(rows[: len(proposed) + 1]):
+            try:
+                allowed = self.allowed(output, proposed[:position])
+            except GrammarFailed:
+                if position:
+                    return position
+                raise
+            np.copyto(row, -np.inf, where=~allowed)
+            if position == len(proposed) or not allowed[proposed[position]]:
+                return position + 1
+            if proposed[position] in self._stop:
+                return position + 2  # it counts as accepted, and the round ends at it anyway
+            if time.thread_time() > deadline:
+                return position + 1
+        return len(rows)
+
+    def _seek(self, output: Sequence[int], tentative: Sequence[int]) -> LLMatcher:
+        matcher = self._matcher
+        wanted = [*output[self._committed :], *tentative]
+        same = [a == b for a, b in zip(self._tentative, wanted, strict=False)]
+        kept = [*same, False].index(False)
+        back = len(self._tentative) - kept
+        if matcher is None or (back and not matcher.rollback(back)):
+            matcher = self._matcher = self._unused.deep_copy()
+            wanted, kept, self._allowed = [*output, *tentative], 0, None
+        if back or wanted[kept:]:
+            self._allowed = None
+        for token in wanted[kept:]:  # one by one, since this call keeps the GIL
+            if token >= self._end or not matcher.consume_token(token):
+                raise GrammarFailed("the output so far does not follow it")
+        self._committed, self._tentative = len(output), list(tentative)
+        return matcher
+
+    def _compute(self, matcher: LLMatcher) -> NDArray[np.bool_]:
+        began = time.thread_time()
+        packed = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            raise GrammarFailed(cause(matcher.get_error()))
+        if time.thread_time() - began > _MASK_CPU_S:
+            raise GrammarFailed(f"one token's mask took over {_MASK_CPU_S:g} s")
+        width = max(self._vocab, self._end + 1)
+        allowed = np.unpackbits(packed, count=width, bitorder="little").view(np.bool_)
+        may_end = bool(allowed[self._end])
+        allowed[self._end :] = False
+        allowed[self._stop] |= may_end
+        allowed = allowed[: self._vocab]
+        if not allowed.any():
+            raise GrammarFailed("no token of the model can continue the output")
+        return allowed

@@ -1,0 +1,20 @@
+import pytest
+
+from sdcp.grammar.lexicon import load_lexicon
+from sdcp.models import Tokenizer
+from tests.support import json_toy
+
+
+@pytest.fixture(scope="session")
+def json_card(tmp_path_factory):
+    return json_toy.card(tmp_path_factory.mktemp("json-toy"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(json_card):
+    return Tokenizer.load(json_card.folder)
+
+
+@pytest.fixture(scope="session")
+def lexicon(json_card):
+    return load_lexicon(json_card.folder)
