@@ -76,10 +76,10 @@ class Load(NamedTuple):
 
 
 CASES = {
-    "sessions": ("sessions", Load(64, 1000, 100)),
+    "sessions": ("sessions", Load(32, 1000, 50)),
     "prompt": ("prompt", Load(8, 4000, 20)),
-    "output": ("output", Load(4, 100, 3000)),
-    "output-useless-drafter": ("output", Load(1, 100, 2000, Miscounting)),
+    "output": ("output", Load(4, 100, 1000)),
+    "output-useless-drafter": ("output", Load(1, 100, 1000, Miscounting)),
     "output-penalty-stops-logprobs": ("output", Load(1, 100, 1000, members=_EXTRAS)),
 }
 
