@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint as the GGUF file that llama.cpp reads. Prompts are given as ids."""
+"""Writes a Llama checkpoint as the GGUF file that llama.cpp reads."""
 
 import json
 import os
@@ -13,17 +13,19 @@ from sdcp.models import describe, weight_files
 
 
 def converted(model: Path, kind: str) -> Path:
-    """`kind` is F16 or Q8_0. The file is kept in the user's cache folder."""
+    """`kind` is F16 or Q8_0. The file is kept in the user's cache folder, and takes only ids."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdcp-bench"
     path = cache / f"{describe(model).weights.hex()[:16]}-{kind}.gguf"
     if not path.exists():
         cache.mkdir(parents=True, exist_ok=True)
-        _write(model, gguf.GGMLQuantizationType[kind], path.with_suffix(".part"))
+        write(model, kind, path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
     return path
 
 
-def _write(model: Path, kind: gguf.GGMLQuantizationType, path: Path) -> None:
+def write(model: Path, type_name: str, path: Path, pre_tokenizer: str | None = None) -> None:
+    """Given llama.cpp's name for how a byte-level BPE splits text, the file has the tokenizer."""
+    kind = gguf.GGMLQuantizationType[type_name]
     config = json.loads((model / "config.json").read_text())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         raise SdcpError(f"the llama.cpp peer takes only plain Llama checkpoints, unlike {model}")
@@ -38,7 +40,10 @@ def _write(model: Path, kind: gguf.GGMLQuantizationType, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("none" if pre_tokenizer is None else "gpt2")
+    if pre_tokenizer is not None:
+        writer.add_tokenizer_pre(pre_tokenizer)
+        _add_tokens(writer, model)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in weight_files(model):
         for name, weight in load_file(file).items():
@@ -54,6 +59,18 @@ def _write(model: Path, kind: gguf.GGMLQuantizationType, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_tokens(writer: gguf.GGUFWriter, model: Path) -> None:
+    table = json.loads((model / "tokenizer.json").read_text())
+    ids = table["model"]["vocab"] | {each["content"]: each["id"] for each in table["added_tokens"]}
+    special = {each["content"] for each in table["added_tokens"] if each["special"]}
+    pieces = sorted(ids, key=ids.get)
+    writer.add_token_list(pieces)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if p in special else gguf.TokenType.NORMAL for p in pieces]
+    )
+    gguf.SpecialVocab(model, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 def _pair_rotary_rows(weight: torch.Tensor, heads: int) -> torch.Tensor:

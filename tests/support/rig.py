@@ -181,14 +181,14 @@ class Rig:
         intercept=None,
         **options,
     ):
-        """`source` is a scorer, a function that proposes, or "suffix"."""
+        """`source` is a scorer, a function that proposes, "suffix", or a Source."""
         endpoint = self._trusted.pop() if trusted else self.authority.endpoint("drafter")
         node = await self._node("drafter", endpoint, extensions)
         if source == "suffix":
             source = Source.without_model("suffix")
         elif callable(source):
             source = Source.without_model(name, propose=source)
-        else:
+        elif not isinstance(source, Source):
             source = Source(name, toy.card(name).weights, self.card.tokenizer, source)
         defaults = DrafterOptions(target_vocab=self.target and self.target.vocab)
         node.role = Drafter(

@@ -1,4 +1,4 @@
-"""Real etcd, Valkey and S3 servers, by default on loopback. `.ci/servers` installs them."""
+"""Real etcd, Valkey, S3 and llama.cpp servers, on loopback. `.ci/servers` installs them."""
 
 import json
 import os
@@ -239,6 +239,20 @@ class Etcd(Server):
         """The index of the leading member, while all three run."""
         mark = "\netcd_server_is_leader 1"
         return next(i for i in range(3) if mark in self.request(i, "GET", "/metrics"))
+
+
+class Llama(Server):
+    def __init__(self, folder, model):
+        (self._port,), self.key = free_ports(1), secrets.token_hex(16)
+        self.url = f"http://{HOST}:{self._port}"
+        arguments = [
+            *("--model", model, "--host", HOST, "--port", self._port, "--api-key", self.key),
+            *("--threads", 1, "--ctx-size", 512, "--no-warmup", "--offline"),
+        ]
+        self.processes = [Process(folder, "llama-server", *arguments)]
+
+    def ready(self, _):
+        return '"ok"' in _fetch(HTTPConnection(HOST, self._port, timeout=5), "GET", "/health")
 
 
 def _fetch(connection, method, path, body=None):

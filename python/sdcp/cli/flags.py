@@ -23,7 +23,7 @@ def _flag(name: str, metavar: str, text: str) -> Any:
 Config = Annotated[Path | None, _flag("--config", "FILE", "A TOML file; else $SDCP_CONFIG.")]
 Set = Annotated[_Texts, _flag("--set", "KEY=VALUE", "Any key of the configuration. Repeats.")]
 Target = Annotated[_Text, _flag("--target", "MODEL", "The target: a hub name or a folder.")]
-Draft = Annotated[_Texts, _flag("--draft", "MODEL", "A draft model, suffix or none. Repeats.")]
+Draft = Annotated[_Texts, _flag("--draft", "MODEL", "A model, a URL, suffix or none. Repeats.")]
 ServedName = Annotated[_Text, _flag("--served-name", "NAME", "What clients call the target.")]
 Engine = Annotated[_Text, _flag("--engine", "MODULE:CLASS", "An engine to replace the built-in.")]
 Device = Annotated[_Text, _flag("--device", "DEVICE", "auto, cpu, cuda or cuda:N.")]

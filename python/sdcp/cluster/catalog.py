@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sdcp.api.completion import ServedModel
 from sdcp.cluster.settings import SUFFIX, Settings
+from sdcp.drafter.remote.address import is_url
 from sdcp.models import ModelCard, ModelError, Tokenizer, locate
 from sdcp.models.digests import weights_digest
 from sdcp.models.folder import CONFIG, read_json
@@ -58,7 +59,7 @@ def gather(settings: Settings, progress: Progress, model: ServedModel | None = N
 
 
 def _draft_models(settings: Settings) -> list[str]:
-    return [name for name in dict.fromkeys(settings.drafts) if name != SUFFIX]
+    return [name for name in dict.fromkeys(settings.drafts) if name != SUFFIX and not is_url(name)]
 
 
 def _size(folder: Path, keys: tuple[str, ...]) -> int | None:

@@ -13,6 +13,7 @@ from sdcp.cluster.roles import Member
 from sdcp.cluster.settings import SUFFIX, Settings
 from sdcp.cluster.state import VERSION, State, write_json
 from sdcp.drafter.options import Source
+from sdcp.drafter.remote.address import is_url, shown
 from sdcp.errors import SdcpError
 from sdcp.router.registry import Peer
 from sdcp.transport.pki import issue
@@ -36,6 +37,9 @@ class Slot:
             drafts = self.member.role == "drafter"
             name = card.name if drafts else self.member.settings.target_name
             return Peer(self.uri, drafts, card.weights, name)
+        if self.member.role == "drafter":  # of a server that we did not start
+            source = Source.without_model(shown(self.member.settings.drafts[0]))
+            return Peer(self.uri, False, source.model, source.name)
         return None
 
 
@@ -60,7 +64,7 @@ def lay_out(
     folder = catalog.cards[settings.target_model].folder
     for name in settings.drafts:
         source = Source.without_model(SUFFIX) if name == SUFFIX else None
-        card = None if source else catalog.cards[name]
+        card = None if source or is_url(name) else catalog.cards[name]
         members.append(Member("drafter", replace(shared, draft=(name,)), card, source, folder))
     members += [Member("drafter", shared, None, source, folder) for source in sources]
     verifier = Member("verifier", shared, catalog.cards[settings.target_model])

@@ -72,6 +72,9 @@ class LocalCluster:
                     await reported(self.router, [slot.uri for slot in self.slots if slot.model])
             except TimeoutError:
                 raise SdcpError(f"an instance did not report in {_REPORT_S:g} s") from None
+            for server in filter(None, (drafter.server for drafter in self.drafters)):
+                if server.trouble is not None:
+                    self._progress(f"drafting without {server.name} for now: {server.trouble}")
             self._stack = stack.pop_all()
         return self
 

@@ -20,11 +20,12 @@ from sdcp.cluster.probes import Service
 from sdcp.cluster.settings import SUFFIX, EngineSettings, NodeSettings, Settings
 from sdcp.cluster.state import State
 from sdcp.drafter.options import Source
+from sdcp.drafter.remote.address import is_url
 from sdcp.drafter.service import Drafter
 from sdcp.engine.base import Scorer
 from sdcp.errors import SdcpError
 from sdcp.grammar.lexicon import Lexicon, load_lexicon
-from sdcp.models import ModelCard, describe, locate
+from sdcp.models import ModelCard, Tokenizer, describe, locate
 from sdcp.router.service import Router
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, Readings
@@ -79,7 +80,7 @@ async def start_role(
         elif member.role == "verifier":
             service = await _verifier(member, host, _executor(member.role, stack))
         else:
-            service = await _drafter(member, host, _executor(member.role, stack))
+            service = await _drafter(member, host, stack)
 
     # The service closes before its server: a router ends its sessions while it can still be heard.
     serving = await stack.enter_async_context(AsyncExitStack())
@@ -172,11 +173,14 @@ async def _verifier(member: Member, host: Host, executor: Executor) -> Verifier:
     return Verifier(host, options, card, scorer, executor, reporting, lexicon)
 
 
-async def _drafter(member: Member, host: Host, executor: Executor) -> Drafter:
+async def _drafter(member: Member, host: Host, stack: AsyncExitStack) -> Drafter:
+    executor = _executor(member.role, stack)
     settings, source, folder = member.settings, member.source, member.target_folder
     reporting = _reporting(settings.node)
     if source is None and settings.drafts == (SUFFIX,):
         source = Source.without_model(SUFFIX)
+    if source is None and is_url(settings.drafts[0]):
+        source = await _served(settings, host, stack)
     if source is None:
         card = member.card or await asyncio.to_thread(describe, settings.drafts[0])
         scorer = await _load(card, settings.draft_engine, executor)
@@ -194,6 +198,18 @@ async def _lexicon(model: str | Path | None, host: Host) -> Lexicon | None:
     except (SdcpError, ValueError) as error:
         log.warning("serving without grammars: %s", error)
         return None
+
+
+async def _served(settings: Settings, host: Host, stack: AsyncExitStack) -> Source:
+    from sdcp.drafter.remote.server import DraftServer  # httpx is slow to import
+
+    folder = await asyncio.to_thread(locate, settings.target_model, weights=False)
+    tokenizer = await asyncio.to_thread(Tokenizer.load, folder)
+    url, options, insist = settings.drafts[0], settings.draft_server, settings.always_speculate
+    remote = await asyncio.to_thread(DraftServer, url, options, tokenizer, host.now, insist)
+    stack.push_async_callback(remote.close)
+    await remote.start()
+    return replace(Source.without_model(remote.name, tokenizer.digest), server=remote)
 
 
 async def _load(card: ModelCard, engine: EngineSettings, executor: Executor) -> Scorer:

@@ -182,6 +182,6 @@ def _table(key: Key, value: object, base: Path) -> object:
 
 def _needs(key: Key, wanted: str, value: object) -> BadValue:
     shown = str(value).lower() if isinstance(value, bool) else repr(value)[:80]
-    if key.name == "api.keys":
+    if key.name in ("api.keys", "draft_server.api_key"):
         return BadValue(f"{key.name} needs {wanted}")
     return BadValue(f"{key.name} needs {wanted}, not {shown}")

@@ -7,6 +7,7 @@ from typing import Literal
 from sdcp.api.options import ApiOptions
 from sdcp.cache.daemon import CacheOptions
 from sdcp.drafter.options import DrafterOptions
+from sdcp.drafter.remote.address import ServerOptions, shown
 from sdcp.engine.base import EngineOptions
 from sdcp.errors import SdcpError
 from sdcp.router.session import RouterOptions
@@ -80,7 +81,7 @@ class LogSettings:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     target: str | None = None
-    draft: tuple[str, ...] = ()  # models or "suffix"; "none" for no drafter; empty for the default
+    draft: tuple[str, ...] = ()  # models, URLs or "suffix"; "none" for none; empty for the default
     served_name: str | None = None
     target_weights: bytes | None = None  # for a router, which has no weights to hash
     verifiers: int = 1
@@ -90,6 +91,7 @@ class Settings:
     always_speculate: bool = False
     engine: EngineSettings = field(default_factory=EngineSettings)
     draft_engine: DraftEngineSettings = field(default_factory=DraftEngineSettings)
+    draft_server: ServerOptions = field(default_factory=ServerOptions)
     router: RouterOptions = field(default_factory=RouterOptions)
     verifier: VerifierOptions = field(default_factory=VerifierOptions)
     drafter: DrafterOptions = field(default_factory=DrafterOptions)
@@ -103,6 +105,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.draft, tuple | list):
             raise SdcpError("draft must be a list of names, even for one")
+        for name in self.draft:
+            shown(str(name))  # refuses a bad URL
         if NO_DRAFT in self.draft and len(self.draft) > 1:
             raise SdcpError(f"the draft {NO_DRAFT!r} cannot be given beside another")
         if self.verifiers < 1:

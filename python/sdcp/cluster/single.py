@@ -9,6 +9,7 @@ from dataclasses import replace
 from sdcp.cluster.catalog import check_drafts, served_model
 from sdcp.cluster.roles import Member, reported, start_role
 from sdcp.cluster.settings import NO_DRAFT, Settings
+from sdcp.drafter.remote.address import is_url, shown
 from sdcp.errors import SdcpError
 from sdcp.router.service import Router
 from sdcp.transport.base import Role
@@ -69,9 +70,11 @@ async def run_router(
 async def _for_drafter(settings: Settings) -> Settings:
     """Told of a target, a drafter checks its tokenizer and learns the width of its logits."""
     if len(settings.drafts) != 1:
-        given = ", ".join(settings.drafts) or NO_DRAFT
+        given = ", ".join(map(shown, settings.drafts)) or NO_DRAFT
         raise SdcpError(f"a drafter runs exactly one draft, but was given {given}")
     if settings.target is None:
+        if is_url(settings.drafts[0]):
+            raise SdcpError("a drafter with a draft server needs --target, for its tokenizer")
         return settings
     model = await asyncio.to_thread(served_model, settings)
     await asyncio.to_thread(check_drafts, settings, model)

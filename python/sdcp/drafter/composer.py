@@ -12,7 +12,7 @@ from sdcp.drafter import guiding, picking
 from sdcp.drafter.ahead import Outlook
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.options import DrafterOptions, Source
-from sdcp.drafter.seat import Draft, Seat
+from sdcp.drafter.seat import Draft, Errand, Seat
 from sdcp.drafter.stepper import Stepper, Work
 from sdcp.engine.costs import CostCurve
 from sdcp.engine.scheduler import Scheduler, Stream, common_prefix
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _PRIOR_ALPHA = 0.65
 _UNMEASURED_VERIFY_STEPS = 12  # a verdict is guessed to take as long as this many draft steps
+_UNMEASURED_CALL_S = 0.05  # the most that a call to a draft server counts as such a step
 _VERIFIERS_TRACKED = 1024
 _TRIP_MEMORY = 40
 
@@ -54,7 +55,10 @@ class Composer:
             self.scheduler = Scheduler(source.scorer, options.prefill_tokens, options.prefix_tokens)
             self._stepper = Stepper(source.scorer, self.scheduler, now, random)
         self._propose = source.propose
-        self._with_suffix = source.propose is None and (source.scorer is None or options.suffix)
+        has_model = source.scorer is not None or source.server is not None
+        self._with_suffix = source.propose is None and (options.suffix or not has_model)
+        # How a draft server has fared, so that a poor one does not cost each session anew.
+        self._served = Acceptance(_PRIOR_ALPHA, weight=6, decay=0.98)
         self._ahead = options.ahead
         self._tracks: dict[bytes, _Track] = {}
         self._outlooks: dict[bytes, Outlook] = {}
@@ -86,8 +90,9 @@ class Composer:
             outlook = self._outlooks.pop(seat.id, None)
             key = (seat.verifier, seat.limit)
             if key not in verify_s:
-                verify_s[key] = self._verify_s(*key)
-            plan = Plan(track.acceptance.alpha, self._draft_s(seat, cache_mbps), verify_s[key])
+                verify_s[key] = self._verify_s(*key, seat.errand)
+            draft_s = seat.errand.call_s if seat.errand else self._draft_s(seat, cache_mbps)
+            plan = Plan(track.acceptance.alpha, draft_s, verify_s[key])
             tokens = self._without_model(seat, track, plan)
             if tokens is not None:
                 drafts[seat] = picking.certain(seat, tokens)
@@ -136,9 +141,15 @@ class Composer:
                 tokens,
                 self.scheduler.open(self._embeddable(tokens), scope) if self.scheduler else None,
                 SuffixIndex(tokens) if self._with_suffix else None,
-                Acceptance(_PRIOR_ALPHA, weight=6, decay=0.93),
+                Acceptance(self._served.alpha, weight=6, decay=0.93),
             )
         fresh = seat.output[len(track.tokens) - len(seat.prompt) :]
+        if fresh and seat.served:
+            track.drafted = seat.served
+            self._served.observe_round(common_prefix(seat.served, fresh), len(seat.served))
+        elif fresh:
+            self._served.observe(0.02 * _PRIOR_ALPHA, 0.02)
+        seat.served = []
         if fresh:
             self._learn(seat, track, fresh)
             track.tokens += fresh
@@ -179,10 +190,13 @@ class Composer:
                 proposed + 1, seconds
             )
 
-    def _verify_s(self, verifier: str, limit: int) -> list[float]:
+    def _verify_s(self, verifier: str, limit: int, errand: Errand | None) -> list[float]:
         trips = self._trips.get(verifier)
         if not trips:
-            guess_s = _UNMEASURED_VERIFY_STEPS * (self._stepper.step_s if self._stepper else 1e-3)
+            step_s = self._stepper.step_s if self._stepper else 1e-3
+            if errand is not None:
+                step_s = min(errand.call_s[0], _UNMEASURED_CALL_S)
+            guess_s = _UNMEASURED_VERIFY_STEPS * step_s
             return [guess_s * (1 + 0.02 * m) for m in range(limit)]
         return [trips.estimate(m + 1) for m in range(1, limit + 1)]
 
@@ -198,6 +212,7 @@ class Composer:
         """The tokens to propose, unless the model should draft this round."""
         model_fits = self.scheduler is not None and len(track.tokens) < self.scheduler.longest
         tokens: list[int] = []
+        beats_model = False
         if self._propose is not None:
             tokens = track.drafted = self._ask_user_code(seat, track, plan.length)
             tokens, _ = guiding.conform(seat, tokens, [1.0] * len(tokens))
@@ -212,6 +227,9 @@ class Composer:
             tokens = tokens[:length]
         elif model_fits:
             return None
+        if (errand := seat.errand) is not None:
+            wanted = not beats_model if plan.pays else errand.insist
+            errand.length = plan.length if wanted else 0
         return tokens or track.tokens[-1:]  # a proposal cannot be empty
 
     def _ask_user_code(self, seat: Seat, track: _Track, limit: int) -> list[int]:

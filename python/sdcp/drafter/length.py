@@ -43,11 +43,21 @@ class Calibration:
 class Plan:
     """The prospects of one round. `verify_s[i]` is the time to a verdict on i + 1 tokens."""
 
-    def __init__(self, alpha: float, draft_s: float, verify_s: Sequence[float]) -> None:
+    def __init__(
+        self, alpha: float, draft_s: float | Sequence[float], verify_s: Sequence[float]
+    ) -> None:
+        """`draft_s` is the time of one step, or a time for each length."""
+        if not isinstance(draft_s, Sequence):
+            draft_s = [m * draft_s for m in range(1, len(verify_s) + 1)]
         self._alpha = alpha
         self._verify_s = verify_s
-        self._round_s = [seconds + m * draft_s for m, seconds in enumerate(verify_s, 1)]
+        self._round_s = [draft + verify for draft, verify in zip(draft_s, verify_s, strict=True)]
         self.length, self._rate = best_length([alpha] * len(verify_s), self._round_s)
+
+    @property
+    def pays(self) -> bool:
+        """Whether drafting beats a proposal that costs nothing and is wrong."""
+        return self._rate > 1 / self._verify_s[0]
 
     def worth_more(self, drafted: int, reach: float) -> bool:
         """`reach` is the chance that all `drafted` tokens are accepted."""

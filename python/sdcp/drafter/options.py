@@ -3,9 +3,13 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from sdcp.engine.base import Scorer
 from sdcp.service.kv import KvOptions
+
+if TYPE_CHECKING:
+    from sdcp.drafter.remote.server import DraftServer
 
 # Given the prompt and output so far, and a limit, guesses the next tokens.
 Propose = Callable[[Sequence[int], int], Sequence[int]]
@@ -24,13 +28,14 @@ class DrafterOptions(KvOptions):
 
 @dataclass(frozen=True)
 class Source:
-    """With neither `scorer` nor `propose`, this is the suffix drafter."""
+    """With no `scorer`, `propose` or `server`, this is the suffix drafter."""
 
     name: str
     model: bytes
     tokenizer: bytes | None  # None: it copies tokens, so any will do
     scorer: Scorer | None = None
     propose: Propose | None = None
+    server: "DraftServer | None" = None
 
     @classmethod
     def without_model(

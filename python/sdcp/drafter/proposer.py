@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import numpy as np
 
 from sdcp.cache.base import CacheError, Unavailable
 from sdcp.drafter.courier import Courier
-from sdcp.drafter.desk import Desk
 from sdcp.drafter.seat import Diverged, Draft, Seat
 from sdcp.protocol.codes import Action, Feature, Rule, known_action
 from sdcp.protocol.messages import Output, Proposal, Status, Verdict
@@ -29,7 +28,7 @@ class Proposer:
     def __init__(
         self,
         host: Host,
-        desk: Desk,
+        draft: Callable[[Seat], Awaitable[Draft]],
         kv: KvExchange,
         tasks: Tasks,
         status: Callable[[], Status],
@@ -38,7 +37,7 @@ class Proposer:
         self._share = 0.0
         self._verdicts = 0
         self._host = host
-        self._desk = desk
+        self._draft = draft
         self._kv = kv
         self._tasks = tasks
         self._status = status
@@ -55,7 +54,7 @@ class Proposer:
         resyncs = 0
         timed = False  # the first verdict also waits for the verifier's prefill
         while True:
-            draft = await self._desk.draft(seat)
+            draft = await self._draft(seat)
             try:
                 verdict, proposed, seconds = await self._propose(seat, draft)
             except Problem as problem:

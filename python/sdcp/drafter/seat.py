@@ -28,6 +28,15 @@ class Draft:
         return Draft(self.tokens[:length], self.dense_rows[:length], self.sparse_rows[:length])
 
 
+@dataclass(slots=True)
+class Errand:
+    """A round in which a draft server could be asked."""
+
+    call_s: list[float]  # the time of a call for i + 1 tokens
+    insist: bool
+    length: int = 0  # the composer's answer: how many to ask for
+
+
 class Seat:
     def __init__(
         self,
@@ -58,6 +67,8 @@ class Seat:
         if contract["rule"] == Rule.COUPLED:
             self.key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
         self.supplies: dict[bytes, memoryview] = {}  # stored KV, until the composer takes it
+        self.errand: Errand | None = None
+        self.served: list[int] = []  # what a draft server said, until the composer learns from it
         self.last_trip: tuple[int, float] | None = None  # M, and the seconds to its verdict
 
     @property

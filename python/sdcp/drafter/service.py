@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from concurrent.futures import Executor
+from functools import partial
 from random import Random
 
 from prometheus_client import CollectorRegistry
@@ -58,8 +59,13 @@ class Drafter:
         self._kv = KvExchange(
             host, options, "draft_kv", source.model, source.scorer, self._composer.scheduler
         )
+        self.server = server = source.server
+        # Whatever a router thinks of this drafter, tokens from elsewhere get no rule 2.
+        offered = rules_on_offer(host.extensions)
+        self._rules = [rule for rule in offered if server is None or rule != Rule.SPECULATIVE]
+        draft = self._desk.draft if server is None else partial(server.draft, self._desk.draft)
         self._proposer = Proposer(
-            host, self._desk, self._kv, self._tasks, self._plain_status, options.proposal_timeout_s
+            host, draft, self._kv, self._tasks, self._plain_status, options.proposal_timeout_s
         )
         self.reporter = Reporter(host, reporting, self._status, self._desk.load)
         self._seats: dict[bytes, tuple[Seat, asyncio.Task[None]]] = {}
@@ -102,6 +108,7 @@ class Drafter:
                 "drafts_made_ahead", "Proposals that were ready.", self._composer.drafts_made_ahead
             ),
             *self._kv.readings(),
+            *(self.server.readings() if self.server else ()),
         ]
 
     def _plain_status(self) -> Status:
@@ -126,7 +133,7 @@ class Drafter:
             status["x_model"] = source.model
             if source.tokenizer is not None:
                 status["x_tokenizer"] = source.tokenizer
-            status["x_rules"] = list(rules_on_offer(True))
+            status["x_rules"] = list(self._rules)
             status["x_features"] = [*_FEATURES, *([] if source.scorer else [Feature.NO_MODEL])]
             if self._compiler is not None:
                 status["x_features"].append(Feature.GRAMMAR)
@@ -150,7 +157,7 @@ class Drafter:
     def _check_terms(self, assignment: Assignment) -> None:
         contract, source = assignment["contract"], self._source
         tokenizer = source.tokenizer or contract["tokenizer"]
-        check_contract(contract, tokenizer, rules_on_offer(self._host.extensions))
+        check_contract(contract, tokenizer, self._rules)
         if source.model not in contract.get("drafters", (source.model,)):
             raise Problem(Kind.BAD_CONTRACT, f"the contract does not permit {source.name}")
         if base_uri(assignment["drafter"], "drafter") != self._host.uri:

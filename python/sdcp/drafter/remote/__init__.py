@@ -1,0 +1,1 @@
+"""Drafts from an OpenAI-compatible completions server, which is trusted with nothing."""
