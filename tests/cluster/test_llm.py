@@ -46,6 +46,18 @@ async def test_a_drafter_of_ones_own(target):
     assert drafted.accepted == drafted.drafted > drafted.rounds
 
 
+async def test_the_suffix_drafter_follows_a_response_format(target):
+    def asking_for(schema):
+        return Params(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+    async with AsyncLLM(target, "suffix", Settings(always_speculate=True)) as llm:
+        result = await llm.generate("hi", asking_for({"const": {"quick": "brown fox"}}))
+        with pytest.raises(SdcpError, match="response_format cannot be enforced: Invalid type"):
+            await llm.generate("hi", asking_for({"type": "word"}))
+    assert (result.text, result.finish_reason) == ('{"quick": "brown fox"}', "stop")
+    assert result.accepted == result.drafted > 15
+
+
 def test_a_cluster_that_is_never_closed_leaves_nothing(shell, target):
     settings = "sdcp.cluster.config.load(None, os.environ)"
     code = f"import os, sdcp.cluster.config; llm = sdcp.LLM({target!r}, settings={settings})"

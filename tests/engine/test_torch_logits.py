@@ -12,12 +12,15 @@ from sdcp.drafter.picking import pick
 from sdcp.drafter.seat import Draft
 from sdcp.engine.base import Job
 from sdcp.engine.torch_logits import TOP_TOKENS, deliver
+from sdcp.grammar.lexicon import Lexicon
+from sdcp.models import Tokenizer
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
 from sdcp.protocol.penalties import Penalties
 from sdcp.verifier.acceptance import Judge
 from tests.support.engines import DEVICES, load_path
 from tests.support.tiny_models import tiny_model
+from tests.support.tiny_tokenizer import EOS, save_tokenizer
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -51,11 +54,13 @@ def rows_like_a_model(seed, count=DRAFTED + 1, slope=1.6):
     return torch.tensor(rows).bfloat16().float().numpy()
 
 
-def seat_for(rule, profile, vocab=VOCAB, sparse_top=64, options=None):
+def seat_for(rule, profile, vocab=VOCAB, sparse_top=64, options=None, constraint=None):
     return SimpleNamespace(
         contract={"rule": rule},
         vocab=vocab,
         penalties=Penalties.of(options or {}),
+        constraint=constraint,
+        adjusts_logits=bool(options or constraint),
         profile=profile_of(profile),
         key=sampling.coupled_key(profile["seed"], PROMPT),
         output=[],
@@ -63,9 +68,9 @@ def seat_for(rule, profile, vocab=VOCAB, sparse_top=64, options=None):
     )
 
 
-def judge_for(rule, profile, max_new=100, options=None):
+def judge_for(rule, profile, max_new=100, options=None, constraint=None):
     contract = {"rule": rule, "max_new": max_new, "stop": [], "sampling": profile}
-    return Judge(bytes(16), contract, PROMPT, options or {})
+    return Judge(bytes(16), contract, PROMPT, options or {}, constraint)
 
 
 def proposal(rule, profile, target, seed):
@@ -94,6 +99,32 @@ def test_each_rule_gives_the_verdicts_of_the_full_rows(device, rule):
             assert judge_for(rule, profile).judge(whole[1:], *arguments) == expected, profile
             lengths.add(expected.accepted)
     assert {0, DRAFTED} < lengths
+
+
+@pytest.mark.parametrize("rule", [Rule.GREEDY, Rule.SPECULATIVE, Rule.COUPLED])
+def test_a_grammar_may_allow_only_tokens_outside_the_top(device, rule, tmp_path):
+    save_tokenizer(tmp_path)
+    lexicon, profile = Lexicon(Tokenizer.load(tmp_path)), {"top_k": 3, "seed": 1}
+    target = rows_like_a_model(0)
+    target[:, :EOS] -= 20
+
+    def digits():
+        return lexicon.constrain("start: /[0-9]{9}/", [EOS], VOCAB)
+
+    seat, draft = seat_for(rule, profile, constraint=digits()), Draft()
+    for position in range(DRAFTED):
+        pick(seat, draft, on(device, target)[position], random.Random(position))
+    rows = None
+    if draft.sparse_rows:
+        rows = sampling.DraftRows.sparse(b"".join(draft.sparse_rows), draft.tokens, VOCAB)
+    on_device, in_memory = (
+        judge_for(rule, profile, constraint=digits()).judge(
+            logits, [], 1, draft.tokens, rows, profile
+        )
+        for logits in (on(device, target), target)
+    )
+    assert on_device == in_memory
+    assert on_device.accepted == DRAFTED and bytes(on_device.emitted).isdigit()
 
 
 @pytest.mark.parametrize(

@@ -103,8 +103,7 @@ class Completion:
     def resume(cls, generation: Generation, model: ServedModel, params: Params) -> Self:
         """For an adopted generation, whose sampling may have been changed since it began."""
         sampling = generation.sampling
-        params = replace(
-            params,
+        params = params.with_profile(
             temperature=sampling["temperature_milli"] / 1000,
             top_p=sampling.get("top_p_milli", 1000) / 1000,
             top_k=sampling.get("top_k", 0),
@@ -176,8 +175,7 @@ class Completion:
         top_k: int | None = None,
     ) -> int:
         """Changes what is given, and returns the first round that it governs."""
-        params = replace(
-            self.params,
+        params = self.params.with_profile(
             temperature=self.params.temperature if temperature is None else temperature,
             top_p=self.params.top_p if top_p is None else top_p,
             top_k=self.params.top_k if top_k is None else top_k,

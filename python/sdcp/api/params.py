@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from sdcp.api.formats import grammar_of
 from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar
@@ -99,6 +99,17 @@ class Params:
         except BadGrammar as error:
             param = "response_format" if self.grammar is None else grammar_param
             raise BadParameter(param, str(error)) from None
+
+    def with_profile(self, temperature: float, top_p: float, top_k: int) -> Self:
+        """A copy, made without reading a schema again."""
+        return replace(
+            self,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            response_format=None,
+            grammar=self.constraint,
+        )
 
     def sampling(self, choice: int = 0) -> Sampling:
         """A temperature or top_p that rounds to 0 leaves only the likeliest token."""

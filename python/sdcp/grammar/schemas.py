@@ -9,6 +9,7 @@ from sdcp.errors import SdcpError
 MAX_GRAMMAR_CHARS = 128 << 10
 _MAX_DEPTH = 32
 _MAX_SUBSCHEMAS = 10_000
+_PATH_CHARS = 200
 _EXACT = 2**53 - 1  # llguidance holds numbers as binary64
 
 # With no choice of whitespace a model cannot get lost in it, and whole keys are forced.
@@ -45,7 +46,7 @@ def json_part(schema: object) -> str:
         text.encode()
     except (TypeError, ValueError) as error:
         raise BadGrammar(f"is not JSON: {error}") from None
-    if len(text) > MAX_GRAMMAR_CHARS:
+    if len(f"start: %json {text}") > MAX_GRAMMAR_CHARS:
         raise BadGrammar(f"is over {MAX_GRAMMAR_CHARS} characters, not counting annotations")
     return f"%json {text}"
 
@@ -67,7 +68,7 @@ class _Reader:
             raise BadGrammar(f"needs a schema at {path}")
         kept: dict[str, Any] = {}
         for key, value in schema.items():
-            at = f"{path}/{key}"
+            at = f"{path}/{key}"[-_PATH_CHARS:]
             if key in _TABLES:
                 if not isinstance(value, Mapping):
                     raise BadGrammar(f"needs an object at {at}")
