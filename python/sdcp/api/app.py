@@ -125,10 +125,12 @@ class App:
         }
 
     async def _health(self) -> Response:
-        if all(self._router.ready(model.target) for model in self._models):
-            return json_response({"status": "ok"})
+        """One model's outage must not take the router, and the others, out of a load balancer."""
+        ready = [self._router.ready(model.target) for model in self._models]
+        if any(ready):
+            return json_response({"status": "ok" if all(ready) else "degraded"})
         # It names no model, since it needs no key.
-        return ApiError.of(NotReady("a model has no verifier at the moment")).response()
+        return ApiError.of(NotReady("there is no verifier at the moment")).response()
 
     async def _status(self) -> Response:
         uptime_s = time.monotonic() - self._started_at

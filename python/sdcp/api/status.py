@@ -17,6 +17,7 @@ def describe(
     instances = sorted(
         router.registry.instances.values(), key=lambda i: (i.identity.role != "verifier", i.uri)
     )
+    targets, serves = [model.target for model in models], router.registry.serves
     failovers = router.metrics.get_sample_value("sdcp_failovers_total") or 0
     return {
         "version": VERSION,
@@ -32,19 +33,23 @@ def describe(
             }
             for model in models
         ],
-        "instances": [_instance(instance) for instance in instances],
+        "instances": [
+            _instance(instance, [target.name for target in targets if serves(instance, target)])
+            for instance in instances
+        ],
         "counters": {**totals, "failovers": int(failovers)},
         "incidents": [incident._asdict() for incident in router.journal.recent],
     }
 
 
-def _instance(instance: Instance) -> Json:
+def _instance(instance: Instance, targets: list[str]) -> Json:
     accept_milli = instance.status.get("accept_milli")
     return {
         "role": instance.identity.role,
         "uri": instance.uri,
         "name": instance.name,
         "model": None if instance.model is None else instance.model.hex(),
+        "targets": targets,
         "alive": not instance.lost,
         "trusted": instance.peer.trusted,
         "load": instance.status["load"],

@@ -70,6 +70,10 @@ def _render(status: dict[str, Any]) -> str:
     models = ", ".join(m["name"] + ("" if m["ready"] else " (not ready)") for m in status["models"])
     rows.append(["router", status["router"], "up", "-", "-", str(status["sessions"]), "-", models])
     for each in status["instances"]:
+        model = each["name"] or (each["model"] or "-")[:16]
+        targets = each.get("targets")  # an older router does not say
+        if targets == [] or (targets and len(status["models"]) > 1 and targets != [model]):
+            model += f" (for {', '.join(targets) or 'no target'})"
         state = "up" if each["alive"] else "lost"
         untrusted = each["role"] == "drafter" and not each["trusted"]
         rows.append(
@@ -81,7 +85,7 @@ def _render(status: dict[str, Any]) -> str:
                 str(each["queue"]),
                 str(each["sessions"]),
                 "-" if each["acceptance"] is None else f"{each['acceptance']:.0%}",
-                each["name"] or (each["model"] or "-")[:16],
+                model,
             ]
         )
     return output.table(rows)

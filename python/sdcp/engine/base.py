@@ -1,6 +1,7 @@
 """What the drafter and the verifier ask of an engine. Importing this does not import torch."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -12,6 +13,10 @@ from sdcp.errors import SdcpError
 
 class UnsupportedModel(SdcpError):
     """The engine cannot score this checkpoint, or not on the device or dtype asked for."""
+
+
+class EngineLost(SdcpError):
+    """A `Spread` scorer has lost one of its parts, and will never score again."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,18 @@ class Scorer(Protocol):
 
     def release(self, sequence: int) -> None:
         """Frees a sequence's KV, if it has any."""
+
+
+@runtime_checkable
+class Spread(Protocol):
+    """What a scorer also offers if it has parts, such as other processes, that can fail."""
+
+    @property
+    def lost(self) -> Future[str]:
+        """Gets the cause as soon as a part fails, even between calls, and before `EngineLost`."""
+
+    def close(self) -> None:
+        """Ends the parts, and so counts as a loss. It may overlap with other calls."""
 
 
 @runtime_checkable

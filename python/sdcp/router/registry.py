@@ -89,6 +89,7 @@ class Registry:
         self._peers = {peer.uri: peer for peer in peers}
         self._patterns = UriSet(self._peers).patterns
         self.instances: dict[str, Instance] = {}
+        self.sole_target = True  # then a verifier of unknown model is taken to run that one
 
     def report(self, identity: Identity, status: Status, now: float) -> Instance:
         self._check_report(identity, status)
@@ -149,15 +150,22 @@ class Registry:
             and instance.shares(tokenizer)
         ]
 
+    def serves(self, instance: Instance, target: Target) -> bool:
+        """A drafter needs only the target's tokenizer."""
+        if not instance.shares(target.tokenizer):
+            return False
+        if instance.identity.role == "drafter":
+            return True
+        if instance.model is None:
+            return target.weights is not None and self.sole_target
+        if target.weights is None:
+            return instance.name == target.name
+        return instance.model == target.weights
+
     def verifiers(self, target: Target, now: float) -> list[Instance]:
         """Those that serve the target, the least burdened first; draining ones only if all are."""
-
-        def serves(verifier: Instance) -> bool:
-            if target.weights is None:
-                return verifier.model is not None and verifier.name == target.name
-            return verifier.model in (None, target.weights)
-
-        serving = list(filter(serves, self.alive("verifier", target.tokenizer, now)))
+        alive = self.alive("verifier", target.tokenizer, now)
+        serving = [verifier for verifier in alive if self.serves(verifier, target)]
         staying = [verifier for verifier in serving if not verifier.draining]
         return sorted(staying or serving, key=lambda verifier: verifier.burden)
 

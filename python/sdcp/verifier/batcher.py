@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from sdcp._native.sampling import BadLogits
-from sdcp.engine.base import Job, Logits, Scorer
+from sdcp.engine.base import EngineLost, Job, Logits, Scorer
 from sdcp.engine.scheduler import Scheduler, Step
 from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.messages import Sampling
@@ -187,6 +187,8 @@ class Batcher:
                 scored, rows, seconds = await loop.run_in_executor(
                     self._executor, self._score, step, starts
                 )
+        except EngineLost:
+            await asyncio.Future()  # no session is to blame; they move when the verifier ends
         except Exception as error:
             log.exception("a forward pass failed")
             self.scheduler.failed(step)

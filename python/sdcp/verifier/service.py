@@ -2,10 +2,11 @@
 
 import asyncio
 from concurrent.futures import Executor
+from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
-from sdcp.engine.base import Scorer
+from sdcp.engine.base import EngineLost, Scorer, Spread
 from sdcp.grammar.lexicon import Compiler, Lexicon
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
@@ -52,6 +53,7 @@ class Verifier:
         self._options = options
         self._card = card
         self._vocab = scorer.vocab
+        self._spread = scorer if isinstance(scorer, Spread) else None
         self._reporting = reporting
         self._boot = host.entropy(8)
         self._polls = 0
@@ -97,8 +99,16 @@ class Verifier:
             await asyncio.sleep(0.02)
         await self._rounds.kv.flush()
 
+    async def watch_engine(self) -> NoReturn:
+        """Raises `EngineLost`, if ever. Close the verifier then, so that its sessions fail over."""
+        never: asyncio.Future[str] = asyncio.Future()
+        lost = never if self._spread is None else asyncio.wrap_future(self._spread.lost)
+        raise EngineLost(f"the verifier has lost its engine: {await asyncio.shield(lost)}")
+
     async def close(self) -> None:
         await self._tasks.close()
+        if self._spread is not None:
+            await asyncio.to_thread(self._spread.close)
         if self._compiler is not None:
             self._compiler.close()
 

@@ -17,8 +17,9 @@ function setState(text, tone) {
 }
 
 function showTotals({ sessions, counters, models }) {
-  const ready = models.every((model) => model.ready);
-  setState(ready ? "ready" : "no verifier", ready ? "good" : "bad");
+  const lacking = models.filter((model) => !model.ready).map((model) => model.name);
+  const trouble = models.length > 1 ? `no verifier for ${lacking.join(", ")}` : "no verifier";
+  setState(lacking.length ? trouble : "ready", lacking.length ? "bad" : "good");
   byId("served").textContent = models.map((model) => model.name).join(", ");
   byId("sessions").textContent = sessions.toLocaleString();
   byId("requests").textContent = counters.requests.toLocaleString();
