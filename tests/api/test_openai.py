@@ -262,7 +262,7 @@ async def test_models_are_listed_and_may_be_omitted(api):
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 REFUSED = [
-    ("tools", {"tools": [{"type": "function", "function": {"name": "f"}}]}),
+    ("functions", {"functions": [{"name": "f"}]}),
     ("tool_choice", {"tool_choice": "required"}),
     ("response_format", {"response_format": {"type": "yaml"}}),
     ("echo", {"echo": True}),
@@ -272,7 +272,7 @@ REFUSED = [
     ("repetition_penalty", {"repetition_penalty": 1.1}),
     ("temprature", {"temprature": 0}),
     ("messages[0].content[0].image_url", {"messages": [{"role": "user", "content": [IMAGE]}]}),
-    ("messages[0].role", {"messages": [{"role": "tool", "content": "4"}]}),
+    ("messages[0].role", {"messages": [{"role": "function", "content": "4"}]}),
     ("messages[0].content", {"messages": [{"role": "user"}]}),
     ("messages[0]", {"messages": ["Hello"]}),
     ("messages", {"messages": []}),

@@ -103,13 +103,13 @@ class Intake:
             lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
             order = await lane.run(lambda: self._prepare(kind, data, contexts))
         if order.params.constraint is not None:
-            await self._grammars.run(order.params.vet)
+            await self._grammars.run(lambda: order.params.vet("tools"))
         return order
 
     def _prepare(self, kind: type[Generate], data: bytes, contexts: Mapping[str, int]) -> Order:
         body = kind.parse(data)
         model = self.model(body.model)
-        params = body.params()
+        params = body.offer().enforce(body.params(), model.tokenizer)
         if body.n * body.prompt_count > self._options.max_choices:
             raise BadParameter(
                 "n", f"times the number of prompts may be at most {self._options.max_choices}"

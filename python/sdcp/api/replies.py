@@ -32,18 +32,19 @@ class Reply:
 
     def event(self, index: int, delta: Delta) -> Json | None:
         """None if the delta has nothing to show."""
+        part, shows = self._part(index, delta)
         choice = {
             "index": index,
-            **self._text(delta.text, whole=False),
+            **part,
             "logprobs": self._spell(index, delta.logprobs) if delta.logprobs else None,
-            "finish_reason": delta.finish_reason,
+            "finish_reason": delta.finish_reason and self._finish_reason(index),
         }
         extra = {} if delta.finish_reason is None else self._summary(index)
         if self.order.body.sdcp.tokens:
             extra["tokens"] = _tokens(delta)
         if extra:
             choice["sdcp"] = extra
-        return self._event([choice]) if delta.text or delta.logprobs or extra else None
+        return self._event([choice]) if shows or delta.logprobs or extra else None
 
     def closing(self) -> list[Json]:
         if not self.order.body.stream_options.include_usage:
@@ -52,6 +53,7 @@ class Reply:
 
     def keep(self, index: int, delta: Delta) -> None:
         """Spells logprobs as they come, since a long answer's would hold up the loop at its end."""
+        self._part(index, delta)
         if delta.logprobs is not None:
             for key, entries in self._spell(index, delta.logprobs).items():
                 self._logprobs[index].setdefault(key, []).extend(entries)
@@ -62,13 +64,13 @@ class Reply:
         choices = [
             {
                 "index": index,
-                **self._text(completion.text, whole=True),
+                **self._whole(index),
                 "logprobs": self._logprobs[index] or None,
-                "finish_reason": completion.finish_reason,
+                "finish_reason": self._finish_reason(index),
                 "sdcp": self._summary(index)
                 | ({"tokens": self._tokens[index]} if self.order.body.sdcp.tokens else {}),
             }
-            for index, completion in enumerate(self.completions)
+            for index in range(len(self.completions))
         ]
         return self._event(choices) | {"object": self.kind, "usage": self._usage()}
 
@@ -114,7 +116,14 @@ class Reply:
     def _bytes(self, token: int) -> bytes:
         return self.order.model.tokenizer.token_bytes(token)
 
-    def _text(self, text: str, whole: bool) -> Json:
+    def _finish_reason(self, index: int) -> str | None:
+        return self.completions[index].finish_reason
+
+    def _part(self, index: int, delta: Delta) -> tuple[Json, bool]:
+        """A choice's members in an event, and whether they show anything. Sees every delta."""
+        raise NotImplementedError
+
+    def _whole(self, index: int) -> Json:
         raise NotImplementedError
 
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
@@ -125,6 +134,11 @@ class Reply:
 class ChatReply(Reply):
     prefix, kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, order: Order, completions: Sequence[Completion], created: int) -> None:
+        super().__init__(order, completions, created)
+        offer, tokenizer = order.body.offer(), order.model.tokenizer
+        self._calls = [offer.calls(tokenizer, each.id) for each in completions if offer]
+
     def opening(self) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
         return [
@@ -132,10 +146,20 @@ class ChatReply(Reply):
             for index in range(len(self.completions))
         ]
 
-    def _text(self, text: str, whole: bool) -> Json:
-        if whole:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": {"content": text}}
+    def _finish_reason(self, index: int) -> str | None:
+        reason = super()._finish_reason(index)
+        return "tool_calls" if reason == "stop" and self._calls and self._calls[index] else reason
+
+    def _part(self, index: int, delta: Delta) -> tuple[Json, bool]:
+        if not self._calls:
+            return {"delta": {"content": delta.text}}, bool(delta.text)
+        shown = self._calls[index].take(delta)
+        return {"delta": shown}, bool(shown)
+
+    def _whole(self, index: int) -> Json:
+        said = self._calls[index].message() if self._calls else {}
+        text = self.completions[index].text
+        return {"message": {"role": "assistant", "content": text, "refusal": None} | said}
 
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
         content = [
@@ -160,8 +184,11 @@ class TextReply(Reply):
         super().__init__(order, completions, created)
         self._offsets = [0] * len(completions)
 
-    def _text(self, text: str, whole: bool) -> Json:
-        return {"text": text}
+    def _part(self, index: int, delta: Delta) -> tuple[Json, bool]:
+        return {"text": delta.text}, bool(delta.text)
+
+    def _whole(self, index: int) -> Json:
+        return {"text": self.completions[index].text}
 
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
         offsets = []

@@ -1,27 +1,25 @@
 """The bodies that clients send. A key is honoured, known to change nothing, or refused by name."""
+# ruff: noqa: RUF012 (pydantic copies these defaults)
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
-    model_validator,
 )
 
+from sdcp.api.body import Body, Items
 from sdcp.api.errors import ApiError
 from sdcp.api.params import BadParameter, Params, check_integer
+from sdcp.api.tools.formats import format_of
+from sdcp.api.tools.offer import Offer
+from sdcp.api.tools.schema import AUTO, MAX_TOOLS, EarlierCall, Tool, ToolChoice
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import M_LIMIT, Action, Rule
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
 from sdcp.router.request import Speculation
-
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]
 
 # What we do not implement, with the values that ask for nothing. Null is one for every key.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -69,60 +67,6 @@ _HARMLESS = (
     "user",
 )
 _RULES = {rule.name.lower(): rule for rule in Rule}
-
-
-class _Refused(ValueError):
-    def __init__(self, key: str, neutral: tuple[object, ...]) -> None:
-        leave = f"; leave it out or send {json.dumps(neutral[0])}" if neutral else ""
-        super().__init__(f"is not supported{leave}")
-        self.key = key
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True)
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    harmless: ClassVar[tuple[str, ...]] = ()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, members: object) -> object:
-        if not isinstance(members, dict):
-            raise ValueError("must be a JSON object")
-        known = cls.model_fields
-        for key, value in members.items():
-            if value is not None and key not in known and key not in cls.harmless:
-                neutral = cls.unsupported.get(key, ())
-                if value not in neutral:
-                    raise _Refused(key, neutral)
-        return {
-            key: value
-            for key, value in members.items()
-            if key in known and (value is not None or key == "max_tokens")
-        }
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            members = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
-        try:
-            return cls.model_validate(members)
-        except ValidationError as errors:
-            raise _explain(errors) from None  # its own text quotes the prompt
-
-
-def _explain(errors: ValidationError) -> ApiError:
-    first = errors.errors(include_input=False)[0]
-    steps, code = list(first["loc"]), "invalid_value"
-    cause = first.get("ctx", {}).get("error")
-    if isinstance(cause, _Refused):
-        steps, code = [*steps, cause.key], "unsupported_parameter"
-    if first["type"] == "missing":
-        cause, code = "is required", "missing_required_parameter"
-    complaint = cause or first["msg"].replace("Input should", "must")
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
-    return ApiError(400, f"{path or 'the body'} {complaint}", code, path or None)
 
 
 def _listed(value: object) -> object:
@@ -239,6 +183,9 @@ class Generate(Body):
     def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
         raise NotImplementedError
 
+    def offer(self) -> Offer:
+        return Offer([], AUTO, parallel=True)
+
     def _alternatives(self) -> int | None:
         raise NotImplementedError
 
@@ -290,19 +237,32 @@ def _parts(value: object) -> object:
 
 
 class _Message(Body):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"tool_calls": ([],)}
-    harmless = ("annotations", "cache_control")
+    harmless = ("annotations", "cache_control", "parsed")
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Items[_Part], Field(max_length=1024), BeforeValidator(_parts)]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Items[_Part], Field(max_length=1024), BeforeValidator(_parts)] = []
     name: str | None = None
+    tool_calls: Annotated[Items[EarlierCall], Field(max_length=1024)] = []
+    tool_call_id: str | None = None
 
-    def turn(self) -> dict[str, str | None]:
+    def turn(self, place: int) -> dict[str, Any]:
+        if "content" not in self.model_fields_set and not self.tool_calls:
+            raise _missing(f"messages[{place}].content")
+        if self.role == "tool" and self.tool_call_id is None:
+            raise _missing(f"messages[{place}].tool_call_id")
+        if self.tool_calls and self.role != "assistant":
+            raise BadParameter(f"messages[{place}].tool_calls", "belongs in an assistant's message")
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": "\n".join(part.text for part in self.content),
             "name": self.name,
+            "tool_calls": [call.described() for call in self.tool_calls] or None,
+            "tool_call_id": self.tool_call_id,
         }
+
+
+def _missing(param: str) -> ApiError:
+    return ApiError(400, f"{param} is required", "missing_required_parameter", param)
 
 
 class ChatBody(Generate):
@@ -311,12 +271,25 @@ class ChatBody(Generate):
     messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: ToolChoice = AUTO
+    parallel_tool_calls: bool = True
 
     def texts(self) -> list[str]:
-        return ["\n".join(part.text for message in self.messages for part in message.content)]
+        parts = [part.text for message in self.messages for part in message.content]
+        parts += [call.function.arguments for m in self.messages for call in m.tool_calls]
+        parts += map(json.dumps, self.offer().described())
+        return ["\n".join(parts)]
 
     def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer.encode_chat([message.turn() for message in self.messages])]
+        turns = [message.turn(place) for place, message in enumerate(self.messages)]
+        tools = self.offer().described()
+        if tools or any(turn["tool_calls"] or turn["role"] == "tool" for turn in turns):
+            return [format_of(tokenizer).prompt(tokenizer, turns, tools)]
+        return [tokenizer.encode_chat(turns)]
+
+    def offer(self) -> Offer:
+        return Offer(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def _alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:

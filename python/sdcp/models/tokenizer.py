@@ -95,7 +95,14 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Json], tools: Sequence[Json] | None = None
     ) -> list[int]:
-        return self.encode(render(self._templates, self._named, messages, tools), special=False)
+        return self.encode(self.render_chat(messages, tools), special=False)
+
+    def render_chat(self, messages: Sequence[Json], tools: Sequence[Json] | None = None) -> str:
+        return render(self._templates, self._named, messages, tools)
+
+    def special_token(self, name: str) -> int | None:
+        token: int | None = self._backend.token_to_id(name)
+        return token if token in self._special else None
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Leaves out special tokens and unknown ids. Invalid UTF-8 becomes U+FFFD."""
