@@ -28,7 +28,7 @@ def tagged(text):
 ONE, NOW = [("weather", OSLO)], [("now", "{}")]
 READINGS = [
     (HERMES, tagged(call()), "", ONE),
-    (HERMES, f"I will look.\n\n{tagged(call())}\n{tagged(call('{}', 'now'))}\n", "I will look.", ONE + NOW),
+    (HERMES, f"Wait.\n\n{tagged(call())}\n{tagged(call('{}', 'now'))}\n", "Wait.", ONE + NOW),
     (HERMES, f"1 <{tagged(call(AWKWARD))} Done.", "1 < Done.", [("weather", AWKWARD)]),
     (HERMES, tagged(f'{{"arguments": {OSLO}, "name": "weather"}}'), "", ONE),
     (HERMES, tagged(call(json.dumps(OSLO))), "", ONE),

@@ -20,8 +20,9 @@ You can call functions to answer the user. These are the tools that you have:
 <tools>{tools}</tools>
 
 To call them, reply with a list in exactly this format, and with no other text:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
-Once a result has come back, use it to answer in plain words."""
+<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>"""
+# Without this a small model repeats the call that it has just made.
+_GO_ON = "If this is enough, now answer my question in a plain sentence."
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ class Format:
                 listed = (self.between or "").join(calls)
                 content += f"{self.opener}{self.before}{listed}{self.after}{self.closer}"
             if role == "tool":
-                role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+                role, content = "user", f"<tool_response>\n{content}\n</tool_response>\n{_GO_ON}"
                 if earlier.get("role") == "tool":
-                    content = f"{plain.pop()['content']}\n{content}"
+                    content = plain.pop()["content"].removesuffix(_GO_ON) + content
             plain.append({"role": role, "content": content})
         if tools:
             own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
