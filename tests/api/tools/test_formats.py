@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from sdcp.grammar.lexicon import Lexicon
 
 from sdcp.api.errors import ApiError
 from sdcp.api.schema import ChatBody
 from sdcp.api.tools.formats import HERMES, LLAMA_3, SMOLLM2, format_of
 from sdcp.errors import SdcpError
+from sdcp.grammar.lexicon import Lexicon
 from tests.api.tools.families import TOOLS, WEATHER, tokenizer_of, tool
 from tests.support.tiny_tokenizer import EOS
 
