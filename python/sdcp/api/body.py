@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from sdcp.api import uploads
 from sdcp.api.errors import ApiError
 
 T = TypeVar("T")
@@ -44,11 +45,7 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:
-            members = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
-        try:
-            return cls.model_validate(members)
+            return cls.model_validate(uploads.parse(data))
         except ValidationError as errors:
             raise _explain(errors) from None  # its own text quotes the prompt
 

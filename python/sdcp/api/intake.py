@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
-
 from sdcp.api.completion import ServedModel
 from sdcp.api.errors import ApiError
 from sdcp.api.options import ApiOptions
 from sdcp.api.params import BadParameter, Params
 from sdcp.api.schema import ChatBody, Generate
+from sdcp.api.uploads import Uploads
 from sdcp.models import Tokenizer
 from sdcp.router.request import Overloaded
 from sdcp.router.service import Router
@@ -54,6 +53,7 @@ class Intake:
         self._router = router
         self._models = {model.target.name: model for model in models}
         self._options = options
+        self.read = Uploads(options).read
         # Two, so that an ordinary prompt never waits behind a huge one.
         crowded = "too many long prompts are waiting to be tokenized"
         self._ordinary, self._large = _Lane(1024, crowded), _Lane(32, crowded)
@@ -78,22 +78,6 @@ class Intake:
         verifiers = self._router.registry.verifiers(target, self._router.host.now())
         reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
         return max(reported, default=target.context)
-
-    async def read(self, request: Request) -> bytes:
-        limit = self._options.max_body_bytes
-        too_large = ApiError(413, f"the body is over {limit} bytes", "request_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        data = bytearray()
-        try:
-            async with asyncio.timeout(self._options.body_timeout_s):
-                async for part in request.stream():
-                    data += part
-                    if len(data) > limit:
-                        raise too_large
-        except (TimeoutError, ClientDisconnect):
-            raise ApiError(408, "the body did not arrive in time") from None
-        return bytes(data)
 
     async def order(self, kind: type[Generate], data: bytes) -> Order:
         contexts = {name: self.context(model) for name, model in self._models.items()}

@@ -13,6 +13,7 @@ class ApiOptions:
     tls_key: Path | None = None  # None if the certificate's file holds the key too
     allowed_hosts: tuple[str, ...] = ()  # names besides localhost for a keyless loopback port
     max_body_bytes: int = 8 << 20
+    buffered_bytes: int = 256 << 20  # of all the bodies that are arriving
     max_choices: int = 128  # prompts times `n`, in one request
     body_timeout_s: float = 60.0
     drain_s: float = 5.0  # how long running requests may go on once the server is closing
