@@ -50,7 +50,7 @@ def measure(
     """Every contender answers a prompt before any gets the next, in an order that rotates."""
     results = []
     names = list(contenders)
-    for number, (category, prompt) in enumerate(prompts):
+    for number, (category, prompt, _) in enumerate(prompts):
         first = number % len(names)
         runs = {name: contenders[name](prompt, tokens) for name in names[first:] + names[:first]}
         if min(run.decoded for run in runs.values()) < _LEAST_TOKENS:

@@ -63,7 +63,7 @@ def main() -> None:
     ]
     pauses, rebuilds = [], []
     with served.serve(flags, "[verifier]\npublish_kv = false") as server:
-        for number, (_, prompt) in zip(range(options.runs), itertools.cycle(prompts)):
+        for number, (_, prompt, _) in zip(range(options.runs), itertools.cycle(prompts)):
             wait_for_verifiers(server)
             # Distinct first tokens keep either request from finding KV that another left.
             as_long = [2 * number, *prompt, *prompt[:1] * _KILL_AFTER_TOKENS]

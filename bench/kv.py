@@ -31,7 +31,7 @@ def both_roles(setting: str) -> str:
 
 def text(prompts: list[Prompt], length: int, seed: int) -> list[int]:
     """The prompts' own tokens in a new order, so that no two seeds begin alike."""
-    return Random(seed).choices([token for _, tokens in prompts for token in tokens], k=length)
+    return Random(seed).choices([token for each in prompts for token in each.tokens], k=length)
 
 
 def levels(options: argparse.Namespace, flags: list[str], prompts: list[Prompt]) -> None:

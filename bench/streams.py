@@ -55,7 +55,7 @@ def main() -> None:
     options = arguments.parse_args()
     tokenizer = Tokenizer.load(locate(options.target))
     loaded = load_prompts(options.prompts, options.per_category, tokenizer)
-    prompts = [tokens for _, tokens in loaded if len(tokens) <= _LONGEST_PROMPT]
+    prompts = [tokens for _, tokens, _ in loaded if len(tokens) <= _LONGEST_PROMPT]
     Random(0).shuffle(prompts)
     print(hardware())
     with ExitStack() as stack:

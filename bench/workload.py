@@ -15,6 +15,7 @@ from sdcp.models import Tokenizer
 class Prompt(NamedTuple):
     category: str
     tokens: list[int]
+    schema: object = None
 
 
 class Run(NamedTuple):
@@ -77,7 +78,7 @@ def load_prompts(path: Path, per_category: int, tokenizer: Tokenizer) -> list[Pr
             continue
         try:
             match json.loads(line):
-                case {"category": str(category), "turns": [str(text), *_]}:
+                case {"category": str(category), "turns": [str(text), *_], **rest}:
                     pass
                 case _:
                     raise ValueError("it needs a `category` and a list of `turns`")
@@ -87,11 +88,8 @@ def load_prompts(path: Path, per_category: int, tokenizer: Tokenizer) -> list[Pr
         if taken[category] <= per_category:
             chat = [{"role": "user", "content": text}]
             templated = tokenizer.has_chat_template
-            prompts.append(
-                Prompt(
-                    category, tokenizer.encode_chat(chat) if templated else tokenizer.encode(text)
-                )
-            )
+            tokens = tokenizer.encode_chat(chat) if templated else tokenizer.encode(text)
+            prompts.append(Prompt(category, tokens, rest.get("schema")))
     if not prompts:
         raise SdcpError(f"{path} holds no prompts")
     return prompts
