@@ -113,6 +113,15 @@ def test_a_mask_that_takes_too_long_fails_its_session(lexicon, monkeypatch):
         lexicon.constrain("start: /(a{200}){200}/", [END], VOCAB)
 
 
+def test_a_grammar_that_reaches_a_limit_of_llguidance_says_so(lexicon, tokenizer):
+    nulls = {"type": "array", "items": {"type": "null"}, "minItems": 10**8}
+    constraint = lexicon.constrain(f"start: /[12]/ {json_part(nulls)}", [END], VOCAB)
+    output = tokenizer.encode("1")
+    with pytest.raises(GrammarFailed, match=r"Too many items|mask took over"):
+        for _ in range(3):
+            output.append(int(constraint.allowed(output, ()).argmax()))
+
+
 def test_python_runs_while_a_grammar_compiles(lexicon):
     """By the compiling thread's own CPU clock, which a busy machine does not advance."""
     grammar = "start: " + json_part({"type": "string", "pattern": r"\p{L}" * 5000})

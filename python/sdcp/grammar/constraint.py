@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sdcp.grammar.vetting import cause
 
-_MASK_CPU_S = 0.25  # llguidance's own limits leave out long runs of forced text
+_MASK_CPU_S = 0.25  # llguidance's own limits let a long run of forced text take about this
 _ROUND_CPU_S = 0.025
 
 
@@ -83,7 +83,9 @@ class Constraint:
             self._allowed = None
         for token in wanted[kept:]:  # one by one, since this call keeps the GIL
             if token >= self._end or not matcher.consume_token(token):
-                raise GrammarFailed("the output so far does not follow it")
+                error = matcher.get_error()  # any other would quote the output
+                at_limit = error.startswith(("lexer error", "parser error"))
+                raise GrammarFailed(cause(error) if at_limit else "the output does not follow it")
         self._committed, self._tentative = len(output), list(tentative)
         return matcher
 
