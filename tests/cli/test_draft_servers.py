@@ -1,9 +1,12 @@
 """`--draft URL` against real servers."""
 
 import json
+import logging
 
 import pytest
 
+from sdcp import LLM, Params, Settings
+from sdcp.drafter.remote.address import ServerOptions
 from sdcp.models import locate
 from tests.support.commands import Served, until
 from tests.support.servers import Llama
@@ -58,15 +61,18 @@ def test_llama_server_drafts_and_may_freeze_die_and_return(shell, tmp_path):
 
 
 @pytest.mark.full
-def test_sdcp_drafts_for_sdcp_and_credentials_show_nowhere(shell, target):
+def test_sdcp_drafts_for_sdcp_and_credentials_show_nowhere(shell, target, caplog):
     upstream = Served(shell, "--target", target, "--draft", "none", key="sesame").wait(1)
     (shell.folder / "key").write_text("sesame\n")
-    flags = ["--target", target, "--draft", upstream.url, "--set", "draft_server.wait_s=20"]
-    flags += ["--set", "draft_server.api_key_file=key", "--set", "drafter.suffix=false"]
-    result = json.loads(shell.run("generate", "hi", "--raw", "--max-tokens", 24, "--json", *flags))
+    caplog.set_level(logging.INFO, "sdcp.drafter")
+    server = ServerOptions(api_key_file=shell.folder / "key", wait_s=20)
+    settings = Settings(always_speculate=True, draft_server=server)
+    with LLM(target, upstream.url, settings) as llm:
+        result = llm.generate("hi", Params(max_tokens=24, ignore_eos=True), raw=True)
+    assert "it is sent ids and returns ids" in caplog.text
     alone = upstream.complete(prompt="hi", max_tokens=24, temperature=0, sdcp={"tokens": True})
     ids = [token["id"] for token in alone["choices"][0]["sdcp"]["tokens"]]
-    assert result["token_ids"] == ids and result["accepted"] >= 12
+    assert result.token_ids == ids and result.accepted >= 12
 
     # This server takes only bearer tokens, so the drafter has a refusal to report.
     url = upstream.url.replace("//", "//user:sesame@")

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import logging
+import ssl
 import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -20,6 +21,7 @@ from sdcp.protocol.codes import Rule
 from sdcp.router.request import BadRequest, Speculation
 from tests.support.cache import until
 from tests.support.draft_server import MockServer, http
+from tests.support.pki import Authority
 from tests.support.rig import read, sent
 from tests.support.tiny_tokenizer import save_tokenizer
 from tests.support.toy import ToyScorer
@@ -204,6 +206,23 @@ async def test_a_server_is_asked_only_while_its_latency_pays(rig, start):
         if await drafts_in_a_run(rig, drafter):
             return
     pytest.fail("the server was not used again")
+
+
+async def test_an_https_server_needs_a_trusted_certificate(tokenizer, tmp_path):
+    authority = Authority(tmp_path / "authority")
+    own = authority.credentials("router", "https://127.0.0.1:1")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(own.cert, own.key)
+    troubles = []
+    async with MockServer(MODEL, tls=tls) as mock:
+        url = mock.url.replace("//", "//user:sesame@")
+        for ca in (None, authority.ca):
+            server = DraftServer(url, ServerOptions(ca=ca, wait_s=60), tokenizer, time.monotonic)
+            await server.start()
+            await server.close()
+            troubles.append((server.trouble, bool(mock.heads)))
+    assert "not trusted" in troubles[0][0] and not troubles[0][1] and troubles[1] == (None, True)
+    assert "Basic dXNlcjpzZXNhbWU=" in mock.heads[0]
 
 
 def test_ids_that_do_not_spell_the_text_give_way_to_it(tokenizer):

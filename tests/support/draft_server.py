@@ -18,18 +18,20 @@ class MockServer:
     `async (request, writer) -> bytes | None`, where None lets the honest answer through.
     """
 
-    def __init__(self, model, kind="vllm", shift=0):
+    def __init__(self, model, kind="vllm", shift=0, tls=None):
         self.model, self.kind, self.shift = model, kind, shift
-        self.fault, self.port = None, 0
+        self.fault, self.port, self._tls = None, 0, tls
         self.heads, self.requests = [], []
         self._connections = set()
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"{'https' if self._tls else 'http'}://127.0.0.1:{self.port}"
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
+        self._server = await asyncio.start_server(
+            self._serve, "127.0.0.1", self.port, ssl=self._tls
+        )
         self.port = self._server.sockets[0].getsockname()[1]
         return self
 

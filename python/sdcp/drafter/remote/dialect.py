@@ -67,7 +67,8 @@ class Dialect:
         """With special tokens by name, except for a BOS, which the server adds itself."""
         if list(tokens[:1]) == self.tokenizer.encode("")[:1]:
             tokens = tokens[1:]
-        return b"".join(map(self.tokenizer.token_bytes, tokens)).decode(errors="replace")
+        parts = (self.tokenizer.token_bytes(token, not at) for at, token in enumerate(tokens))
+        return b"".join(parts).decode(errors="replace")
 
     def _encoded(self, text: str) -> list[int]:
         tokenizer = self.tokenizer
