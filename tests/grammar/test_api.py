@@ -35,6 +35,7 @@ def chat(api, response_format, messages=HELLO, **request):
     return create(model=api.model, messages=messages, response_format=response_format, **request)
 
 
+@pytest.mark.full
 async def test_fifty_schemas_give_valid_output_that_a_drafter_does_not_change(api):
     async def check(seed, name):
         schema, texts = SCHEMAS[name], []
@@ -129,6 +130,7 @@ class Person(BaseModel):
     job: Literal["baker", "pilot", "teacher"]
 
 
+@pytest.mark.full
 @pytest.mark.models
 async def test_a_real_model_fills_in_a_pydantic_class():
     text = "Give the name, age and job as JSON: Alice is a pilot, and she is 31 years old."

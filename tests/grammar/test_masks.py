@@ -32,7 +32,9 @@ def logits_of(model, output, proposed):
 
 
 @pytest.mark.parametrize(
-    ("rule", "round_cpu_s"), [(2, 10.0), (2, -1.0), (192, 10.0)], ids=["2", "2 cut short", "192"]
+    ("rule", "round_cpu_s"),
+    [(2, 10.0), pytest.param(2, -1.0, marks=pytest.mark.full), (192, 10.0)],
+    ids=["2", "2 cut short", "192"],
 )
 def test_output_has_the_constrained_distribution(
     lexicon, tokenizer, monkeypatch, rule, round_cpu_s

@@ -45,7 +45,10 @@ async def complete(rig, schema=RECORDS, **params):
     return done
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_k": 20, "seed": 3}])
+@pytest.mark.parametrize(
+    "sampling",
+    [pytest.param({}, marks=pytest.mark.full), {"temperature": 0.9, "top_k": 20, "seed": 3}],
+)
 async def test_no_kind_of_drafter_changes_the_output(rig, sampling):
     await rig.verifier(scorer())
     await rig.drafter(scorer(noise=1), "model", suffix=False, ahead=True)
