@@ -30,6 +30,7 @@ Device = Annotated[_Text, _flag("--device", "DEVICE", "auto, cpu, cuda or cuda:N
 Dtype = Annotated[_Text, _flag("--dtype", "DTYPE", "auto, float32, bfloat16, float16 or int8.")]
 DraftDtype = Annotated[_Text, _flag("--draft-dtype", "DTYPE", "For draft models; int8 by default.")]
 Threads = Annotated[_Text, _flag("--threads", "N", "CPU threads; every core by default.")]
+TensorParallel = Annotated[_Text, _flag("--tensor-parallel", "N", "Split the target N ways.")]
 NoExtensions = Annotated[bool, typer.Option("--no-extensions", help="Speak only the draft.")]
 Host = Annotated[_Text, _flag("--host", "HOST", "The API's address; 127.0.0.1 by default.")]
 Port = Annotated[_Text, _flag("--port", "PORT", "The API's port; 8000 by default.")]
@@ -55,6 +56,7 @@ KEYS = {
     "engine": ["engine.factory", "draft_engine.factory"],
     "device": ["engine.device", "draft_engine.device"],
     "threads": ["engine.threads", "draft_engine.threads"],
+    "tensor_parallel": ["engine.tensor_parallel"],
     "dtype": ["engine.dtype"],
     "draft_dtype": ["draft_engine.dtype"],
     "no_extensions": ["extensions"],

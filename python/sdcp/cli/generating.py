@@ -63,8 +63,10 @@ async def generate(settings: Settings, text: str, params: Params, raw: bool, as_
             f"{model.target.name} holds {model.target.context}, the answer included"
         )
     async with LocalCluster(settings, progress=output.note, model=model) as cluster:
-        with await Completion.start(cluster.router, cluster.model, prompt, params) as completion:
-            await (completion.wait() if as_json else _stream(completion))
+        with await cluster.unless_lost(
+            Completion.start(cluster.router, cluster.model, prompt, params)
+        ) as completion:
+            await cluster.unless_lost(completion.wait() if as_json else _stream(completion))
         result = Result.of(completion)
         if result.rounds is None:
             result = _counted_by(cluster.verifiers[0], result)

@@ -1,7 +1,8 @@
 """The commands that run one role each."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,12 +18,22 @@ if TYPE_CHECKING:
 Trust = Annotated[
     list[str] | None, typer.Option(metavar="URI", help="A drafter that may use rule 2. Repeats.")
 ]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="MODEL", help="A target: a hub name or a folder. Repeats."),
+]
+ServedNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--served-name", metavar="NAME", help="What clients call it; one for each target."
+    ),
+]
 
 
 def router(
     context: typer.Context,
-    target: flags.Target = None,
-    served_name: flags.ServedName = None,
+    targets: Targets = None,
+    served_names: ServedNames = None,
     trust: Trust = None,
     host: flags.Host = None,
     port: flags.Port = None,
@@ -40,7 +51,8 @@ def router(
     set_: flags.Set = None,
 ) -> None:
     """Run a router and the OpenAI API. It needs no weights."""
-    _run("router", _trusting(settings_from(context.params), trust or []))
+    settings = _with_targets(context.params, targets or [], served_names or [])
+    _run("router", _trusting(settings, trust or []))
 
 
 def verifier(
@@ -57,6 +69,7 @@ def verifier(
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = None,
     no_extensions: flags.NoExtensions = False,
     metrics_port: flags.MetricsPort = None,
     log_level: flags.LogLevel = None,
@@ -115,6 +128,20 @@ def _run(role: "Role", settings: "Settings") -> None:
     from sdcp.cluster.single import run_command
 
     process.run(run_command(role, settings), settings.longest_drain_s)
+
+
+def _with_targets(params: dict[str, Any], targets: list[str], names: list[str]) -> "Settings":
+    """The first of each flag is the key of that name, and the others join `targets`."""
+    from sdcp.cluster.settings import TargetSettings
+
+    if names and len(names) != max(1, len(targets)):
+        raise SdcpError(
+            f"give a --served-name for each --target, or none, not {len(names)} for {len(targets)}"
+        )
+    first = {"target": next(iter(targets), None), "served_name": next(iter(names), None)}
+    settings = settings_from(params | first)
+    others = (TargetSettings(*pair) for pair in zip_longest(targets[1:], names[1:]))
+    return replace(settings, targets=(*others, *settings.targets))
 
 
 def _trusting(settings: "Settings", uris: list[str]) -> "Settings":

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Sequence
 
 from sdcp.api.completion import ServedModel
 from sdcp.api.server import ApiServer
@@ -13,12 +14,13 @@ log = logging.getLogger(__name__)
 
 
 async def serve_api(
-    router: Router, model: ServedModel, settings: ApiSettings, listener: socket.socket
+    router: Router, models: Sequence[ServedModel], settings: ApiSettings, listener: socket.socket
 ) -> None:
     """Until cancelled. Takes over `listener`."""
-    api = await ApiServer.start(router, [model], settings, listener)
+    router.registry.sole_target = len(models) == 1
+    api = await ApiServer.start(router, models, settings, listener)
     try:
-        log.info("serving %s at %s", model.target.name, api.url)
+        log.info("serving %s at %s", ", ".join(model.target.name for model in models), api.url)
         await asyncio.Future()
     finally:
         await api.close()

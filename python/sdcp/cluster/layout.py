@@ -55,7 +55,9 @@ def lay_out(
     shared = replace(
         settings,
         state_dir=state.folder,
+        served_name=target.name,
         target_weights=target.weights,
+        targets=(),
         drafter=replace(
             settings.drafter, target_vocab=settings.drafter.target_vocab or target.vocab
         ),

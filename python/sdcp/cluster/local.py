@@ -1,9 +1,10 @@
 """All roles in one process, speaking to each other as they would across hosts."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from sdcp.api.completion import ServedModel
 from sdcp.cache.daemon import CacheDaemon
@@ -15,9 +16,14 @@ from sdcp.cluster.settings import Settings
 from sdcp.cluster.state import State, claim
 from sdcp.drafter.options import Source
 from sdcp.drafter.service import Drafter
+from sdcp.engine.base import EngineLost
 from sdcp.errors import SdcpError
 from sdcp.router.service import Router
+from sdcp.service.tasks import Tasks
 from sdcp.verifier.service import Verifier
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 _REPORT_S = 30.0
 
@@ -50,6 +56,9 @@ class LocalCluster:
         self._model = model
         self._stack = AsyncExitStack()
         self._roles: dict[str, AsyncExitStack] = {}
+        self._watches = Tasks()
+        self._losses: list[EngineLost] = []
+        self._all_lost = asyncio.Event()
 
     @property
     def model(self) -> ServedModel:
@@ -83,11 +92,36 @@ class LocalCluster:
 
     async def stop(self, uri: str) -> None:
         """Stops one instance and leaves the others running."""
-        await self._roles[uri].aclose()
+        await self._roles.pop(uri).aclose()
+
+    async def unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
+        """Cancels the work, and raises `EngineLost`, if every verifier loses its engine."""
+        working, lost = asyncio.create_task(work), asyncio.create_task(self._all_lost.wait())
+        try:
+            done, _ = await asyncio.wait([working, lost], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            lost.cancel()
+            await asyncio.wait([working])
+        if working not in done:
+            raise self._losses[-1]
+        return working.result()
+
+    async def _watch(self, uri: str, verifier: Verifier) -> None:
+        try:
+            await verifier.watch_engine()
+        except EngineLost as error:
+            if uri in self._roles:  # else it was stopped
+                log.error("stopping %s: %s", uri, error)
+                await self.stop(uri)
+                self._losses.append(error)
+                if len(self._losses) == len(self.verifiers):
+                    self._all_lost.set()
 
     async def _start_roles(self, running: AsyncExitStack, first: AsyncExitStack) -> None:
         """The router stops `first`: it ends its sessions, and takes no departure for a death."""
         self.drafters, self.verifiers = [], []
+        first.push_async_callback(self._watches.close)
         for slot in self.slots:
             if slot.member.card is not None:
                 self._progress(f"loading {slot.member.card.name}")
@@ -102,3 +136,4 @@ class LocalCluster:
                     self.drafters.append(drafter)
                 case Verifier() as verifier:
                     self.verifiers.append(verifier)
+                    self._watches.spawn(self._watch(slot.uri, verifier))

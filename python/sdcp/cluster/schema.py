@@ -16,6 +16,7 @@ from sdcp.errors import SdcpError
 from sdcp.transport.patterns import canonical
 
 _DERIVED = {"cache.uri", "cache.folder", "cache.socket_dir", "router.always_speculate"}
+_DERIVED |= {"draft_engine.tensor_parallel"}  # a draft model is never split
 _RENAMED = {"api.api_keys": "api.keys"}
 _DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 _CHOICES = {"engine.dtype": _DTYPES, "draft_engine.dtype": _DTYPES}

@@ -35,7 +35,7 @@ async def _in_one(settings: Settings, public: socket.socket, url: str) -> None:
             pids = {slot.uri: os.getpid() for slot in cluster.slots}
             write_roster(cluster.state, cluster.slots, cluster.catalog, pids, url)
             log.info("the state folder is %s", cluster.state.folder)
-        await serve_api(cluster.router, cluster.model, settings.api, public)
+        await cluster.unless_lost(serve_api(cluster.router, [cluster.model], settings.api, public))
 
 
 async def _in_processes(settings: Settings, public: socket.socket, url: str) -> None:

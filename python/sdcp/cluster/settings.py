@@ -1,6 +1,6 @@
 """Everything that an operator can set. docs/configuration.md describes each key."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +18,15 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUFFIX = "suffix"
 NO_DRAFT = "none"
+
+
+@dataclass(frozen=True)
+class TargetSettings:
+    """One of a router's several targets. The fields mean what those of `Settings` do."""
+
+    target: str
+    served_name: str | None = None
+    target_weights: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,7 @@ class Settings:
     draft: tuple[str, ...] = ()  # models, URLs or "suffix"; "none" for none; empty for the default
     served_name: str | None = None
     target_weights: bytes | None = None  # for a router, which has no weights to hash
+    targets: tuple[TargetSettings, ...] = ()
     verifiers: int = 1
     processes: bool = False
     state_dir: Path | None = None
@@ -114,11 +124,31 @@ class Settings:
 
     @property
     def target_model(self) -> str:
+        if self.target is None and self.targets:
+            raise SdcpError("only `sdcp router` serves several targets; choose one with --target")
         return DEFAULT_TARGET if self.target is None else str(self.target)
 
     @property
     def target_name(self) -> str:
-        return self.served_name or self.target_model
+        listed = (each.served_name for each in self.targets if each.target == self.target)
+        return self.served_name or next(listed, None) or self.target_model
+
+    def each_target(self) -> list["Settings"]:
+        """What a router serves, as settings with one target each: `target`, then `targets`."""
+        if not self.targets:
+            return [self]
+        found = [replace(self, targets=(), **vars(each)) for each in self.targets]
+        if self.target is not None:
+            own = replace(self, targets=(), served_name=self.target_name)
+            twins = [e for e in found if (e.target, e.target_name) == (own.target, own.target_name)]
+            weights = own.target_weights or next((twin.target_weights for twin in twins), None)
+            found = [replace(own, target_weights=weights), *(e for e in found if e not in twins)]
+        elif self.served_name or self.target_weights:
+            raise SdcpError("served_name and target_weights need a target; or put them in targets")
+        names = [each.target_name for each in found]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise SdcpError(f"two targets are called {repeated}; give each its own served_name")
+        return found
 
     @property
     def longest_drain_s(self) -> float:
@@ -128,5 +158,5 @@ class Settings:
     def drafts(self) -> tuple[str, ...]:
         """One name for each drafter to start."""
         if not self.draft:
-            return (DEFAULT_DRAFT if self.target is None else SUFFIX,)
+            return (DEFAULT_DRAFT if self.target is None and not self.targets else SUFFIX,)
         return tuple(str(name) for name in self.draft if name != NO_DRAFT)

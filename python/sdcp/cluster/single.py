@@ -14,6 +14,7 @@ from sdcp.errors import SdcpError
 from sdcp.router.service import Router
 from sdcp.transport.base import Role
 from sdcp.transport.server import listen
+from sdcp.verifier.service import Verifier
 
 
 async def run_command(role: Role, settings: Settings) -> None:
@@ -22,9 +23,13 @@ async def run_command(role: Role, settings: Settings) -> None:
     if role != "router":
         await run_member(Member(role, settings))
         return
-    named = any(peer.model and peer.name == settings.target_name for peer in settings.router.peers)
-    if not (settings.extensions or settings.target_weights or named):
-        raise SdcpError("without extensions, a router needs target_weights: see `sdcp digest`")
+    named = {peer.name for peer in settings.router.peers if peer.model}
+    for each in settings.each_target():
+        if not (settings.extensions or each.target_weights or each.target_name in named):
+            raise SdcpError(
+                f"without extensions, a router needs target_weights for {each.target_name}: "
+                "see `sdcp digest`"
+            )
     with listen(settings.api.host, settings.api.port) as public:
         await run_router(Member(role, settings), public)
 
@@ -34,16 +39,17 @@ async def run_member(
     reserved: socket.socket | None = None,
     started: Callable[[], None] = lambda: None,
 ) -> None:
-    """Until cancelled, and then until its sessions have moved."""
+    """Until cancelled, and then until its sessions have moved. A lost engine ends it at once."""
     async with AsyncExitStack() as stack:
         service = await start_role(member, stack, reserved)
         assert not isinstance(service, Router)
         started()
         try:
-            await asyncio.Future()
-        finally:
+            await (service.watch_engine() if isinstance(service, Verifier) else asyncio.Future())
+        except asyncio.CancelledError:
             with suppress(TimeoutError):
                 await asyncio.wait_for(service.drain(), member.settings.node.drain_s)
+            raise
 
 
 async def run_router(
@@ -59,12 +65,13 @@ async def run_router(
     api = member.settings.api
     async with AsyncExitStack() as stack:
         async with plain.loading(api, public):
-            model = await asyncio.to_thread(served_model, member.settings)
+            targets = member.settings.each_target()
+            models = [await asyncio.to_thread(served_model, each) for each in targets]
             router = await start_role(member, stack, reserved)
             assert isinstance(router, Router)
             started()
             await reported(router, awaited)
-        await front.serve_api(router, model, api, public)
+        await front.serve_api(router, models, api, public)
 
 
 async def _for_drafter(settings: Settings) -> Settings:

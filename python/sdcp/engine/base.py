@@ -29,6 +29,7 @@ class EngineOptions:
     dtype: str = "auto"
     threads: int = 0  # 0: every core that the process may use
     kv_tokens: int = 0  # 0: what a share of the free memory holds
+    tensor_parallel: int = 1  # processes, and on CUDA devices, that share the model
     # These apply on CUDA.
     device_logits: bool = True  # `score` returns `DeviceLogits`
     cuda_graphs: bool = False

@@ -10,6 +10,8 @@ from sdcp.engine.llama_config import LlamaConfig, NotFused
 
 M = TypeVar("M")  # a loaded matrix
 V = TypeVar("V")  # a loaded vector
+M2 = TypeVar("M2")
+V2 = TypeVar("V2")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,32 @@ class Weights(Generic[M, V]):
     layers: list[Layer[M, V]]
     norm: V
     head: M
+
+    def map(self, matrix: Callable[[M], M2], vector: Callable[[V], V2]) -> "Weights[M2, V2]":
+        """A tied head stays tied."""
+
+        def optional(old: V | None) -> V2 | None:
+            return None if old is None else vector(old)
+
+        def projection(old: Projection[M, V]) -> Projection[M2, V2]:
+            return Projection(matrix(old.weights), optional(old.bias))
+
+        def layer(old: Layer[M, V]) -> Layer[M2, V2]:
+            return Layer(
+                attention_norm=vector(old.attention_norm),
+                qkv=projection(old.qkv),
+                query_norm=optional(old.query_norm),
+                key_norm=optional(old.key_norm),
+                window=old.window,
+                output=projection(old.output),
+                mlp_norm=vector(old.mlp_norm),
+                gate_up=projection(old.gate_up),
+                down=projection(old.down),
+            )
+
+        embedding = matrix(self.embedding)
+        head = embedding if self.head is self.embedding else matrix(self.head)
+        return Weights(embedding, [layer(old) for old in self.layers], vector(self.norm), head)
 
 
 def load_weights(

@@ -22,6 +22,8 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
         raise UnsupportedModel(f"dtype {options.dtype} is none of {', '.join(DTYPES)}")
     if options.threads < 0 or options.kv_tokens < 0:
         raise UnsupportedModel("the numbers of threads and of KV tokens cannot be negative")
+    if options.tensor_parallel < 1:
+        raise UnsupportedModel(f"tensor_parallel must be at least 1, not {options.tensor_parallel}")
     device = _choose_device(options.device)
     flags = [flag for flag in ("cuda_graphs", "flex_attention") if getattr(options, flag)]
     if flags and device == "cpu":
@@ -29,6 +31,11 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
     checkpoint = Checkpoint(folder)
     if checkpoint.config.get("quantization_config"):
         raise UnsupportedModel(f"{folder} is quantised; use its 16-bit or 32-bit original")
+    if options.tensor_parallel > 1:
+        from sdcp.engine import parallel
+
+        devices = _devices_from(device, options.tensor_parallel)
+        return parallel.load(checkpoint, options, devices, packed=device == "cpu")
     cpu = kernels.Cpu(options.threads) if device == "cpu" else None
     with suppress(NotFused):
         if cpu:
@@ -51,6 +58,18 @@ def _choose_device(asked: str) -> str:
     if asked != "cpu" and int(asked.partition(":")[2] or 0) >= (count := _cuda_devices()):
         raise UnsupportedModel(f"there is no device {asked}: torch sees {count} CUDA devices")
     return asked
+
+
+def _devices_from(device: str, ranks: int) -> list[str]:
+    if device == "cpu":
+        return [device] * ranks
+    first, count = int(device.partition(":")[2] or 0), _cuda_devices()
+    if first + ranks > count:
+        raise UnsupportedModel(
+            f"tensor_parallel needs cuda:{first} to cuda:{first + ranks - 1}, and torch sees "
+            f"{count} CUDA devices"
+        )
+    return [f"cuda:{first + rank}" for rank in range(ranks)]
 
 
 def _cuda_devices() -> int:
