@@ -41,10 +41,10 @@ def served(tmp_path_factory, target):
         log = shell.run("log", choice["sdcp"]["session"], "--state-dir", served.state, "--json")
         assert_greedy(target, list(b"once upon"), json.loads(log)["token_ids"])
         yield served
-        ranks = [rank.pid for pid in served.pids().values() for rank in ranks_of(pid)]
+        pids = [each.pid for each in psutil.Process(served.process.pid).children(recursive=True)]
         served.process.terminate()
         assert served.process.wait() == 0
-        until(lambda: not any(map(is_running, ranks)), "the ranks to end")
+        until(lambda: not any(map(is_running, pids)), "every process to end")
 
 
 @pytest.mark.parametrize(
