@@ -1,0 +1,97 @@
+{{/* Takes (list $ pool). The file that the pool's role and its cache daemon share. */}}
+{{- define "sdcp.config" -}}
+{{- $root := first . -}}
+{{- $pool := index . 1 -}}
+{{- $values := $root.Values -}}
+{{- $roles := dict -}}
+{{- $caches := dict -}}
+{{- range $group := list "router" "verifier" "drafter" "untrusted" -}}
+  {{- $domain := include "sdcp.domain" (list $root $group) -}}
+  {{- $_ := set $roles $group (printf "https://*.%s:7001" $domain) -}}
+  {{- $_ := set $caches $group (printf "https://*.%s:7000" $domain) -}}
+{{- end -}}
+{{- $trusted := list $caches.router $caches.verifier $caches.drafter -}}
+{{- $ownPool := replace "*" (printf "%s-*" $pool.name) (get $caches $pool.group) -}}
+
+{{- $cache := dict "peers" (append $trusted $caches.untrusted) "trusted_caches" $trusted -}}
+{{- $_ := set $cache "kv_peers" (ternary (list) (list $ownPool) (eq $pool.role "router")) -}}
+{{- $node := dict -}}
+{{- $config := dict "version" 1 "state_dir" "/var/lib/sdcp" "cache" $cache "node" $node "metrics" (dict "host" "0.0.0.0") -}}
+
+{{- /* A drafter never touches a log, so its pod gets no way into etcd. */ -}}
+{{- if ne $pool.role "drafter" -}}
+  {{- $_ := set $cache "etcd_endpoints" $values.etcd.endpoints -}}
+  {{- $_ := set $cache "etcd_prefix" (default (printf "/sdcp/%s/%s" $root.Release.Namespace $root.Release.Name) $values.etcd.prefix) -}}
+  {{- $_ := merge $cache (dict "etcd_ca" "/etc/sdcp/etcd/ca.crt" "etcd_cert" "/etc/sdcp/etcd/tls.crt" "etcd_key" "/etc/sdcp/etcd/tls.key") -}}
+{{- end -}}
+
+{{- if eq $pool.role "router" -}}
+  {{- $_ := set $config "targets" (include "sdcp.targets" $root | fromJsonArray) -}}
+  {{- $_ := set $config "router" (dict "peers" (list (dict "uri" $roles.drafter "trusted" true))) -}}
+  {{- $_ := set $config "api" (dict "host" "0.0.0.0" "port" 8000) -}}
+  {{- if $values.api.tlsSecret -}}
+    {{- $_ := merge $config.api (dict "tls_cert" "/etc/sdcp/api/tls.crt" "tls_key" "/etc/sdcp/api/tls.key") -}}
+  {{- end -}}
+{{- else -}}
+  {{- $_ := set $node "routers" (list $roles.router) -}}
+{{- end -}}
+{{- if eq $pool.role "verifier" -}}
+  {{- $_ := merge $config (dict "target" $pool.model "served_name" (default $pool.model $pool.servedName)) -}}
+  {{- $_ := set $config "verifier" (dict "trusted_drafters" (list $roles.drafter)) -}}
+  {{- if gt (int $pool.tensorParallel) 1 -}}
+    {{- $_ := set $config "engine" (dict "tensor_parallel" $pool.tensorParallel) -}}
+  {{- end -}}
+{{- else if eq $pool.role "drafter" -}}
+  {{- $_ := set $config "draft" (list $pool.model) -}}
+{{- end -}}
+
+{{- range $name, $value := mergeOverwrite $config (deepCopy $pool.config) -}}
+  {{- if kindIs "map" $value -}}
+    {{- range $key, $inner := $value -}}
+      {{- printf "%s.%s = %s\n" $name $key (include "sdcp.toml" $inner) -}}
+    {{- end -}}
+  {{- else -}}
+    {{- printf "%s = %s\n" $name (include "sdcp.toml" $value) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* One table for each served name, as a JSON array. */}}
+{{- define "sdcp.targets" -}}
+{{- $targets := dict -}}
+{{- range $pool := .Values.verifiers -}}
+  {{- if $pool -}}
+    {{- $name := default $pool.model $pool.servedName -}}
+    {{- if ne $pool.model (dig $name "target" $pool.model $targets) -}}
+      {{- fail (printf "two verifier pools serve different models as %s" $name) -}}
+    {{- end -}}
+    {{- $_ := set $targets $name (dict "target" $pool.model "served_name" $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- $sorted := list -}}
+{{- range $targets -}}
+  {{- $sorted = append $sorted . -}}
+{{- end -}}
+{{- if not $sorted -}}
+  {{- fail "verifiers needs at least one pool" -}}
+{{- end -}}
+{{- toJson $sorted -}}
+{{- end -}}
+
+{{/* One value. Helm's toToml would write every integer as a float. */}}
+{{- define "sdcp.toml" -}}
+{{- $parts := list -}}
+{{- if kindIs "map" . -}}
+  {{- range $key, $value := . -}}
+    {{- $parts = append $parts (printf "%s = %s" $key (include "sdcp.toml" $value)) -}}
+  {{- end -}}
+  {{- printf "{%s}" (join ", " $parts) -}}
+{{- else if kindIs "slice" . -}}
+  {{- range . -}}
+    {{- $parts = append $parts (include "sdcp.toml" .) -}}
+  {{- end -}}
+  {{- printf "[%s]" (join ", " $parts) -}}
+{{- else -}}
+  {{- toJson . -}}
+{{- end -}}
+{{- end -}}

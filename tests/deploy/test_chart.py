@@ -1,0 +1,185 @@
+"""What the chart renders, and which values it refuses."""
+
+import json
+import re
+import tomllib
+
+import pytest
+
+from sdcp import process
+from sdcp.cluster import config
+from sdcp.transport.credentials import identify
+from sdcp.transport.patterns import UriSet
+from tests.deploy.chart import CHART, ROOT, Refused, helm, render
+
+pytestmark = pytest.mark.full
+
+MANY = {
+    "certificates": {"issuer": {"name": "company", "kind": "ClusterIssuer"}},
+    "api": {"tlsSecret": "public"},
+    "defaults": {"autoscaling": {"enabled": True}, "config": {"cache": {"memory_bytes": 8 << 30}}},
+    "routers": {"autoscaling": {"enabled": False}, "config": {"api": {"drain_s": 200.5}}},
+    "verifiers": {
+        "main": None,
+        "big": {"model": "org/big", "tensorParallel": 4, "config": {"node": {"drain_s": 0}}},
+        "small": {"model": "/models/small", "servedName": 'a "small" one'},
+        "spot": {"model": "/models/small", "servedName": 'a "small" one'},
+    },
+    "drafters": {"guest": {"model": "suffix", "trusted": False}},
+}
+
+
+@pytest.fixture(scope="module")
+def many():
+    return render(MANY)
+
+
+def pods(objects):
+    return {
+        name: each["spec"]["template"]["spec"]
+        for (kind, name), each in objects.items()
+        if kind == "StatefulSet"
+    }
+
+
+def settings(objects, name, tmp_path):
+    path = tmp_path / "sdcp.toml"
+    path.write_text(objects["ConfigMap", name]["data"]["sdcp.toml"])
+    return config.load(path)
+
+
+def volume(pod, name):
+    return next((each for each in pod["volumes"] if each["name"] == name), None)
+
+
+def base_uri(name, pod, container):
+    asked = volume(pod, f"{container}-tls")["csi"]["volumeAttributes"]
+    uris = asked["csi.cert-manager.io/uri-sans"].replace("${POD_NAME}", f"{name}-7")
+    identity = identify(uris.split(","))
+    assert identity.role == container
+    return identity.uri
+
+
+@pytest.mark.parametrize("values", [{}, MANY])
+def test_it_lints(values):
+    assert "0 chart(s) failed" in helm("lint", "--strict", values=values)
+
+
+def test_it_names_this_release():
+    version = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
+    assert {pod["containers"][0]["image"] for pod in pods(render()).values()} == {f"sdcp:{version}"}
+
+
+def test_the_routers_serve_each_name_once(many, tmp_path):
+    targets = settings(many, "sdcp-router", tmp_path).targets
+    names = ['a "small" one', "org/big"]
+    assert [(each.served_name, each.target) for each in targets] == [
+        (names[0], "/models/small"),
+        (names[1], "org/big"),
+    ]
+    big, spot = (settings(many, f"sdcp-verifier-{key}", tmp_path) for key in ("big", "spot"))
+    assert (spot.target_name, big.target_name) == tuple(names)
+    assert (spot.engine.tensor_parallel, big.engine.tensor_parallel) == (1, 4)
+
+
+def test_only_trusted_pools_are_trusted(many, tmp_path):
+    router, big = (settings(many, name, tmp_path) for name in ("sdcp-router", "sdcp-verifier-big"))
+    drafting = UriSet(peer.uri for peer in router.router.peers if peer.trusted)
+    for name, pod in pods(many).items():
+        role = pod["containers"][0]["name"]
+        own, cache = base_uri(name, pod, role), base_uri(name, pod, "cache")
+        assert (own in drafting) == (name == "sdcp-drafter-main")
+        assert (own in UriSet(big.verifier.trusted_drafters)) == (name == "sdcp-drafter-main")
+        assert (own in UriSet(big.node.routers)) == (role == "router")
+        assert cache in UriSet(big.cache.peers)
+        assert (cache in UriSet(big.cache.trusted_caches)) == (name != "sdcp-untrusted-guest")
+        assert (cache in UriSet(big.cache.kv_peers)) == (name == "sdcp-verifier-big")
+        assert (volume(pod, "etcd") is None) == (role == "drafter")
+
+
+def test_grace_and_shared_memory_follow_the_configuration(many, tmp_path):
+    for name, pod in pods(many).items():
+        own = settings(many, name, tmp_path)
+        role_s = 5 + own.api.drain_s if name == "sdcp-router" else own.node.drain_s
+        needed_s = role_s + own.node.drain_s + 2 * process.STOP_S
+        assert 0 <= pod["terminationGracePeriodSeconds"] - needed_s < 1
+        limit = int(volume(pod, "shm")["emptyDir"]["sizeLimit"].removesuffix("Mi")) << 20
+        assert own.cache.memory_bytes < limit <= 3 * own.cache.memory_bytes
+    assert settings(many, "sdcp-verifier-big", tmp_path).node.drain_s == 0
+
+
+def test_a_pool_has_replicas_or_an_autoscaler(many):
+    for name in pods(many):
+        fixed = "replicas" in many["StatefulSet", name]["spec"]
+        assert fixed == (name == "sdcp-router") == (("HorizontalPodAutoscaler", name) not in many)
+
+
+def test_a_pools_volume_and_resources_replace_the_defaults():
+    own = {"model": "m", "models": {"emptyDir": {}}, "resources": {"limits": {"cpu": 1}}}
+    shared = {"models": {"persistentVolumeClaim": {"claimName": "models"}}}
+    made = pods(render({"defaults": shared, "verifiers": {"own": own}}))
+    assert volume(made["sdcp-router"], "models") == {"name": "models", **shared["models"]}
+    assert volume(made["sdcp-verifier-own"], "models") == {"name": "models", **own["models"]}
+    [container] = made["sdcp-verifier-own"]["containers"]
+    assert container["resources"] == own["resources"]
+    assert [variable["name"] for variable in container["env"]] == ["SDCP_ENGINE_THREADS"]
+
+
+def test_growth_restarts_no_other_pod():
+    before = render()
+    more = {"main": {"replicas": 50}, "new": {"model": "suffix"}}
+    after = render({"routers": {"replicas": 9}, "drafters": more})
+    for key in (("StatefulSet", name) for name in pods(before)):
+        assert after[key]["spec"]["template"] == before[key]["spec"]["template"]
+
+
+def test_certificates_come_from_the_given_issuer_or_the_charts_own(many):
+    def issuer(objects):
+        asked = volume(pods(objects)["sdcp-router"], "cache-tls")["csi"]["volumeAttributes"]
+        return tuple(asked[f"csi.cert-manager.io/issuer-{part}"] for part in ("kind", "name"))
+
+    assert issuer(many) == ("ClusterIssuer", "company")
+    assert not {kind for kind, _ in many} & {"Issuer", "Certificate"}
+    own = render()
+    authority = own["Certificate", "sdcp-authority"]["spec"]
+    assert own[issuer(own)]["spec"]["ca"]["secretName"] == authority["secretName"]
+    assert (
+        authority["isCA"] and "selfSigned" in own["Issuer", authority["issuerRef"]["name"]]["spec"]
+    )
+
+
+def test_an_empty_secret_does_not_open_the_api(many):
+    variables = {v["name"]: v for v in pods(many)["sdcp-router"]["containers"][0]["env"]}
+    text = variables["SDCP_API_KEYS"]["value"].replace("$(API_KEYS)", "")
+    with pytest.raises(config.SdcpError, match=r"api\.keys needs"):
+        config.load(environ={"SDCP_API_KEYS": text})
+
+
+def test_the_dashboard_reaches_grafana_unchanged():
+    objects = render({"monitoring": {"dashboard": {"enabled": True}}})
+    text = objects["ConfigMap", "sdcp-dashboard"]["data"]["sdcp.json"]
+    assert json.loads(text) == json.loads((CHART / "dashboards/sdcp.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"verifier": {}}, "'verifier'|verifier is not allowed"),
+        ({"verifiers": {"main": {"replica": 3}}}, "replica"),
+        ({"verifiers": {"main": {"trusted": True}}}, "trusted"),
+        ({"verifiers": {"other": {"replicas": 1}}}, "model"),
+        ({"verifiers": {"Big": {"model": "m"}}}, "Big"),
+        ({"verifiers": {"main": None}}, "at least one pool"),
+        ({"verifiers": {"a" * 40: {"model": "m"}}}, "over 52 characters"),
+        ({"verifiers": {k: {"model": k, "servedName": "one"} for k in "ab"}}, "different models"),
+        ({"routers": {"autoscaling": {"minReplicas": 9}}}, "minReplicas above maxReplicas"),
+        ({"routers": {"config": {"api": {"keys": ["secret"]}}}}, "api.keys"),
+        ({"etcd": {"endpoints": []}}, "endpoints"),
+        ({"etcd": {"endpoints": ["http://etcd:2379"]}}, "https"),
+        ({"defaults": {"userId": 0}}, "userId"),
+    ],
+)
+def test_bad_values_are_refused(values, cause):
+    with pytest.raises(Refused) as refusal:
+        render(values)
+    assert re.search(cause, str(refusal.value)), refusal.value
