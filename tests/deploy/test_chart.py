@@ -5,6 +5,7 @@ import re
 import tomllib
 
 import pytest
+import yaml
 
 from sdcp import process
 from sdcp.cluster import config
@@ -63,6 +64,13 @@ def base_uri(name, pod, container):
 @pytest.mark.parametrize("values", [{}, MANY])
 def test_it_lints(values):
     assert "0 chart(s) failed" in helm("lint", "--strict", values=values)
+
+
+def test_the_manuals_values_make_valid_configurations(tmp_path):
+    manual = (ROOT / "docs/deployment.md").read_text().partition("## Kubernetes")[2]
+    objects = render(yaml.safe_load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1]))
+    loaded = {name: settings(objects, name, tmp_path) for name in pods(objects)}
+    assert len(loaded) == 5 and len(loaded["sdcp-router"].each_target()) == 2
 
 
 def test_it_names_this_release():

@@ -141,7 +141,8 @@ def grows(cluster):
     """The first pods are not restarted, and no file of theirs names the new ones."""
     control, node = cluster.control, cluster.node
     untrusted = {"model": "suffix", "trusted": False}
-    control.install(cluster.values | {"drafters": VALUES["drafters"] | {"guest": untrusted}})
+    cluster.values["drafters"] = VALUES["drafters"] | {"guest": untrusted}
+    control.install(cluster.values)
     for name in ("sdcp-router", "sdcp-verifier-main"):
         control.call("PATCH", f"statefulsets/{name}/scale", {"spec": {"replicas": 2}})
     everyone = FIRST | {"sdcp-router-1", "sdcp-verifier-main-1", "sdcp-untrusted-guest-0"}
@@ -197,7 +198,7 @@ def adds_a_target(cluster):
     api = Api(cluster, "sdcp-router-0")
     node.wait(lambda: {"sdcp-verifier-main-0", "sdcp-verifier-split-0"} <= api.instances().keys())
     assert api.stream("hello")[0] == api.stream("hello", model="split")[0] == expected
-    assert not node.stopped.keys() & {"sdcp-verifier-main-0", "sdcp-drafter-main-0"}
+    assert node.stopped.keys() == {"sdcp-verifier-main-1", "sdcp-router-1", "sdcp-router-0"}
 
 
 def is_watched(cluster, prometheus):
