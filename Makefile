@@ -20,6 +20,7 @@ test-servers: .venv/built .venv/dev
 	.ci/browser
 	.ci/servers
 	.ci/namespaces
+	.ci/kubernetes
 	.ci/valgrind
 	$(BIN)/pytest -m full
 
