@@ -429,3 +429,18 @@ async def test_6_9_a_failover_goes_fence_open_put_post(rig):
     assert await read(generation, {5: lambda: holder(generation, verifiers).kill()}) == GREEDY
     order = ("sessions", "drafter", "assignments")
     assert steps == [(resource, epoch) for epoch in (1, 2) for resource in order]
+
+
+async def test_a_session_fails_over_while_its_daemon_can_store_no_object(rig):
+    async def full(*_):
+        raise Unavailable("memory is full of leased objects")
+
+    def without_room(cache):
+        cache.put = full
+        return cache
+
+    await rig.router(wrap_cache=without_room, recovery_s=2)
+    verifiers = [await rig.verifier(slow(), grace_s=0.2) for _ in range(2)]
+    await rig.drafter(ToyScorer(noise=0.7))
+    generation = await rig.generate(PROMPT, max_tokens=COUNT)
+    assert await read(generation, {10: lambda: holder(generation, verifiers).kill()}) == GREEDY

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from sdcp.cache.base import CacheError, Missing, Unavailable
 from sdcp.errors import SdcpError
 from sdcp.protocol import log
+from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Contract, Resume, Sampling
 from sdcp.protocol.problems import Kind
 from sdcp.router import commit_log, terms
@@ -271,15 +272,16 @@ class Generation:
                 await self._cluster.changed.wait(0.25)
                 continue
             try:
-                tokens_ref = await session.publish_tokens(history.epoch, len(history.tokens))
+                await session.publish_tokens(history.epoch, len(history.tokens))
             except Unavailable:
-                await asyncio.sleep(next(pauses))
-                continue
+                if not verifier.has(Feature.CONTROL):  # ours takes the tokens from the log
+                    await asyncio.sleep(next(pauses))
+                    continue
             resume: Resume = {
                 "round": history.round,
                 "committed": len(history.tokens),
                 "digest": history.digest,
-                "committed_tokens": tokens_ref,
+                "committed_tokens": session.tokens_ref(history.epoch, len(history.tokens)),
             }
             if session.kv_page is not None:
                 resume["target_kv"] = session.kv_page

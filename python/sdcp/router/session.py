@@ -104,12 +104,13 @@ class Session:
         verifiers = self.cluster.registry.verifiers(self.request.target, self.cluster.host.now())
         return [v for v in verifiers if terms.can_serve(v, self.request, self.contract)]
 
-    async def publish_tokens(self, epoch: int, count: int) -> str:
-        """Puts the first `count` output tokens in the cache, in place of any earlier copy.
+    def tokens_ref(self, epoch: int, count: int) -> str:
+        """It has the epoch, so that a former owner's clean-up leaves a later one's alone."""
+        return f"{self.folder}/tokens-{epoch}-{count}"
 
-        The name has the epoch, so that a former owner's clean-up leaves a later one's alone.
-        """
-        ref = f"{self.folder}/tokens-{epoch}-{count}"
+    async def publish_tokens(self, epoch: int, count: int) -> str:
+        """Puts the first `count` output tokens in the cache, in place of any earlier copy."""
+        ref = self.tokens_ref(epoch, count)
         superseded = self.objects - {ref}
         self.objects.add(ref)
         data = wire.encode(self.transcript.tokens[:count])
