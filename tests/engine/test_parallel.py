@@ -79,6 +79,7 @@ def greedy(scorer, prompt, count):
         ("biases", 2, "kernels"),
         pytest.param("tied", 3, "kernels", marks=full),
         pytest.param("norms", 2, "cpu", marks=full),
+        pytest.param("norms", 2, "cpu+flex_attention", marks=full),
         *(pytest.param(name, 2, "cuda", marks=two_gpus) for name in MODELS),
         pytest.param("norms", 2, "cuda+flex_attention", marks=two_gpus),
     ],
@@ -87,7 +88,7 @@ def test_ranks_score_as_one_device_does(name, count, how, tmp_path):
     folder, device = model(tmp_path, name), "cuda" if "cuda" in how else "cpu"
     options = replace(TWO, device=device, dtype="float32", tensor_parallel=count)
     options = replace(options, device_logits=True, flex_attention="flex" in how)
-    if how == "cpu":  # the code that a GPU runs, but for NCCL
+    if how.startswith("cpu"):  # the code that a GPU runs, but for NCCL
         scorer = parallel.load(Checkpoint(folder), options, ["cpu"] * count, packed=False)
     else:
         scorer = load(folder, options)
