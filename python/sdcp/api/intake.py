@@ -81,17 +81,17 @@ class Intake:
 
     async def order(self, kind: type[Generate], data: bytes) -> Order:
         contexts = {name: self.context(model) for name, model in self._models.items()}
-        if len(data) <= _INLINE_BYTES:
-            order = self._prepare(kind, data, contexts)
+        # A template can make a long prompt of a few tools.
+        if len(data) <= _INLINE_BYTES and not (body := kind.parse(data)).offer():
+            order = self._prepare(body, contexts)
         else:
             lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
-            order = await lane.run(lambda: self._prepare(kind, data, contexts))
+            order = await lane.run(lambda: self._prepare(kind.parse(data), contexts))
         if order.params.constraint is not None:
             await self._grammars.run(lambda: order.params.vet("tools"))
         return order
 
-    def _prepare(self, kind: type[Generate], data: bytes, contexts: Mapping[str, int]) -> Order:
-        body = kind.parse(data)
+    def _prepare(self, body: Generate, contexts: Mapping[str, int]) -> Order:
         model = self.model(body.model)
         params = body.offer().enforce(body.params(), model.tokenizer)
         if body.n * body.prompt_count > self._options.max_choices:

@@ -15,7 +15,7 @@ from sdcp.api.errors import ApiError
 from sdcp.api.params import BadParameter, Params, check_integer
 from sdcp.api.tools.formats import format_of
 from sdcp.api.tools.offer import Offer
-from sdcp.api.tools.schema import AUTO, MAX_TOOLS, EarlierCall, Tool, ToolChoice
+from sdcp.api.tools.schema import AUTO, EarlierCall, ToolChoice, Tools
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import M_LIMIT, Action, Rule
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
@@ -66,6 +66,12 @@ _HARMLESS = (
     "store",
     "user",
 )
+# What only shapes the prompt or the contract, and can be large.
+_SPENT: dict[str, Any] = {
+    "logit_bias": True,
+    "response_format": True,
+    "tools": {"__all__": {"function": {"description", "parameters"}}},
+}
 _RULES = {rule.name.lower(): rule for rule in Rule}
 
 
@@ -166,10 +172,9 @@ class Generate(Body):
         )
 
     def without_prompts(self) -> dict[str, Any]:
-        """A body that is read the same way, for a response whose prompts are kept as tokens."""
-        rest = self.model_dump(
-            mode="json", by_alias=True, exclude_unset=True, exclude=set(self.no_prompts)
-        )
+        """A body that gives the same reply, for a response whose sessions have begun."""
+        spent = _SPENT | dict.fromkeys(self.no_prompts, True)
+        rest = self.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=spent)
         return {**rest, **self.no_prompts}
 
     @property
@@ -237,13 +242,22 @@ def _parts(value: object) -> object:
 
 
 class _Message(Body):
-    harmless = ("annotations", "cache_control", "parsed")
+    harmless = ("annotations", "cache_control", "parsed", "provider_specific_fields")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[_Part], Field(max_length=1024), BeforeValidator(_parts)] = []
     name: str | None = None
+    reasoning_content: str | None = None
     tool_calls: Annotated[Items[EarlierCall], Field(max_length=1024)] = []
     tool_call_id: str | None = None
+
+    def texts(self) -> list[str]:
+        """All that a template might write."""
+        texts = [part.text for part in self.content]
+        texts += filter(None, (self.name, self.reasoning_content, self.tool_call_id))
+        for call in self.tool_calls:
+            texts += call.id, call.function.name, call.function.arguments
+        return texts
 
     def turn(self, place: int) -> dict[str, Any]:
         if "content" not in self.model_fields_set and not self.tool_calls:
@@ -256,6 +270,7 @@ class _Message(Body):
             "role": "system" if self.role == "developer" else self.role,
             "content": "\n".join(part.text for part in self.content),
             "name": self.name,
+            "reasoning_content": self.reasoning_content,
             "tool_calls": [call.described() for call in self.tool_calls] or None,
             "tool_call_id": self.tool_call_id,
         }
@@ -271,14 +286,13 @@ class ChatBody(Generate):
     messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Tools = []
     tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
 
     def texts(self) -> list[str]:
-        parts = [part.text for message in self.messages for part in message.content]
-        parts += [call.function.arguments for m in self.messages for call in m.tool_calls]
-        parts += map(json.dumps, self.offer().described())
+        parts = [text for message in self.messages for text in message.texts()]
+        parts += (json.dumps(tool, ensure_ascii=False) for tool in self.offer().described())
         return ["\n".join(parts)]
 
     def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:

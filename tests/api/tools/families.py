@@ -9,16 +9,19 @@ from tests.support.tiny_tokenizer import CHAT_TEMPLATE, save_tokenizer
 
 _TURNS = (
     "{%% if tools %%}<|start|>system\n{{ tools | tojson }}<|end|>{%% endif %%}"
-    "{%% for message in messages %%}<|start|>{{ message.role }}\n{{ message.content }}"
+    "{%% for message in messages %%}<|start|>{{ message.role }}\n"
+    "{{ message.reasoning_content }}{{ message.content }}"
     "{%% for call in message.tool_calls %%}%s{%% endfor %%}<|end|>{%% endfor %%}"
     "<|start|>assistant:"
 )
 _CALL = '{"name": "{{ call.function.name }}", "%s": {{ call.function.arguments | tojson }}}'
 _HERMES = _TURNS % f"<tool_call>\n{_CALL % 'arguments'}\n</tool_call>"
+_ONE_CALL = "{{ raise_exception('one call a turn') if loop.length > 1 }}"
+_NO_TYPE_LISTS = """{{ raise_exception('a list of types') if '"type": [' in tools | tojson }}"""
 TEMPLATES = {
     "qwen": _HERMES,
-    "hermes": _HERMES,
-    "llama": _TURNS % (_CALL % "parameters"),
+    "hermes": CHAT_TEMPLATE,
+    "llama": _TURNS % (_ONE_CALL + _CALL % "parameters"),
     "smollm2": CHAT_TEMPLATE,
     "other": _TURNS % "<function={{ call.function.name }}>",
 }
@@ -34,6 +37,9 @@ def tokenizer_of(family, folder):
         add(["<tool_call>", "</tool_call>"])
     backend.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATES[family])
+    if family == "hermes":  # which has a second template for tools
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(_NO_TYPE_LISTS + _HERMES)
     if not (folder / "config.json").exists():
         (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
     return Tokenizer.load(folder)

@@ -1,6 +1,7 @@
 """Each family's prompts, the reading of its output, and what its grammars admit."""
 
 import json
+import re
 
 import pytest
 
@@ -33,6 +34,7 @@ READINGS = [
     (HERMES, tagged(f'{{"arguments": {OSLO}, "name": "weather"}}'), "", ONE),
     (HERMES, tagged(call(json.dumps(OSLO))), "", ONE),
     (HERMES, tagged('{"name": "now"}'), "", NOW),
+    (HERMES, tagged(call("null", "now")), "", NOW),
     (HERMES, tagged(call()[:-1]), "", ONE),
     (HERMES, f"<tool_call>{call()}<tool_call>{call('{}', 'now')}", "", ONE + NOW),
     (HERMES, "<tool_call>" + call()[:-8], "", [("weather", OSLO[:-7])]),
@@ -106,6 +108,47 @@ def test_a_prompt_has_the_tools_the_earlier_call_and_its_result(tokenizers, fami
         assert ("Lima" in text) == (choice == "auto")
 
 
+def prompt_of(tokenizer, **members):
+    [prompt] = body(**members).prompts(tokenizer)
+    return b"".join(map(tokenizer.token_bytes, prompt)).decode()
+
+
+def earlier_calls(*names, **members):
+    calls = [{"id": name, "function": {"name": name}, **members} for name in names]
+    return {"role": "assistant", "tool_calls": calls, **members}
+
+
+@pytest.mark.parametrize("choice", ["auto", "none"])
+@pytest.mark.parametrize(
+    ("family", "order"), [("qwen", "ABCba"), ("hermes", "ABCba"), ("llama", "BbAaC")]
+)
+def test_parallel_calls_and_their_results_are_all_in_the_prompt(tokenizers, family, order, choice):
+    results = [{"role": "tool", "tool_call_id": f"@{n.upper()}", "content": f"@{n}"} for n in "ba"]
+    messages = [*QUESTION, earlier_calls("@A", "@B", "@C"), *results]
+    text = prompt_of(tokenizers[family], messages=messages, tool_choice=choice)
+    assert "".join(re.findall("@(.)", text)) == order
+
+
+@FAMILIES
+def test_a_parameter_may_be_null(tokenizers, family):
+    assert '"null"' in prompt_of(tokenizers[family], tools=[tool("f", a={"type": ["null"]})])
+
+
+def test_what_client_libraries_add_to_a_message_is_taken(tokenizers):
+    turn = earlier_calls("now", provider_specific_fields={"refusal": None})
+    messages = [*QUESTION, turn | {"reasoning_content": "Clouds first."}]
+    assert "Clouds first." in prompt_of(tokenizers["qwen"], messages=messages)
+
+
+def test_the_name_of_an_earlier_call_is_measured_before_the_prompt_is_tokenized():
+    [text] = body(messages=[earlier_calls("f" * 5000)]).texts()
+    assert len(text) > 5000
+
+
+def nested(depth, width):
+    return {"default": json.loads("[" * depth + ",".join("1" * width) + "]" * depth)}
+
+
 @FAMILIES
 def test_a_grammar_admits_what_was_asked_for_and_no_more(tokenizers, family):
     tokenizer = tokenizers[family]
@@ -153,6 +196,15 @@ def test_the_format_is_told_from_the_template(tokenizers):
     ("param", "members"),
     [
         ("tools", {"tools": [WEATHER, WEATHER]}),
+        ("tools", {"tools": [tool("f", a=nested(100, 1))]}),
+        ("tools", {"tools": [tool("f", a=nested(90, 3000))]}),
+        (
+            "tools[0].function.parameters",
+            {
+                "tools": [{**WEATHER, "function": {"name": "f", "parameters": {"type": "string"}}}],
+                "tool_choice": "required",
+            },
+        ),
         ("tools[0].type", {"tools": [WEATHER | {"type": "custom"}]}),
         ("tools[0].function.name", {"tools": [tool('a "name"')]}),
         ("tools[1].function.parameters", {"tools": [WEATHER, tool("f", True, a={"not": {}})]}),

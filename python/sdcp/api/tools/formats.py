@@ -9,6 +9,7 @@ from typing import Any
 
 from sdcp.api.params import BadParameter
 from sdcp.api.tools.reader import CallReader
+from sdcp.api.tools.reshape import one_call_a_turn, without_type_lists
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer
 
@@ -41,9 +42,15 @@ class Format:
     def prompt(
         self, tokenizer: Tokenizer, turns: Sequence[Json], tools: Sequence[Json]
     ) -> list[int]:
-        if self.native:
-            return tokenizer.encode_chat(turns, tools or None)
-        return tokenizer.encode_chat(self._spelt_out(turns, tools))
+        if self.single:
+            turns = list(one_call_a_turn(turns))
+        if not self.native or not (tools or _writes_calls_without_tools(tokenizer)):
+            return tokenizer.encode_chat(self._spelt_out(turns, tools))
+        try:
+            text = tokenizer.render_chat(turns, tools or None)
+        except SdcpError:  # Hermes' template recurses without end on "type": ["string", "null"]
+            text = tokenizer.render_chat(turns, without_type_lists([*tools]) or None)
+        return tokenizer.encode(text, special=False)
 
     def _spelt_out(self, turns: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
         """For a template that knows only the system, the user and the assistant."""
@@ -51,8 +58,8 @@ class Format:
         for earlier, turn in zip([{}, *turns], turns, strict=False):
             role, content = turn["role"], turn["content"]
             if calls := [_dumps(call["function"]) for call in turn.get("tool_calls") or ()]:
-                listed = (self.between or "").join(calls)
-                content += f"{self.opener}{self.before}{listed}{self.after}{self.closer}"
+                start, end = self.opener + self.before, self.after + self.closer
+                content += start + (self.between or f"{end}\n{start}").join(calls) + end
             if role == "tool":
                 role, content = "user", f"<tool_response>\n{content}\n</tool_response>\n{_GO_ON}"
                 if earlier.get("role") == "tool":
@@ -116,6 +123,8 @@ LLAMA_3 = Format("", "", "", "", None, "parameters", single=True)
 SMOLLM2 = Format(_OPENER, _CLOSER, "[", "]", ", ", native=False)
 
 _PROBE = "sdcp_probe"
+_QUESTION = {"role": "user", "content": "?"}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
 _WRITTEN = {
     HERMES: rf'{_OPENER}\s*\{{"name": "{_PROBE}", "arguments": ',
     LLAMA_3: rf'\{{"name": "{_PROBE}", "parameters": \{{"x": 1',
@@ -128,15 +137,9 @@ def format_of(tokenizer: Tokenizer) -> Format:
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
     function = {"name": _PROBE, "description": "A probe.", "parameters": parameters}
     tools = [{"type": "function", "function": function}]
-    question = {"role": "user", "content": "?"}
-    if _PROBE not in tokenizer.render_chat([question], tools):
+    if _PROBE not in tokenizer.render_chat([_QUESTION], tools):
         return SMOLLM2
-    call = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
-    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-    try:
-        text = tokenizer.render_chat([question, turn], tools)
-    except SdcpError:
-        text = ""
+    text = _with_a_call(tokenizer, tools)
     for found, written in _WRITTEN.items():
         if re.search(written, text):
             return found
@@ -145,6 +148,20 @@ def format_of(tokenizer: Tokenizer) -> Format:
         "is not supported for this model: its chat template writes calls in none of the formats "
         "of Hermes and Qwen, Llama 3, or SmolLM2",
     )
+
+
+@lru_cache(maxsize=64)
+def _writes_calls_without_tools(tokenizer: Tokenizer) -> bool:
+    """Not where tools have a template of their own, as in Hermes."""
+    return _PROBE in _with_a_call(tokenizer, None)
+
+
+def _with_a_call(tokenizer: Tokenizer, tools: Sequence[Json] | None) -> str:
+    turn = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+    try:
+        return tokenizer.render_chat([_QUESTION, turn], tools)
+    except SdcpError:
+        return ""
 
 
 def _dumps(value: object) -> str:

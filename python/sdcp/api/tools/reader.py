@@ -119,13 +119,14 @@ class CallReader:
             call = json.loads(self._mark)
         except (ValueError, RecursionError):
             call = {}
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
         if not isinstance(name, str) or name not in self._names:
             self._give_up()
         elif isinstance(arguments, str):
             self._begin(name, arguments, self._in_block)
         else:
-            self._begin(name, json.dumps(arguments, ensure_ascii=False), self._in_block)
+            written = "{}" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+            self._begin(name, written, self._in_block)
 
     def _begin(self, name: str, arguments: str, then: Callable[[str], None]) -> None:
         self._held, self._mark, self._called = "", "", True

@@ -3,11 +3,14 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from sdcp.api.body import Body, Items
+from sdcp.grammar.schemas import BadGrammar
 
 MAX_TOOLS = 128
+_MAX_DEPTH = 100
+_MAX_INDENTS = 1 << 18
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -18,7 +21,10 @@ class Function(Body):
     strict: bool = False
 
     def arguments_schema(self) -> dict[str, Any]:
-        return {"type": "object", **(self.parameters or _NO_ARGUMENTS)}
+        schema = {"type": "object", **(self.parameters or _NO_ARGUMENTS)}
+        if schema["type"] not in ("object", ["object"]):
+            raise BadGrammar('must be of type "object"')
+        return schema
 
 
 class Tool(Body):
@@ -38,6 +44,24 @@ class Tool(Body):
                 "parameters": function.parameters or {"type": "object", "properties": {}},
             },
         }
+
+
+def _check_nesting(tools: list[Tool]) -> list[Tool]:
+    """A template may indent the schemas, so that their text grows with their size times depth."""
+    level: list[Any] = [tool.function.parameters for tool in tools]
+    indents = 0
+    for depth in range(1, _MAX_DEPTH + 1):
+        indents += depth * len(level)
+        if indents > _MAX_INDENTS:
+            raise ValueError(f"have over {_MAX_INDENTS} values, counting each once for each level")
+        nests = (each for each in level if isinstance(each, dict | list))
+        level = [item for n in nests for item in (n.values() if isinstance(n, dict) else n)]
+        if not level:
+            return tools
+    raise ValueError(f"are nested over {_MAX_DEPTH} deep")
+
+
+Tools = Annotated[Items[Tool], Field(max_length=MAX_TOOLS), AfterValidator(_check_nesting)]
 
 
 class _Name(Body):
@@ -96,7 +120,7 @@ class _Called(Body):
 class EarlierCall(Body):
     """One in an assistant's message."""
 
-    harmless = ("index",)
+    harmless = ("index", "provider_specific_fields")
 
     id: str
     type: Literal["function"] = "function"
