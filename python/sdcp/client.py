@@ -23,7 +23,8 @@ class _Course:
     def __init__(self, client: "_Base", path: str, body: Json) -> None:
         self._client = client
         self._path = path
-        self._body = {**body, "stream": True, "sdcp": {**body.get("sdcp", {}), "resumable": True}}
+        control = {**(body.get("sdcp") or {}), "resumable": True}
+        self._body = {**body, "stream": True, "sdcp": control}
         self._response_id: str | None = None
         self._event_id = ""
         self._fields: dict[str, str] = {}  # of the event that is arriving
@@ -79,7 +80,8 @@ class _Course:
         elif "data" in fields:
             event: Json = json.loads(fields["data"])
             if "error" not in event:
-                self._event_id = fields["id"]
+                # A proxy may have put an id of its own in the header.
+                self._response_id, self._event_id = event["id"], fields["id"]
                 self._failures, self._deadline, self._pauses = 0, None, backoff(0.05)
                 return event
             self._failed(event["error"])

@@ -5,13 +5,15 @@ import contextlib
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
 
 import sdcp
-from sdcp.api import events
+from sdcp.api import completion, events
 from sdcp.api.completion import ServedModel
+from sdcp.api.errors import ApiError
 from sdcp.models import Tokenizer, describe
 from tests.api.serving import Cluster, likeness, scorer_of, serve
 from tests.support.rig import Rig
@@ -93,6 +95,46 @@ async def test_a_stream_resumes_after_any_of_its_events(apis, path, body):
         assert gist(chunks[:cut] + [chunk for _, chunk in rest]) == gist(chunks)
 
 
+async def test_a_long_response_is_replayed_in_slices(apis, monkeypatch):
+    body = TEXT | RESUMABLE | {"prompt": "Once", "n": 1, "max_tokens": 24, "stop": None}
+    sent = parse(await apis[0].http.post("/v1/completions", json=body, headers=ONE))
+    chunks, cut = [chunk for _, chunk in sent], len(sent) // 2
+    monkeypatch.setattr(completion, "_SLICE_TOKENS", 3)
+    rest = [chunk for _, chunk in parse(await resume(apis[1], chunks[0]["id"], sent[cut - 1][0]))]
+    assert gist(chunks[:cut] + rest) == gist(chunks)
+    assert max(len(chunk["choices"][0]["sdcp"]["tokens"]) for chunk in rest[:-1]) == 3
+
+
+async def test_an_annotation_in_a_schema_does_not_keep_a_response_from_resuming(apis):
+    schema = {"const": 1, "default": json.loads("[" * 300 + "]" * 300), "\ud800": 1}
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    body = CHAT | RESUMABLE | {"response_format": form, "ignore_eos": False}
+    headers = ONE | {"content-type": "application/json"}
+    first = await apis[0].http.post(
+        "/v1/chat/completions", content=json.dumps(body), headers=headers
+    )
+    again = await resume(apis[1], first.headers["x-request-id"], "")
+    assert gist([chunk for _, chunk in parse(again)])[0, "text"] == ["1"]
+
+
+async def test_an_error_event_does_not_vouch_for_an_event_that_was_never_sent():
+    sent = []
+
+    async def send(message):
+        await asyncio.sleep(0)  # as for a client that reads slowly
+        sent.append(message["body"])
+
+    reply = SimpleNamespace(event=lambda *_: {}, closing=list)
+    stream = events.EventStream(reply, events.Cursor(["0"]), True, send)
+    delta = completion.Delta("a", [1], ["a"], None, None, None)
+    await stream.relay(0, delta)
+    lost = asyncio.create_task(stream.relay(0, delta))
+    await asyncio.sleep(0)
+    lost.cancel()
+    await stream.close(ApiError(503, "stopping"))
+    assert [line for line in b"".join(sent).splitlines() if line.startswith(b"id")] == [b"id: 1"]
+
+
 async def test_only_its_key_resumes_a_response_and_only_from_one_of_its_events(apis):
     http = apis[0].http
     response = await http.post("/v1/chat/completions", json=CHAT | RESUMABLE, headers=ONE)
@@ -118,13 +160,16 @@ async def test_only_its_key_resumes_a_response_and_only_from_one_of_its_events(a
 
 @contextlib.asynccontextmanager
 async def relay(api, after_bytes, fault):
-    """A way to the API on which each connection breaks or freezes part of the way."""
+    """A way to the API on which each connection breaks or freezes part of the way.
+
+    Like some proxies, it gives each response an `x-request-id` of its own.
+    """
     cuts = []
 
     async def pipe(reader, writer, room):
         with contextlib.suppress(OSError):
             while room and (data := await reader.read(min(room, 4096))):
-                writer.write(data)
+                writer.write(data.replace(b"x-request-id: cmpl-", b"x-request-id: proxy"))
                 room -= len(data)
         if not room:
             cuts.append(fault)

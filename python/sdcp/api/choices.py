@@ -73,7 +73,8 @@ async def take_over(
     completions = [Completion.resume(generation, model, order.params) for generation in generations]
     reply, cursor = _reply(order, completions, note["created"]), Cursor.at(event_id, len(adopted))
     for index, completion in enumerate(completions):
-        reply.event(index, completion.skip(cursor.tokens(index)))
+        async for delta in completion.skip(cursor.tokens(index)):
+            reply.event(index, delta)
         if cursor.finished(index):  # it still counts in the usage
             await completion.wait()
     return reply, cursor

@@ -5,6 +5,7 @@ with await Completion.start(router, model, prompt, Params(max_tokens=20)) as com
         print(delta.text, end="")
 """
 
+import asyncio
 import struct
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -20,6 +21,8 @@ from sdcp.router.request import OPEN_SCOPE, Chunk, FinishReason, Request, Target
 from sdcp.router.service import Router
 
 __all__ = ["Completion", "Delta", "Logprob", "Params", "ServedModel"]
+
+_SLICE_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -110,9 +113,9 @@ class Completion:
         )
         return cls(generation, model, params)
 
-    def skip(self, count: int) -> Delta:
-        """Takes the first tokens of an adopted generation at once. Iteration starts after them."""
-        return self._take(self._generation.beginning(count))
+    def skip(self, count: int) -> AsyncIterator[Delta]:
+        """The first tokens of an adopted generation. Iteration starts after them."""
+        return self._slices(self._generation.beginning(count))
 
     @property
     def id(self) -> str:
@@ -152,12 +155,12 @@ class Completion:
             return
         try:
             async for chunk in self._generation.after(len(self.token_ids)):
-                delta = self._take(chunk)
-                if delta.finish_reason is not None:
-                    self.cancel()  # at a stop string the session would run on
+                async for delta in self._slices(chunk):
+                    if delta.finish_reason is not None:
+                        self.cancel()  # at a stop string the session would run on
                     yield delta
+                if self.finish_reason is not None:
                     return
-                yield delta
         finally:
             self.cancel()
 
@@ -186,6 +189,20 @@ class Completion:
         from_round = await self._generation.update_sampling(sampling)
         self.params = params
         return from_round
+
+    async def _slices(self, chunk: Chunk) -> AsyncIterator[Delta]:
+        """A resumed response comes in one chunk, which would hold up every other stream."""
+        tokens, marks, logprobs, finish = chunk
+        for start in range(0, max(len(tokens), 1), _SLICE_TOKENS):
+            if start:
+                await asyncio.sleep(0)
+            span = slice(start, start + _SLICE_TOKENS)
+            ending = finish if span.stop >= len(tokens) else None
+            yield self._take(
+                Chunk(tokens[span], marks and marks[span], logprobs and logprobs[span], ending)
+            )
+            if self.finish_reason is not None:
+                return
 
     def _take(self, chunk: Chunk) -> Delta:
         pieces = []

@@ -84,12 +84,14 @@ class EventStream:
             await self._write(b":\n\n")
 
     async def close(self, error: ApiError | None) -> None:
-        events = [] if self._cursor.closed else self._reply.closing()
+        """An error has no id, since the cursor may count events that never went out."""
         if error is None:
+            events = [] if self._cursor.closed else self._reply.closing()
             self._cursor.closed = True
+            body = b"".join(map(self._frame, events))
         else:
-            events = [error.document()]
-        await self._write(b"".join(map(self._frame, events)) + b"data: [DONE]\n\n", more=False)
+            body = b"data: %s\n\n" % to_json(error.document())
+        await self._write(body + b"data: [DONE]\n\n", more=False)
 
     def _frame(self, event: Json) -> bytes:
         head = f"id: {self._cursor}\n".encode() if self._resumable else b""
