@@ -36,7 +36,7 @@ async def test_only_the_parameters_of_hosted_services_are_unknown():
 
 async def test_a_cache_hint_in_a_message_changes_nothing():
     part = {"type": "text", "text": "Hello", "prompt_cache_breakpoint": {"mode": "explicit"}}
-    body = ChatBody.parse(json.dumps({"messages": [{"role": "user", "content": [part]}]}))
+    body = ChatBody.parse(json.dumps({"messages": [{"role": "user", "content": [part]}]}).encode())
     assert body.texts() == ["Hello"]
 
 
