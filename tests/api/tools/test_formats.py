@@ -40,6 +40,7 @@ READINGS = [
     (HERMES, "<tool_call>" + call()[:-8], "", [("weather", OSLO[:-7])]),
     (SMOLLM2, f"<tool_call>[{call()},\n{call('{}', 'now')}]</tool_call>", "", ONE + NOW),
     (LLAMA_3, " " + call(key="parameters"), "", ONE),
+    (LLAMA_3, f"[{call(key='parameters')}]", "", ONE),
     (LLAMA_3, f"{call(key='parameters')}; {call('{}', 'now')}", "", ONE),
     (LLAMA_3, '{"type": "function", "name": "now", "parameters": {}}', "", NOW),
     *((form, text, text, []) for form in (HERMES, LLAMA_3) for text in (
@@ -158,9 +159,12 @@ def test_a_grammar_admits_what_was_asked_for_and_no_more(tokenizers, family):
         "bad": written(family, (OSLO.replace("2", "9"),)),
         "other": written(family, ("{}", "now")),
         "two": written(family, (OSLO,), ("{}", "now")),
-        "words": "No rain.",
+        "words": "[1] No rain.",
         "json": '{"name": "Ada"}',
     }
+
+    if family == "llama":  # which is read as a call too
+        texts["listed"] = f"[{texts['bad']}]"
 
     def admitted(**members):
         request = body(**members)

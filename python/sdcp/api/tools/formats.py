@@ -109,7 +109,8 @@ class Format:
         elif answer is not None:
             rules |= {"start": f"answer | {opener} blocks", "answer": answer}
         elif not self.opener:
-            rules |= {"start": "TEXT | blocks", "TEXT": r"/\s*[^{\s](?s:.*)/"}
+            # The reader looks for a call behind brackets and separators too.
+            rules |= {"start": "TEXT | blocks", "TEXT": r"/[\s\[\],;]*[^{\s\[\],;](?s:.*)/"}
         elif tokenizer.special_token(self.opener) is None:
             rules |= {"start": "TEXT | head blocks", "TEXT": "/(?s:.*)/"}
             rules["head[lazy]"] = f"TEXT {opener}"
