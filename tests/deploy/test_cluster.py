@@ -93,12 +93,16 @@ def add_secret(control, name, files):
 
 
 class Api:
-    def __init__(self, cluster, pod):
-        self._http, self._url = cluster.control.http, f"http://{cluster.node.ready[pod]}:8000"
+    def __init__(self, cluster, pod, scheme="http"):
+        self._http, self._url = cluster.control.http, f"{scheme}://{cluster.node.ready[pod]}:8000"
+
+    def _call(self, method, path, **options):
+        named = {"sni_hostname": "sdcp"}
+        return self._http.request(method, self._url + path, extensions=named, **options)
 
     def post(self, headers=KEY, **body):
         body = {"model": "tiny", "prompt": "hello", "max_tokens": 24, "ignore_eos": True} | body
-        return self._http.post(f"{self._url}/v1/completions", json=body, headers=headers)
+        return self._call("POST", "/v1/completions", json=body, headers=headers)
 
     def stream(self, prompt, **body):
         """The text, and the last choice."""
@@ -110,7 +114,7 @@ class Api:
 
     def instances(self):
         """Those that are alive, by the name of their pod."""
-        status = self._http.get(f"{self._url}/sdcp/status", headers=KEY).json()
+        status = self._call("GET", "/sdcp/status", headers=KEY).json()
         return {
             each["uri"].removeprefix("https://").partition(".")[0]: each
             for each in status["instances"]
@@ -127,7 +131,7 @@ def test_the_chart_serves_grows_shrinks_and_is_watched(cluster):
     grows(cluster)
     shrinks_while_streaming(cluster)
     is_watched(cluster, prometheus)
-    adds_a_target(cluster)
+    adds_a_target_and_tls(cluster)
 
 
 def serves(api):
@@ -187,15 +191,19 @@ def shrinks_while_streaming(cluster):
     }
 
 
-def adds_a_target(cluster):
+def adds_a_target_and_tls(cluster):
     """That replaces the router, which the others then find at a new address."""
     control, node = cluster.control, cluster.node
     before = node.ready["sdcp-router-0"]
     expected, _ = Api(cluster, "sdcp-router-0").stream("hello")
     split = {"model": "/models/tiny", "servedName": "split", "tensorParallel": 2}
-    control.install(cluster.values | {"verifiers": VALUES["verifiers"] | {"split": split}})
+    public = control.etcd.authority.credentials("router", "https://sdcp")
+    files = {"tls.crt": public.cert.read_bytes(), "tls.key": public.key.read_bytes()}
+    add_secret(control, "public", files)
+    cluster.values["verifiers"] = VALUES["verifiers"] | {"split": split}
+    control.install(cluster.values | {"api": {"tlsSecret": "public"}})
     node.wait(lambda: node.ready.get("sdcp-router-0", before) != before)
-    api = Api(cluster, "sdcp-router-0")
+    api = Api(cluster, "sdcp-router-0", "https")
     node.wait(lambda: {"sdcp-verifier-main-0", "sdcp-verifier-split-0"} <= api.instances().keys())
     assert api.stream("hello")[0] == api.stream("hello", model="split")[0] == expected
     assert node.stopped.keys() == {"sdcp-verifier-main-1", "sdcp-router-1", "sdcp-router-0"}
