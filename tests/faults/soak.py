@@ -14,6 +14,15 @@ from tests.faults.cluster import FRONTS, Broken, Cluster
 ALLOWANCES = {"memory_kib": 3072, "descriptors": 3, "threads": 3, "mappings": 4, "shared_kib": 3072}
 _WORDS = ("river", "stone", "lamp", "engine", "garden", "winter", "paper", "seven", "bridge", "owl")
 _SAMPLES = 240
+# Pools grow until they are full, which must be within the first quarter even on a slow machine.
+_SETTINGS = {
+    "engine.kv_tokens": 192,
+    "draft_engine.kv_tokens": 192,
+    "verifier.prefix_tokens": 128,
+    "drafter.prefix_tokens": 128,
+    "cache.memory_bytes": 4 << 20,
+    "cache.retention_s": 90,
+}
 
 
 class Varied(Load):
@@ -84,7 +93,7 @@ def growth(samples):
 
 def soak(folder, minutes, seed, say=print):
     callers = [(host, bool(number)) for number, host in enumerate(FRONTS)]
-    with Cluster(folder) as cluster:
+    with Cluster(folder, _SETTINGS) as cluster:
         with Varied(cluster, fixed_requests(8, 16), callers, seed) as load:
             samples, start = [], time.monotonic()
             for number in range(1, _SAMPLES + 1):
@@ -94,6 +103,7 @@ def soak(folder, minutes, seed, say=print):
         rows = [[" ".join(key) for key in samples[0]], *(sample.values() for sample in samples)]
         (folder / "soak.csv").write_text("".join(",".join(map(str, r)) + "\n" for r in rows))
         cluster.wait_until_idle()
+        cluster.wait(lambda: _folder_bytes(cluster.shm), "shared memory to be freed")
         cluster.check_logs()
     histories, found = load.histories, levels(samples)
     say(
