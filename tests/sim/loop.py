@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import time
 from collections import deque
 
 _OWNER = contextvars.ContextVar("process")
@@ -27,6 +28,7 @@ class Process:
         self.alive = True
         self.tasks = {}
         self.held = None  # while it is paused, the callbacks that have come due
+        self.cpu_s = None  # set it to 0 to count the real time that its callbacks take
         self.context = contextvars.Context()
         self.context.run(_OWNER.set, self)
 
@@ -190,11 +192,15 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             callback = ready.popleft()
             if callback.function is None:
                 continue
-            held = callback.context[_OWNER].held
-            if held is None:
+            owner = callback.context[_OWNER]
+            if owner.held is not None:
+                owner.held.append(callback)
+            elif owner.cpu_s is None:
                 callback.context.run(callback.function, *callback.args)
             else:
-                held.append(callback)
+                began = time.thread_time()
+                callback.context.run(callback.function, *callback.args)
+                owner.cpu_s += time.thread_time() - began
         return count
 
 

@@ -8,6 +8,7 @@ import typer
 from sdcp import process
 from sdcp.cli import flags, output, roles
 from sdcp.cli.flags import settings_from
+from sdcp.cli.plan import plan
 from sdcp.conformance.command import conformance
 
 app = typer.Typer(
@@ -90,6 +91,7 @@ def serve(
 for command in (roles.router, roles.verifier, roles.drafter, roles.cache):
     app.command()(command)
 app.command()(conformance)
+app.command()(plan)
 
 
 @app.command()

@@ -4,6 +4,7 @@ from enum import IntEnum, StrEnum
 
 MEDIA_TYPE = "application/sdcp+cbor"
 M_LIMIT = 64
+DEFAULT_M_MAX = 24
 UNDECIDED = 202  # in the reply to a batch: send this proposal again to wait for its verdict
 
 # Values of an event's `x_reason` that a router may act on.

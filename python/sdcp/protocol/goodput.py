@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+WORTHWHILE_GAIN = 1.02
+
 
 class Acceptance:
     """A smoothed estimate of alpha, the chance that a token is accepted once it is reached."""
@@ -36,3 +38,11 @@ def best_length(chances: Sequence[float], round_s: Sequence[float]) -> tuple[int
         if tokens / seconds > best_rate:
             best, best_rate = length, tokens / seconds
     return best, best_rate
+
+
+def gain_needed(alone_s: float, doubled_s: float) -> float:
+    """The speed-up for which a verifier asks for drafts, given a pass and one of twice the rows.
+
+    A bad spell loses what the drafted rows cost, so the gain must be at least as large.
+    """
+    return WORTHWHILE_GAIN + max(0.0, doubled_s / alone_s - 1)

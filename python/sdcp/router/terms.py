@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from sdcp._native import wire
-from sdcp.protocol.codes import M_LIMIT, Action, Feature, Rule
+from sdcp.protocol.codes import DEFAULT_M_MAX, M_LIMIT, Action, Feature, Rule
 from sdcp.protocol.contract import check_options, check_tokens
 from sdcp.protocol.messages import Contract, Sampling
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.router.registry import Instance
 from sdcp.router.request import BadRequest, Request
 
-DEFAULT_M_MAX = 24
 _LOW_ROUNDS = 6
 _LOW_ROUNDS_WITHOUT_MODEL = 64  # such a drafter misses most rounds, at no cost
 _SELF_DECODE_TOKENS = 96

@@ -4,12 +4,11 @@ import math
 
 from sdcp.engine.costs import CostCurve
 from sdcp.protocol.codes import M_LIMIT
-from sdcp.protocol.goodput import Acceptance, best_length
+from sdcp.protocol.goodput import Acceptance, best_length, gain_needed
 
 _BUSY_PERCENT = 50
 _LONGEST_CONSIDERED = 16
 _HOPEFUL_ALPHA = 0.75
-_WORTHWHILE_GAIN = 1.02
 _CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 # Evidence fades, so that speculation which was found not to pay is tried again later.
 _EVIDENCE_FADE_S = 30.0
@@ -57,9 +56,7 @@ class Pacing:
         for crowd in _CROWDS:
             _, rate = self._best(crowd, alpha, self._draft_s if informed else 0.0)
             alone_s = self.costs.estimate(crowd)
-            # A bad spell loses what the drafted rows cost, so the gain must be at least as large.
-            at_stake = max(0.0, self.costs.estimate(2 * crowd) / alone_s - 1)
-            if rate * alone_s < _WORTHWHILE_GAIN + at_stake:
+            if rate * alone_s < gain_needed(alone_s, self.costs.estimate(2 * crowd)):
                 # Only evidence may stop speculation altogether.
                 return limit if informed else max(limit, 1)
             limit = crowd

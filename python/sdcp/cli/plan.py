@@ -1,0 +1,123 @@
+"""`sdcp plan`: from measured costs to drafters, M and speed-up."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from sdcp.cli import output
+from sdcp.errors import SdcpError
+from sdcp.protocol.capacity import Costs, Curve, Forecast, forecast
+from sdcp.protocol.codes import DEFAULT_M_MAX, M_LIMIT
+
+_MOST_STREAMS = 4096
+_MOST_ROWS = 1_000_000
+_SHORTEST_PASS_MS = 0.001
+_LONGEST_MS = 3_600_000
+
+
+def _times(name: str, what: str) -> Any:
+    text = f"{what}, by its rows: 1=20,8=22,64=40. A lone MS holds for any rows."
+    return typer.Option(name, metavar="ROWS=MS,...", help=text, show_default=False)
+
+
+def plan(
+    target_pass: Annotated[list[str], _times("--pass", "A pass of the target")],
+    draft_step: Annotated[list[str], _times("--draft-step", "A step of the draft model")],
+    acceptance: Annotated[
+        float, typer.Option(metavar="P", help="The chance that a token is accepted once reached.")
+    ],
+    delay: Annotated[
+        float, typer.Option(metavar="MS", help="The round trip from drafter to verifier.")
+    ] = 0.0,
+    overhead: Annotated[
+        float, typer.Option(metavar="MS", help="A round's messages and its append to the log.")
+    ] = 2.0,
+    streams: Annotated[int, typer.Option(metavar="N", help="Requests at once on a verifier.")] = 1,
+    m_max: Annotated[int, typer.Option(metavar="M", help="The longest proposal.")] = DEFAULT_M_MAX,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether speculation pays at measured costs, and with how many drafters."""
+    _check("--streams", streams, 1, _MOST_STREAMS)
+    _check("--m-max", m_max, 1, M_LIMIT)
+    costs = Costs(
+        _curve("--pass", target_pass, _SHORTEST_PASS_MS),
+        _curve("--draft-step", draft_step, 0),
+        _check("--acceptance", acceptance, 0, 1),
+        _check("--delay", delay, 0, _LONGEST_MS) / 1000,
+        _check("--overhead", overhead, 0, _LONGEST_MS) / 1000,
+    )
+    if costs.pass_s.most_rows < 2 * streams:
+        raise SdcpError(
+            f"--pass needs a time for {2 * streams} rows or more: with --streams {streams}, "
+            "that is the smallest pass that verifies a draft"
+        )
+    found = forecast(costs, streams, m_max)
+    notes = _notes(found, costs, streams, m_max)
+    if as_json:
+        output.write(json.dumps(asdict(found) | {"notes": notes}) + "\n")
+    else:
+        output.write(_describe(found, streams) + "".join(f"{note}\n" for note in notes))
+
+
+def _check(what: str, value: float, least: float, most: float) -> float:
+    if not least <= value <= most:
+        raise SdcpError(f"{what} must be from {least:,} to {most:,}, not {value}")
+    return value
+
+
+def _curve(flag: str, texts: list[str], least_ms: float) -> Curve:
+    entries = [entry for text in texts for entry in text.split(",")]
+    seconds: dict[int, float] = {}
+    for entry in entries:
+        left, equals, right = entry.rpartition("=")
+        try:
+            rows, ms = int(left) if equals else None, float(right)
+        except ValueError:
+            raise SdcpError(f"{flag} takes ROWS=MS, such as 8=21.5, not {entry!r}") from None
+        _check(f"the milliseconds of {flag}", ms, least_ms, _LONGEST_MS)
+        if rows is None:
+            if len(entries) > 1:
+                raise SdcpError(f"{flag} has several times, so {entry!r} needs its rows: ROWS=MS")
+            return Curve(ms / 1000)
+        _check(f"the rows of {flag}", rows, 1, _MOST_ROWS)
+        if rows in seconds:
+            raise SdcpError(f"{flag} has two times for {rows} rows")
+        seconds[rows] = ms / 1000
+    return Curve(seconds)
+
+
+def _notes(found: Forecast, costs: Costs, streams: int, m_max: int) -> list[str]:
+    notes = []
+    for flag, curve, rows in (
+        ("--pass", costs.pass_s, streams * (min(found.m + 1, m_max) + 1)),
+        ("--draft-step", costs.draft_step_s, streams),
+    ):
+        if rows > curve.most_rows:
+            notes.append(
+                f"{flag} is taken to grow in proportion beyond its last time; "
+                f"measuring {rows} rows may give a better plan."
+            )
+    if found.pays and not found.drafts_unasked:
+        notes.append("The router drafts for so slim a gain only with always_speculate.")
+    return notes
+
+
+def _describe(found: Forecast, streams: int) -> str:
+    if not found.pays:
+        return (
+            f"Speculation will not pay: at its best, with M = {found.m}, it gives "
+            f"{found.speed_up:.2f} times the {found.alone_tokens_per_s:,.1f} tokens/s of a "
+            "verifier alone.\n"
+        )
+    rows = [
+        ["drafters per verifier", f"{found.drafters}, busy {found.drafter_busy:.0%} of the time"],
+        ["M", f"{found.m}"],
+        ["speed-up", f"{found.speed_up:.2f}"],
+        ["a round", f"{found.tokens_per_round:.2f} tokens in {found.round_s * 1000:,.1f} ms"],
+        ["tokens/s", f"{found.tokens_per_s:,.1f}, against {found.alone_tokens_per_s:,.1f} alone"],
+    ]
+    if streams > 1:
+        rows.append(["tokens/s of a stream", f"{found.tokens_per_s / streams:,.1f}"])
+    return output.table(rows)
