@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ def main():
     parser.add_argument("--keep", action="store_true", help="keep the logs even after a success")
     given = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     folder = Path(tempfile.mkdtemp(prefix="sdcp-faults-"))
     print(f"logs are in {folder}")
     try:

@@ -56,6 +56,7 @@ def _restart(cluster, load, role, host, say):
     load.wait_for_streams(router, resumes=False)
     with load.withdrawn(router):
         cluster.wait(lambda: [h for h in load.stock_streams(router) if not h.session], "admission")
+        load.wait_for_streams()
         moment = time.monotonic()
         status = process.terminate()
         stop_s = time.monotonic() - moment
