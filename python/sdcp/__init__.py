@@ -1,4 +1,4 @@
-"""LLM serving with draft and target models as separate services. See docs/python.md."""
+"""LLM serving with draft and target models as separate services. See docs/getting-started.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""A client of the HTTP API whose streams outlive a router. See docs/python.md."""
+"""A client of the HTTP API whose streams outlive a router. See docs/getting-started.md."""
 
 import asyncio
 import json

@@ -135,7 +135,10 @@ class AsyncLLM:
 
 
 class LLM:
-    """`AsyncLLM` for code that blocks. It starts at once, and any thread may call it."""
+    """`AsyncLLM` for code that blocks. It starts at once, and any thread may call it.
+
+    Ctrl-C interrupts loading, but Python waits for a download or a load in progress first.
+    """
 
     def __init__(
         self,

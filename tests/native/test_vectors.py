@@ -1,4 +1,4 @@
-"""Fixed answers: Appendix A of the draft, and the vectors of docs/sampling.md."""
+"""Fixed answers: Appendix A of the draft, and the vectors of docs/protocol.md."""
 
 import numpy as np
 import pytest

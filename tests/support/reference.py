@@ -1,4 +1,4 @@
-"""docs/sampling.md in plain binary64 numpy: slow, and sharing nothing with the Rust core."""
+"""The rules of docs/protocol.md in binary64 numpy: slow, and sharing nothing with the Rust core."""
 
 import hashlib
 import hmac

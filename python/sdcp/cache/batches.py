@@ -3,8 +3,8 @@
     POST x_appends   [[path, record, tag], ...]   gives   [new tag or [status, detail], ...]
     POST x_present   [path, ...]                  gives   [boolean, ...]
 
-A daemon that has them says so in a header of every response to another,
- and nobody uses them before that.
+A daemon that has them sends `sdcp-cache-extensions: batch-1` in every response to another. Nobody
+uses them before that, or after a 404. An array has at most 4,096 items.
 """
 
 from typing import Any

@@ -2,6 +2,8 @@
 
 The rule runs on stand-in rows, in which a row's top logits are real and the rest are made up. A
 row is fetched, and the rule run again, where what is made up could have changed the outcome.
+So the verdict is that of the full rows, but for sums that round differently, by about 1e-6. The
+ceilings are loose: at temperature 1, rule 192 still fetches a good part of the rows.
 """
 
 from collections.abc import Callable

@@ -1,5 +1,13 @@
 """The form of an object on disk and on the network: a header of 48 bytes, then its content.
 
+    bytes  format 1, big-endian
+    4, 2   `SDCO`, the version
+    2      the writer: 0 router, 1 verifier, 2 drafter, 3 cache
+    8, 8   the expiry in Unix milliseconds, the content's size
+    16     XXH3-128 of the content
+    8      XXH3-64 of the 40 bytes above and then `scopes/{scope}/{name}`
+
+A daemon gets this form from another by naming `MEDIA_TYPE` in `Accept`.
 The header's checksum covers the object's reference, so an object that was moved is damaged too.
 The checksums find accidents. They are no defence against whoever can write to a tier.
 """
@@ -21,7 +29,6 @@ MEDIA_TYPE = f"application/vnd.sdcp.object.v{VERSION}"
 
 _MAGIC = b"SDCO"
 _WRITERS: tuple[Role, ...] = ("router", "verifier", "drafter", "cache")
-# Magic, version, writer, expiry in Unix milliseconds, size, XXH3-128 of the content.
 _FIELDS = struct.Struct(">4sHHQQ16s")
 HEADER_BYTES = _FIELDS.size + 8
 

@@ -1,7 +1,7 @@
 //! The sampling profile, the acceptance rules and the drafter's side of each.
 //!
 //! A row of logits is handled in blocks. One pass finds the maximum of each, and whatever follows
-//! skips the blocks that cannot matter. docs/sampling.md is the specification.
+//! skips the blocks that cannot matter. docs/protocol.md is the specification.
 
 mod coupled;
 mod distribution;
