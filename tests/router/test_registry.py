@@ -1,8 +1,9 @@
 import pytest
 
 from sdcp.protocol.problems import Problem
+from sdcp.router.affinity import Affinity
 from sdcp.router.registry import Registry
-from sdcp.router.request import Target
+from sdcp.router.request import Request, Target
 from sdcp.transport.base import Identity
 
 TOKENIZER = bytes(32)
@@ -76,3 +77,45 @@ def test_9_an_instance_reports_only_on_itself(claim):
     with pytest.raises(Problem) as refused:
         registry.report(Identity("drafter", "https://b.invalid"), status, 0)
     assert refused.value.status == 403
+
+
+def crowd(role, count=300):
+    registry = Registry([])
+    return registry, [report(registry, f"i{number}", role) for number in range(count)]
+
+
+def test_a_large_pool_is_sampled_and_still_filled_evenly():
+    registry, verifiers = crowd("verifier")
+    assert len(registry.shortlist(TARGET, 0)) == 16 and len(registry.verifiers(TARGET, 0)) == 300
+    for _ in range(8 * 300):
+        registry.shortlist(TARGET, 0)[0].sessions += 1
+    assert {verifier.sessions for verifier in verifiers} <= {6, 7, 8, 9}
+
+
+def test_a_sample_has_every_kind_and_follows_changes():
+    registry, drafters = crowd("drafter")
+    named = CONTRACT | {"drafters": [b"m" * 32]}
+    assert registry.choose_drafter(named, 0, (), None) is None
+    rare = report(registry, "rare", x_model=b"m" * 32)
+    assert registry.choose_drafter(named, 0, (), None) is rare
+    report(registry, "rare", x_model=b"m" * 32, x_draining=True)
+    report(registry, "i7", x_model=b"m" * 32)
+    assert registry.choose_drafter(named, 0, (), None) is drafters[7]
+    for drafter in drafters[:-1]:
+        drafter.lost = True
+    assert registry.choose_drafter(CONTRACT, 0, (), None) is drafters[-1]
+    assert registry.choose_drafter(CONTRACT, 1.0, (), None) is None
+
+
+def test_a_prompt_finds_its_kv_in_a_large_pool_while_that_verifier_lives():
+    registry, _ = crowd("verifier")
+    affinity = Affinity()
+
+    def place(length):
+        request = Request(TARGET, list(range(length)))
+        return affinity.place(request, registry.shortlist(TARGET, 0, affinity.holders(request)))
+
+    first = place(256)
+    assert all(place(length) is first for length in (300, 400, 500))
+    first.lost = True
+    assert place(600) is not first

@@ -75,7 +75,7 @@ class Intake:
     def context(self, model: ServedModel) -> int:
         """The longest that any verifier offers."""
         target = model.target
-        verifiers = self._router.registry.verifiers(target, self._router.host.now())
+        verifiers = self._router.registry.shortlist(target, self._router.host.now())
         reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
         return max(reported, default=target.context)
 

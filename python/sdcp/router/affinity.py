@@ -1,5 +1,6 @@
 """Which verifiers have seen the beginning of a prompt, and so may still hold its KV. No I/O."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -9,6 +10,7 @@ from sdcp.router.request import Request
 
 _STRIDE_TOKENS = 64
 _STRIDES_REMEMBERED = 512
+_STRIDES_INDEXED = 1 << 16
 _TOKENS_WORTH_A_SESSION = 128
 _MOST_SESSIONS_AHEAD = 6  # a popular prefix must not pile every request on one verifier
 
@@ -16,11 +18,14 @@ _MOST_SESSIONS_AHEAD = 6  # a popular prefix must not pile every request on one 
 class Affinity:
     def __init__(self) -> None:
         self._seen: WeakKeyDictionary[Instance, dict[bytes, None]] = WeakKeyDictionary()
+        self._latest: OrderedDict[bytes, str] = OrderedDict()  # where each prefix last went
+
+    def holders(self, request: Request) -> list[str]:
+        """The URIs of verifiers that are worth comparing, however many others there are."""
+        return [self._latest[digest] for digest in _digests(request) if digest in self._latest]
 
     def place(self, request: Request, verifiers: Sequence[Instance]) -> Instance:
-        chain = Chain(request.scope, _STRIDE_TOKENS)
-        count = min(len(request.prompt) // _STRIDE_TOKENS, _STRIDES_REMEMBERED)
-        digests = [chain.digest(request.prompt, index) for index in range(count)]
+        digests = _digests(request)
 
         def cost(verifier: Instance) -> float:
             seen = self._seen.get(verifier, {})
@@ -34,6 +39,16 @@ class Affinity:
         for digest in reversed(digests):
             seen.pop(digest, None)
             seen[digest] = None
+            self._latest[digest] = chosen.uri
+            self._latest.move_to_end(digest)
+        while len(self._latest) > _STRIDES_INDEXED:
+            self._latest.popitem(last=False)
         while len(seen) > _STRIDES_REMEMBERED:
             del seen[next(iter(seen))]
         return chosen
+
+
+def _digests(request: Request) -> list[bytes]:
+    chain = Chain(request.scope, _STRIDE_TOKENS)
+    count = min(len(request.prompt) // _STRIDE_TOKENS, _STRIDES_REMEMBERED)
+    return [chain.digest(request.prompt, index) for index in range(count)]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from random import Random
 
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.messages import Contract, Status
@@ -16,6 +17,9 @@ _POOR_ACCEPT_MILLI = 100
 _RETRY_POOR_S = 30.0
 _FORGET_S = 600.0
 _LONGEST_TTL_S = 3600.0
+_ALL_COMPARED = 64  # instances; among more, a choice is made from a sample of each kind
+_SAMPLE = 16
+_KIND_KEYS = ("x_tokenizer", "x_vocab", "x_context", "x_rules", "x_features", "x_draining")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,14 @@ class Instance:
     def draining(self) -> bool:
         return self.status.get("x_draining", False)
 
+    @property
+    def kind(self) -> str:
+        """Instances of a kind can take the same sessions."""
+        return repr((self.model, self.name, self.peer.trusted, *map(self.status.get, _KIND_KEYS)))
+
+    def is_alive(self, now: float) -> bool:
+        return not self.lost and now < self.expires_at
+
     def has(self, feature: Feature) -> bool:
         return feature in self.status.get("x_features", ())
 
@@ -85,7 +97,9 @@ class Instance:
 
 
 class Registry:
-    def __init__(self, peers: Iterable[Peer]) -> None:
+    def __init__(self, peers: Iterable[Peer], seed: str = "") -> None:
+        self._random = Random(seed)
+        self._kinds: dict[str, list[list[Instance]]] = {}  # by role, until an instance changes
         self._peers = {peer.uri: peer for peer in peers}
         self._patterns = UriSet(self._peers).patterns
         self.instances: dict[str, Instance] = {}
@@ -97,7 +111,10 @@ class Registry:
         known = self.instances.get(identity.uri)
         if known is not None and not known.lost:
             if known.identity == identity and known.status.get("x_boot") == status.get("x_boot"):
+                kind = known.kind
                 known.status, known.expires_at = status, expires_at
+                if known.kind != kind:
+                    self._kinds.clear()
                 known.elsewhere = max(0, status.get("x_sessions", 0) - known.sessions)
                 return known
             known.lost = True
@@ -106,6 +123,7 @@ class Registry:
         peer = self._peer(identity.uri)
         instance = self.instances[identity.uri] = Instance(identity, peer, status, expires_at)
         instance.elsewhere = status.get("x_sessions", 0)
+        self._kinds.clear()
         return instance
 
     def _peer(self, uri: str) -> Peer:
@@ -136,19 +154,35 @@ class Registry:
         lapsed = [i for i in self.instances.values() if not i.lost and now >= i.expires_at]
         for instance in lapsed:
             instance.lost = True
+            self._kinds.clear()
         for uri in [u for u, i in self.instances.items() if now >= i.expires_at + _FORGET_S]:
             del self.instances[uri]
         return lapsed
 
-    def alive(self, role: str, tokenizer: bytes, now: float) -> list[Instance]:
-        return [
-            instance
-            for instance in self.instances.values()
-            if instance.identity.role == role
-            and not instance.lost
-            and now < instance.expires_at
-            and instance.shares(tokenizer)
-        ]
+    def _candidates(self, role: str, now: float) -> list[Instance]:
+        """Live instances of every kind that there is, but in a large cluster only a few of each."""
+        if len(self.instances) <= _ALL_COMPARED:
+            return self._alive(role, now)
+        if role not in self._kinds:
+            kinds: dict[str, list[Instance]] = {}
+            for instance in self._alive(role, now):
+                kinds.setdefault(instance.kind, []).append(instance)
+            self._kinds[role] = list(kinds.values())
+        found: list[Instance] = []
+        for kind in self._kinds[role]:
+            sample = self._random.sample(kind, min(len(kind), _SAMPLE))
+            if not all(instance.is_alive(now) for instance in sample):
+                del self._kinds[role]
+                return self._candidates(role, now)
+            found += sample
+        return found
+
+    def _alive(self, role: str, now: float) -> list[Instance]:
+        return [i for i in self.instances.values() if i.identity.role == role and i.is_alive(now)]
+
+    def drafters(self, tokenizer: bytes, now: float) -> list[Instance]:
+        """Some of every kind."""
+        return [d for d in self._candidates("drafter", now) if d.shares(tokenizer)]
 
     def serves(self, instance: Instance, target: Target) -> bool:
         """A drafter needs only the target's tokenizer."""
@@ -164,13 +198,26 @@ class Registry:
 
     def verifiers(self, target: Target, now: float) -> list[Instance]:
         """Those that serve the target, the least burdened first; draining ones only if all are."""
-        alive = self.alive("verifier", target.tokenizer, now)
+        return self._ranked(self._alive("verifier", now), target)
+
+    def shortlist(self, target: Target, now: float, also: Iterable[str] = ()) -> list[Instance]:
+        """As `verifiers`, but only some of every kind, and those with the given URIs."""
+        named = (i for i in map(self.instances.get, also) if i and i.identity.role == "verifier")
+        alive = [*self._candidates("verifier", now), *(i for i in named if i.is_alive(now))]
+        return self._ranked(dict.fromkeys(alive), target)
+
+    def _ranked(self, alive: Iterable[Instance], target: Target) -> list[Instance]:
         serving = [verifier for verifier in alive if self.serves(verifier, target)]
         staying = [verifier for verifier in serving if not verifier.draining]
         return sorted(staying or serving, key=lambda verifier: verifier.burden)
 
     def choose_drafter(
-        self, contract: Contract, now: float, barred: Collection[Instance], leaving: Instance | None
+        self,
+        contract: Contract,
+        now: float,
+        barred: Collection[Instance],
+        leaving: Instance | None,
+        insists: bool = True,
     ) -> Instance | None:
         """After a switch: another model if there is one, else another instance, else the same."""
 
@@ -179,7 +226,9 @@ class Registry:
             acceptance = drafter.status.get("accept_milli", 500) / 1000
             return same_model, drafter is leaving, (1 + drafter.burden) / (0.1 + acceptance)
 
-        alive = self.alive("drafter", contract["tokenizer"], now)
+        alive = self.drafters(contract["tokenizer"], now)
+        if not insists:
+            alive = [drafter for drafter in alive if not drafter.is_resting(now)]
         fit = [d for d in alive if d not in barred and not d.draining and may_draft(d, contract)]
         return min(fit, key=rank, default=None)
 

@@ -34,7 +34,7 @@ class Router:
         self.host = host
         self.metrics = CollectorRegistry()
         self.journal = Journal(self.metrics)
-        self.registry = Registry(options.peers)
+        self.registry = Registry(options.peers, seed=host.uri)
         self.generations: dict[str, Generation] = {}  # by id, until cleaned up
         self._cluster = Cluster(host, options, self.registry, self.journal)
         self._affinity = Affinity()
@@ -62,13 +62,13 @@ class Router:
         await self._cluster.tasks.close()
 
     def ready(self, target: Target) -> bool:
-        return bool(self.registry.verifiers(target, self.host.now()))
+        return bool(self.registry.shortlist(target, self.host.now()))
 
     async def generate(self, request: Request) -> Generation:
         """Returns once a verifier holds the session. Raises BadRequest, Overloaded or NotReady."""
         self._check_room()
         now = self.host.now()
-        verifiers = self.registry.verifiers(request.target, now)
+        verifiers = self.registry.shortlist(request.target, now, self._affinity.holders(request))
         if not verifiers:
             raise NotReady(f"no verifier is serving {request.target.name}")
         able = [v for v in verifiers if terms.honours(v, request)]
@@ -106,7 +106,7 @@ class Router:
             raise Overloaded(f"the router is at its limit of {limit} sessions")
 
     async def _open(self, request: Request, verifier: Instance) -> Generation:
-        drafters = self.registry.alive("drafter", request.target.tokenizer, self.host.now())
+        drafters = self.registry.drafters(request.target.tokenizer, self.host.now())
         ticket = Ticket(request, terms.draw_up(request, verifier, drafters, self.host.entropy))
         session_id, ownership = self.host.entropy(16), None
         if request.note is not None:

@@ -50,11 +50,9 @@ class Steering:
             return None
         now = self._host.now()
         barred = [drafter for drafter, until in self._barred_until.items() if now < until]
-        if not self._insists():
-            instances = self._cluster.registry.instances.values()
-            barred += [instance for instance in instances if instance.is_resting(now)]
-        contract = self._session.contract
-        return self._cluster.registry.choose_drafter(contract, now, barred, self._leaving)
+        return self._cluster.registry.choose_drafter(
+            self._session.contract, now, barred, self._leaving, self._insists()
+        )
 
     def _insists(self) -> bool:
         wishes = self._session.request.speculation
