@@ -1,0 +1,1 @@
+"""What limits a large cluster: `python -m bench.fleet`."""
