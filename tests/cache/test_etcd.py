@@ -8,6 +8,8 @@ import pytest
 
 from sdcp.cache.base import Conflict, Denied, Missing, Unavailable
 from sdcp.cache.etcd.client import Etcd
+from sdcp.cache.etcd.logs import EtcdLogs
+from sdcp.cache.options import CacheOptions
 from sdcp.protocol import log
 from tests.support.cache import append, commit, fence, until
 from tests.support.hosts import add_daemon
@@ -104,16 +106,39 @@ def stored(etcd, prefix, revision=0):
     return json.loads(etcd.request(0, "POST", "/v3/kv/range", body))
 
 
+def keys_of_logs(answer):
+    keys = (base64.b64decode(pair["key"]) for pair in answer.get("kvs", ()))
+    return [key for key in keys if not key.endswith(b"/v1/sweep")]
+
+
+async def test_one_of_many_daemons_reads_the_logs_for_a_sweep(host_options, tmp_path, monkeypatch):
+    options = CacheOptions("https://cache.invalid", tmp_path, tmp_path, **host_options)
+    stores, scans, read_keys = [EtcdLogs(options) for _ in range(5)], [], Etcd.read
+
+    async def counted(self, keys):
+        scans.append(bool(keys.range_end))
+        return await read_keys(self, keys)
+
+    monkeypatch.setattr(Etcd, "read", counted)
+    try:
+        await stores[0].create("sessions/one")
+        await asyncio.gather(*(store.expire(3600) for store in stores[:-1]))
+        await stores[-1].expire(3600)
+        assert sum(scans) == 1 and len(stores[-1]) == 1
+    finally:
+        await asyncio.gather(*(store.close() for store in stores))
+
+
 async def test_any_daemon_expires_a_log_and_its_history(new_host, home, etcd):
     ref, prefix = home.ref("log"), home.options.etcd_prefix
     await append(home.verifier, ref, commit(1), await home.router.create_log(ref))
     await home.daemon.close()
     before = stored(etcd, prefix)
-    assert len(before["kvs"]) == 2
+    assert len(keys_of_logs(before)) == 2
     other = await new_host("other", retention_s=0.4)
     revision = before["header"]["revision"]
     await until(lambda: "compacted" in stored(etcd, prefix, revision).get("message", ""))
-    assert "kvs" not in stored(etcd, prefix)
+    await until(lambda: not keys_of_logs(stored(etcd, prefix)))
     with pytest.raises(Missing):
         await other.router.read_log(other.ref("log"))
 

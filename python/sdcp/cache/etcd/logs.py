@@ -2,6 +2,7 @@
 
     {prefix}/v1/heads/{space}             the log's entity tag
     {prefix}/v1/records/{space}/{offset}  the records of one write
+    {prefix}/v1/sweep                     when the last sweep began, and how many logs it left
 
 A tag holds the log's size, highest epoch and time of writing. So an append needs no read: it
 applies the rules to the caller's tag, in a transaction that holds only if that tag is the head.
@@ -25,6 +26,7 @@ from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, Extension, admit
 
 VERSION = 1
 _TAG = re.compile(r'"([0-9]{1,10})\.(-1|[0-9]{1,20})\.([0-9]{1,20})\.[0-9a-f]{16}"')
+_SWEEP = re.compile(rb"([0-9]{1,20})\.([0-9]{1,20})")
 _PAGE = 1000
 _RECORDS_PAGE = 10_000  # so that a long log does not outlast the time for one attempt
 _SWEEP_S = 60.0
@@ -49,6 +51,7 @@ class EtcdLogs:
     def __init__(self, options: CacheOptions) -> None:
         self._etcd = Etcd(options)
         self._root = f"{options.etcd_prefix.rstrip('/')}/v{VERSION}"
+        self._sweep_key = f"{self._root}/sweep".encode()
         self._compacts = options.etcd_compact
         self._count = 0
         self._swept_s = -float("inf")
@@ -135,14 +138,39 @@ class EtcdLogs:
         self._count -= 1
 
     async def expire(self, age_s: float) -> None:
-        """Every daemon sweeps, so that no log depends on the one that created it."""
-        if time.monotonic() < self._swept_s + min(_SWEEP_S, age_s / 4):
+        """Whichever daemon first finds a sweep due makes it, so no log depends on any one."""
+        period_s = min(_SWEEP_S, age_s / 4)
+        if time.monotonic() < self._swept_s + period_s:
             return
-        self._swept_s = time.monotonic()
-        cutoff_ms, count = (time.time() - age_s) * 1000, 0
-        prefix, revision = self._head_key(""), 0
+        self._swept_s, now_ms = time.monotonic(), int(time.time() * 1000)
+        found = await self._etcd.read(pb.Range(key=self._sweep_key))
+        note = found.pairs[0].value if found.pairs else None
+        last = _SWEEP.fullmatch(note or b"")
+        if last and abs(now_ms - int(last[1])) < period_s * 1000:
+            self._count = int(last[2])
+        elif claim := await self._note_sweep(note, now_ms):
+            await self._sweep(now_ms - age_s * 1000)
+            await self._note_sweep(claim, now_ms)
+        # etcd keeps every old head and deleted record until its history is compacted.
+        if self._compacts and self._swept_revision:
+            await self._etcd.compact(self._swept_revision)
+        self._swept_revision = found.header.revision
+
+    async def _note_sweep(self, earlier: bytes | None, began_ms: int) -> bytes | None:
+        """Returns the new note, unless another daemon has replaced the earlier one first."""
+        key, note = self._sweep_key, b"%d.%d" % (began_ms, len(self))
+        unchanged = (
+            pb.Compare(target=pb.Compare.VERSION, key=key, version=0)
+            if earlier is None
+            else pb.Compare(target=pb.Compare.VALUE, key=key, value=earlier)
+        )
+        txn = pb.Txn(compare=[unchanged], success=[_put(key, note)])
+        result = await self._etcd.submit("sweep", txn)
+        return note if isinstance(result, Result) and result.outcome.succeeded else None
+
+    async def _sweep(self, cutoff_ms: float) -> None:
+        prefix, count = self._head_key(""), 0
         async for page in self._pages(prefix, _after(prefix), _PAGE):
-            revision = page.header.revision
             logs = {_text(pair.key[len(prefix) :]): _text(pair.value) for pair in page.pairs}
             old = [
                 s for s, t in logs.items() if (h := _parse(t)) and h.written_unix_ms <= cutoff_ms
@@ -150,10 +178,6 @@ class EtcdLogs:
             await asyncio.gather(*(self._drop(space, logs[space]) for space in old))
             count += len(logs) - len(old)
         self._count = count
-        # etcd keeps every old head and deleted record until its history is compacted.
-        if self._compacts and self._swept_revision:
-            await self._etcd.compact(self._swept_revision)
-        self._swept_revision = revision
 
     async def close(self) -> None:
         await self._etcd.close()
