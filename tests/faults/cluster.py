@@ -34,6 +34,7 @@ _METRICS_OFFSET = 2000
 _SETTINGS = {
     "served_name": "small",
     "always_speculate": True,
+    "router.admission_s": PATIENCE_S,
     "engine.threads": 1,
     "engine.kv_tokens": 2048,
     "draft_engine.threads": 1,

@@ -10,7 +10,7 @@ from sdcp.cache.base import Append, Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.messages import Options
 from sdcp.protocol.problems import Kind, Problem
-from sdcp.router.request import GenerationFailed, Speculation
+from sdcp.router.request import GenerationFailed, NotReady, Speculation
 from sdcp.service.routes import refusal
 from tests.support.cache import fence, until
 from tests.support.rig import Rig, read, sent
@@ -444,3 +444,31 @@ async def test_a_session_fails_over_while_its_daemon_can_store_no_object(rig):
     await rig.drafter(ToyScorer(noise=0.7))
     generation = await rig.generate(PROMPT, max_tokens=COUNT)
     assert await read(generation, {10: lambda: holder(generation, verifiers).kill()}) == GREEDY
+
+
+@pytest.mark.parametrize(("away_s", "served"), [(20, True), (40, False)])
+async def test_a_new_request_waits_for_its_routers_cache_daemon(rig, away_s, served):
+    skipped_s = 0
+
+    def restarting(cache):
+        create_log = cache.create_log
+
+        async def late(ref):
+            nonlocal skipped_s
+            if skipped_s:
+                return await create_log(ref)
+            skipped_s = away_s
+            raise Unavailable("no cache daemon answers")
+
+        cache.create_log = late
+        return cache
+
+    router = await rig.router(wrap_cache=restarting)
+    await rig.verifier(ToyScorer(), ttl_ms=600_000)
+    clock = router.host.now
+    object.__setattr__(router.host, "now", lambda: clock() + skipped_s)
+    if served:
+        assert await rig.tokens(PROMPT, max_tokens=5) == GREEDY[:5]
+    else:
+        with pytest.raises(NotReady, match="no cache daemon answers"):
+            await rig.tokens(PROMPT, max_tokens=5)

@@ -18,7 +18,7 @@ async def create(session: Session, deadline: float) -> None:
             if not attempt:  # else an earlier try made it
                 raise
         except Unavailable:
-            if host.now() > deadline:
+            if host.now() > deadline or session.transcript.ended:
                 raise
             await asyncio.sleep(pause_s)
             continue

@@ -178,7 +178,7 @@ class Generation:
     async def _begin(self, first: Instance) -> None:
         session = self._session
         try:
-            await commit_log.create(session, self._host.now() + _PATIENCE_S)
+            await commit_log.create(session, self._host.now() + self._cluster.options.admission_s)
         except CacheError as error:
             self._refuse(NotReady(f"the commit log cannot be created: {error}"))
             return

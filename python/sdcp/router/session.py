@@ -24,6 +24,7 @@ class RouterOptions:
     peers: tuple[Peer, ...] = ()
     max_sessions: int = 1024
     always_speculate: bool = False  # even where the verifier finds that it does not pay
+    admission_s: float = 30.0  # how long a new request waits for the log store
     recovery_s: float = 120.0  # how long a session waits for a verifier or for its log
     stall_s: float = 45.0  # without a token for this long, a session gets a drafter afresh
     give_up_s: float = 1800.0  # without a token for this long, it fails
