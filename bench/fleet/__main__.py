@@ -7,7 +7,6 @@ instance of the large one reporting. Real processes give the CPU time of tokens 
 """
 
 import argparse
-import math
 
 import uvloop
 
@@ -25,7 +24,6 @@ from sdcp.router.session import RouterOptions
 from sdcp.transport.limits import Limits
 
 _LOADED_VERIFIERS = 8
-_ROUTER_BUSY = 0.7  # of its one core
 
 
 def _plan() -> Forecast:
@@ -70,11 +68,11 @@ def main() -> None:
     )
 
     requests = count * each.tokens / ANSWER_TOKENS
-    cores = count * each.tokens * token_s + requests * max(0, large.request_s - small.request_s)
+    streaming = count * each.tokens * token_s
+    # A verifier's sessions then belong to different routers, so each record is pushed on its own.
+    pushing = count * (each.records - each.pushes) * report_s
+    routing = requests * max(0, large.request_s - small.request_s)
     upkeep = large.quiet_calls_per_s * report_s
-    routers = (
-        f"{math.ceil(cores / (_ROUTER_BUSY - upkeep))}" if upkeep < _ROUTER_BUSY else "too many"
-    )
     retention_s = CacheOptions.retention_s
     print(f"\nExtrapolated to {count:,} verifiers with {STREAMS} streams each:")
     print_table(
@@ -83,9 +81,10 @@ def main() -> None:
             ["records a second", f"{count * each.records:,.0f}", f"etcd here: {etcd_per_s:,.0f}"],
             ["records retained", f"{count * each.record_bytes * retention_s / 1e9:,.1f} GB", ""],
             ["logs retained", f"{requests * retention_s:,.0f}", f"embedded store: {MAX_LOGS:,}"],
-            ["router cores for requests", f"{cores:.1f}", "router: 1"],
+            ["router cores for streams", f"{streaming:.1f}", "router: 1"],
+            ["and for unbatched pushes, each as a report", f"{pushing:.1f}", ""],
+            ["and for choosing among so many", f"{routing:.1f}", ""],
             ["of every router's core, for reports", f"{upkeep:.0%}", ""],
-            [f"routers, {_ROUTER_BUSY:.0%} busy", routers, ""],
             ["sessions", f"{count * STREAMS:,}", f"router: {RouterOptions.max_sessions:,}"],
             [
                 "connections to every router",
