@@ -18,7 +18,7 @@ def test_two_hosts(shell, target, tmp_path):
     bare = shutil.copytree(target, tmp_path / "bare", ignore=lambda *_: ["model.safetensors"])
     config = tmp_path / "sdcp.toml"
     config.write_text(
-        f'served_name = "tiny"\n[node]\nca = "pki/ca.crt"\nrouter = "{router}/"\n'
+        f'served_name = "tiny"\n[node]\nca = "pki/ca.crt"\nrouters = ["{router}/"]\n'
         f'[cache]\npeers = ["{near}", "{far}"]\n[drafter]\nsparse_top = 0\n'
     )
 

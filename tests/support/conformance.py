@@ -26,6 +26,7 @@ def unused_uri():
 def report_to_checker(rig):
     """Roles started after this report to a router that the checker is then to serve."""
     rig.router_node = Node(unused_uri())
+    rig.routers.append(rig.router_node)
     return rig.router_node.uri
 
 
