@@ -1,6 +1,7 @@
 """Faults that the simulator has led to, each staged on its own so that no seed need find it."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -107,3 +108,20 @@ def test_an_old_policy_that_comes_again_does_not_undo_a_newer_one():
         assert is_cold_from(from_round, await read(generation))
 
     play(story, delay_s=0.0001, target_cost=Cost(1.0, 0.0))
+
+
+def test_a_plain_verifier_waits_for_the_profile_of_a_session_that_it_resumes():
+    async def story(world, router):
+        generation = await router.generate(replace(REQUEST, speculation=Speculation(), note=None))
+        from_round = await generation.update_sampling(COLD)
+        old = _name(generation.tenure.verifier.uri)
+        [new] = {"v0", "v1"} - {old}
+        world.processes[old].kill()
+        while not world.processes[new].role.metrics.get_sample_value("sdcp_sessions"):
+            await asyncio.sleep(0.0001)
+        world.processes["r0"].pause()
+        await asyncio.sleep(4)
+        world.processes["r0"].resume()
+        assert is_cold_from(from_round, await read(generation))
+
+    play(story, verifiers=2, routers=1, plain=("v0", "v1", "r0"))

@@ -126,7 +126,7 @@ class Rounds:
                     self._ask_for_drafter(session, f"no proposal came in {idle_s:.0f} s")
             elif (
                 idle_s > options.grace_s
-                and not self.self_decode(session)
+                and not (session.briefed and self.self_decode(session))
                 and idle_s > options.orphan_s
             ):
                 self.fail(session, f"no drafter was assigned in {idle_s:.0f} s")

@@ -230,6 +230,7 @@ class Verifier:
         session = self._find(call)
         if call.peer.role == "drafter" and call.peer.uri != session.drafter:
             raise Problem(403, "only the session's drafter may read its output")
+        session.briefed = True
         start = call.number("from") or 0
         if session.live and len(session.output) <= start:
             await self._wait_for_output(session, start)

@@ -83,6 +83,8 @@ class Session:
         features = opening.get("x_features", ())
         self.extended = Feature.CONTROL in features  # the router reads our keys
         self.pushed = Feature.PUSH in features
+        # A plain router posts a resumed session's policies after opening it, and reads after that.
+        self.briefed = self.extended or "resume" not in opening
         options = opening.get("x_options", {})
         self.judge = Judge(self.id, contract, prompt, options, constraint)
         self.policies = PolicySchedule(contract.get("sampling", {}))
