@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
+from sdcp.cluster import heap
 from sdcp.cluster.catalog import check_drafts, served_model
 from sdcp.cluster.roles import Member, reported, start_role
 from sdcp.cluster.settings import NO_DRAFT, Settings
@@ -41,6 +42,8 @@ async def run_member(
 ) -> None:
     """Until cancelled, and then until its sessions have moved. A lost engine ends it at once."""
     async with AsyncExitStack() as stack:
+        if member.role == "cache":
+            stack.enter_context(heap.trimmed())
         service = await start_role(member, stack, reserved)
         assert not isinstance(service, Router)
         started()
