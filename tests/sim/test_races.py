@@ -112,7 +112,8 @@ def test_an_old_policy_that_comes_again_does_not_undo_a_newer_one():
 
 def test_a_plain_verifier_waits_for_the_profile_of_a_session_that_it_resumes():
     async def story(world, router):
-        generation = await router.generate(replace(REQUEST, speculation=Speculation(), note=None))
+        request = replace(REQUEST, speculation=Speculation(), note=None)
+        generation = await world.processes["r0"].spawn(router.generate(request))
         from_round = await generation.update_sampling(COLD)
         old = _name(generation.tenure.verifier.uri)
         [new] = {"v0", "v1"} - {old}
