@@ -1,6 +1,6 @@
 """Tokens a second through one router, from one verifier to four.
 
-    python -m bench.scaling [--verifiers 1 4] [--streams 64] [--seconds 5] [--runs 5]
+    python -m bench.scaling [--verifiers 1 4] [--streams 128] [--seconds 5] [--runs 5]
 
 Every instance is a process of `sdcp serve`, and clients stream from its API, each asking again as
 soon as it has its answer. The scorer stands for a device of the verifier's own: it waits a fixed
@@ -35,7 +35,8 @@ from sdcp.errors import SdcpError
 _PASS_S = 0.020
 _PASS_ROWS = 4
 _TOKENS = 32  # in an answer, on average
-_SETTLE_S = 1.5
+_SETTLE_S = 2.5
+_DELIVERY_S = 0.2  # for the tokens of one pass to reach all their clients
 
 
 class BoundedScorer(FreeScorer):
@@ -110,14 +111,14 @@ def _next_delivery(received: list[int]) -> tuple[int, float]:
         if time.perf_counter() > deadline:
             raise SdcpError("no token came in 30 s")
         time.sleep(0.002)
-    time.sleep(2 * _PASS_S)
+    time.sleep(_DELIVERY_S)
     return sum(received), time.perf_counter()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--verifiers", type=int, nargs="+", default=[1, 4])
-    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--streams", type=int, default=128)
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()

@@ -46,3 +46,8 @@ def test_more_streams_shorten_the_draft_and_then_end_it():
 def test_drafters_are_added_only_while_they_shorten_a_step():
     assert forecast(costs(), 16, 24).drafters == 1
     assert forecast(costs(step_s={4: 0.001, 16: 0.004}), 16, 24).drafters == 4
+
+
+def test_a_log_that_is_slower_than_a_pass_slows_decoding_alone_too():
+    slow_log = Costs(Curve(0.010), Curve(0.001), 0.8, 0.0, overhead_s=0.025)
+    assert forecast(slow_log, 1, 24).alone_tokens_per_s == pytest.approx(40)

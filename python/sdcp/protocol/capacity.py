@@ -1,7 +1,7 @@
 """What one verifier and its drafters should achieve at given costs (section 6.2). No I/O.
 
 The verifier's streams are taken to move in step: all are drafted, all travel, and one pass scores
-them all. Decoding alone, a token costs one pass, since the log is written during the next.
+them all. Decoding alone, the log is written during the next pass, so the slower sets the pace.
 """
 
 import bisect
@@ -75,10 +75,11 @@ def _with(drafters: int, costs: Costs, streams: int, m_max: int) -> Forecast:
     fixed_s = costs.delay_s + costs.overhead_s
     rounds_s = [m * step_s + fixed_s + costs.pass_s(streams * (m + 1)) for m in range(1, m_max + 1)]
     m, rate = best_length([costs.alpha] * m_max, rounds_s)
-    round_s, alone_s = rounds_s[m - 1], costs.pass_s(streams)
+    round_s, pass_s = rounds_s[m - 1], costs.pass_s(streams)
+    alone_s = max(pass_s, costs.overhead_s)
     return Forecast(
         pays=rate * alone_s >= WORTHWHILE_GAIN,
-        drafts_unasked=rate * alone_s >= gain_needed(alone_s, costs.pass_s(2 * streams)),
+        drafts_unasked=rate * alone_s >= gain_needed(pass_s, costs.pass_s(2 * streams)),
         speed_up=rate * alone_s,
         m=m,
         drafters=drafters,
