@@ -189,13 +189,20 @@ def test_the_failure_of_a_rank_to_load_is_named(tmp_path):
     assert not followers() and "sdcp-ranks" not in [each.name for each in threading.enumerate()]
 
 
+def is_past_its_start(rank):
+    """It then ignores SIGTERM."""
+    with open(f"/proc/{rank.pid}/status") as status:
+        ignored = int(status.read().partition("SigIgn:")[2].split()[0], 16)
+    return ignored >> (signal.SIGTERM - 1) & 1
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_ranks_die_with_their_parent(frozen):
     script = "from sdcp.engine.ranks import Ranks; ranks = Ranks(2); print(flush=True); input()"
     with Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE) as parent:
         parent.stdout.readline()
         (rank,) = followers(parent.pid)
-        while rank.num_threads() < 2:
+        while not is_past_its_start(rank):
             time.sleep(0.01)
         if frozen:
             rank.suspend()

@@ -162,10 +162,10 @@ def _cause(error: BaseException) -> str:
 
 def main() -> NoReturn:
     """A rank other than 0. It outlasts a signal to all processes, so that rank 0 can drain."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
     # A stopped rank must wake to notice that rank 0 is gone.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     pulse, calls = socket.socket(fileno=0), Connection(int(sys.argv[1]))
     threading.Thread(target=_beat, args=(pulse,), daemon=True).start()
     try:
