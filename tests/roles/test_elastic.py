@@ -101,3 +101,18 @@ async def test_no_session_is_blamed_for_a_lost_engine(rig):
 
     assert await read(generation, {1: lose}) == engine.greedy([1], 400)
     assert engine.closed
+
+
+async def test_a_drafter_is_freed_of_a_session_that_another_gets_after_a_failover(rig):
+    router = (await rig.router()).role
+    first = await rig.verifier(scorer())
+    drafter = await rig.drafter(scorer(noise=0.5), trusted=False)
+    generation = await rig.generate([1], max_tokens=4000)
+    await until(lambda: drafter.metric("sdcp_sessions"))
+    await first.kill()
+    await until(lambda: generation.tenure.lost)
+    draining = asyncio.create_task(drafter.role.drain())
+    await until(lambda: router.registry.instances[drafter.uri].draining)
+    await rig.verifier(scorer())
+    await asyncio.wait_for(draining, 10)
+    generation.cancel()

@@ -226,8 +226,7 @@ class Generation:
             successor = await self._recover(tenure, tried)
             if successor is None:
                 return
-            # The drafter keeps its KV for the next assignment, or drops it in time.
-            tenure.steering.dismiss(tell=False)
+            successor[0].steering.succeed(tenure.steering)
             tenure, resume = successor
             self.tenure = tenure
             await tenure.run(resume)

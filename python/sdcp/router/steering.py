@@ -32,6 +32,7 @@ class Steering:
         self._url = f"{session_url(verifier.uri, session.id)}/drafter"
         self._seq = 0
         self._drafter: Instance | None = None
+        self._former: Instance | None = None  # the drafter of an earlier epoch, not yet told
         self._leaving: Instance | None = None
         self._barred_until: dict[Instance, float] = {}
         self._assigned_at: int | None = None  # the committed length at the present assignment
@@ -132,7 +133,9 @@ class Steering:
         self._due = False
         self._policy_check_at = self._assigned_at = None
         previous, drafter = self._drafter, self.choose()
-        if previous is not drafter:
+        if self._former is drafter:
+            self._former = None
+        if previous is not drafter or self._former is not None:
             self.dismiss()
             self._drafter = drafter
             if drafter is not None:
@@ -239,13 +242,20 @@ class Steering:
         self._cluster.journal.note("switch", self._session.label, f"{drafter.uri}: {error}")
         self._due = True
 
-    def dismiss(self, *, tell: bool = True) -> asyncio.Task[None] | None:
+    def succeed(self, earlier: "Steering") -> None:
+        """Its drafter keeps the KV until it is known whether it gets the session again."""
+        self._former = earlier._let_go()
+
+    def _let_go(self) -> Instance | None:
+        if self._drafter is not None:
+            self._drafter.sessions -= 1
+        drafter, self._drafter, self._former = self._drafter or self._former, None, None
+        return drafter
+
+    def dismiss(self) -> asyncio.Task[None] | None:
         """Lets go of the drafter. One that cannot be told learns it from its next proposal."""
-        drafter, self._drafter = self._drafter, None
-        if drafter is None:
-            return None
-        drafter.sessions -= 1
-        if not tell or drafter.lost or not drafter.has(Feature.CONTROL):
+        drafter = self._let_go()
+        if drafter is None or drafter.lost or not drafter.has(Feature.CONTROL):
             return None
         order = f"epoch={self._epoch}&seq={self._seq}"
         url = f"{drafter.uri}/assignments/{base64url(self._session.id)}?{order}"
