@@ -1,9 +1,12 @@
 import os
 import signal
 
+import pytest
+
 from tests.support.commands import Served, is_running, until
 
 
+@pytest.mark.full
 def test_serve_replaces_a_frozen_child_and_no_other(shell, target):
     served = Served(shell, "--target", target, "--processes", "--set", "node.frozen_s=4").wait(2)
     before = served.pids()

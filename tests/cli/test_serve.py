@@ -64,6 +64,7 @@ def test_a_taken_port_is_named_before_any_model(shell):
     assert f"127.0.0.1:{port}" in line and "in use" in line
 
 
+@pytest.mark.full
 def test_a_child_that_cannot_start_ends_serve(shell, target):
     flags = ["--processes", "--engine", "tests.support.slow_engine:Broken", "--log-level", "error"]
     line = shell.refusal("serve", "--target", target, "--port", 0, *flags)
@@ -72,6 +73,7 @@ def test_a_child_that_cannot_start_ends_serve(shell, target):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.full
 def test_children_are_lean_and_do_not_outlive_a_killed_supervisor(shell, target):
     first = free_ports(4)[0]
     served = Served(shell, "--target", target, "--processes", "--metrics-port", first, key=KEY)
