@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.support.rig import Rig
@@ -7,3 +9,9 @@ from tests.support.rig import Rig
 async def rig(tmp_path):
     async with Rig(tmp_path) as rig:
         yield rig
+
+
+def pytest_collection_finish():
+    """Else each full collection walks all of torch and transformers, and stalls a test's roles."""
+    gc.collect()
+    gc.freeze()

@@ -112,6 +112,7 @@ def released_by(served, verifier, session):
 
 
 @pytest.mark.parametrize("which", [pytest.param(0, marks=pytest.mark.full), 1], ids=list(REQUESTS))
+@pytest.mark.full
 def test_a_verifier_that_wakes_after_its_replacement_commits_nothing(served, which):
     midway, before = Midway(served), served.pids()
     session, pid = list(midway.verifier_of.items())[which]

@@ -19,6 +19,7 @@ def chat(folder, text):
     return Tokenizer.load(folder).encode_chat([{"role": "user", "content": text}])
 
 
+@pytest.mark.full
 def test_the_streamed_text_is_that_of_the_json(shell, target):
     command = ["generate", "hi", "--target", target, "--draft", target, "--max-tokens", 30]
     result = json.loads(shell.run(*command, "--json"))

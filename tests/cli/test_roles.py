@@ -2,6 +2,7 @@ import json
 import shutil
 
 import httpx
+import pytest
 
 from sdcp.models import Tokenizer
 from sdcp.transport.pki import init_ca, issue
@@ -9,6 +10,7 @@ from tests.support.commands import Api, free_ports
 from tests.support.tiny_models import assert_greedy
 
 
+@pytest.mark.full
 def test_two_hosts(shell, target, tmp_path):
     """The router and the drafter share one cache daemon, and the verifier has another."""
     pki = tmp_path / "pki"
@@ -61,6 +63,7 @@ def test_two_hosts(shell, target, tmp_path):
     assert not shell.leftovers()
 
 
+@pytest.mark.full
 def test_a_role_names_what_it_lacks(shell, tmp_path):
     assert "needs --ca and --cert" in shell.refusal("verifier")
     init_ca(tmp_path)

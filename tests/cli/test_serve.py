@@ -16,6 +16,7 @@ from tests.support.slow_engine import SLOW
 KEY = "sesame-4711"
 
 
+@pytest.mark.full
 def test_a_life_and_a_restart(shell, target):
     (shell.brakes / "loading").touch()
     served = Served(shell, "--target", target, "--engine", SLOW, key=KEY)

@@ -104,6 +104,7 @@ def test_target_comes_before_targets_and_takes_what_they_say_of_it():
     assert settings.drafts == ("suffix",)
 
 
+@pytest.mark.full
 def test_what_is_ambiguous_is_refused(shell):
     settings = Settings(targets=(TargetSettings("a"),))
     with pytest.raises(SdcpError, match="choose one with --target"):

@@ -24,6 +24,7 @@ asyncio.run(main())
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators differ")
+@pytest.mark.full
 def test_pages_that_a_thread_has_freed_go_back_to_the_system():
     def kept(program):
         return int(subprocess.check_output([sys.executable, "-c", program]))

@@ -73,7 +73,7 @@ async def test_a_subject_that_stops_answering_ends_the_run(tmp_path):
     async with Rig(tmp_path) as rig:
         node = await rig.peer("verifier")
         node.intercept = hang
-        results = await run(subject(rig, "verifier", node, timeout_s=0.5))
+        results = await run(subject(rig, "verifier", node, timeout_s=1.5))
     assert results[0].outcome == "fail" and "no response" in results[0].reason
     assert results[-1].reason == "the verifier stopped answering"
     assert "pass" not in {result.outcome for result in results}
