@@ -111,7 +111,7 @@ def released_by(served, verifier, session):
     return len(wire.decode("output", response.body)["tokens"]) if response.status == 200 else 0
 
 
-@pytest.mark.parametrize("which", [pytest.param(0, marks=pytest.mark.full), 1], ids=list(REQUESTS))
+@pytest.mark.parametrize("which", [0, 1], ids=list(REQUESTS))
 @pytest.mark.full
 def test_a_verifier_that_wakes_after_its_replacement_commits_nothing(served, which):
     midway, before = Midway(served), served.pids()
