@@ -4,17 +4,45 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple, Self
 
 from sdcp.api.completion import Completion, ServedModel
 from sdcp.api.errors import to_json
 from sdcp.api.events import Cursor
 from sdcp.api.intake import Order
 from sdcp.api.replies import ChatReply, Reply, TextReply
-from sdcp.api.schema import ChatBody, TextBody
+from sdcp.api.schema import ChatBody, Generate, TextBody
 from sdcp.router.generation import Generation
 from sdcp.router.request import UnknownSession
 from sdcp.router.service import Router
 from sdcp.service.tasks import together
+
+
+class ResumeNote(NamedTuple):
+    """What another router needs to continue a response. It is stored with the first choice.
+
+    Other releases read its encoding, so the keys never change. The body's are the HTTP API's own.
+    """
+
+    body: Generate
+    created: int
+    others: list[str]  # the sessions of the other choices
+
+    def encode(self) -> bytes:
+        return to_json(
+            {
+                "chat": isinstance(self.body, ChatBody),
+                "body": self.body.without_prompts(),
+                "created": self.created,
+                "others": self.others,
+            }
+        )
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        stored = json.loads(data)
+        body = (ChatBody if stored["chat"] else TextBody).model_validate(stored["body"])
+        return cls(body, stored["created"], stored["others"])
 
 
 async def begin(router: Router, order: Order, scope: bytes, stack: ExitStack) -> Reply:
@@ -32,13 +60,8 @@ async def begin(router: Router, order: Order, scope: bytes, stack: ExitStack) ->
     indices = range(len(order.prompts) * order.body.n)
     if order.body.sdcp.resumable:  # the response is named after its first choice, which lists all
         await together(start(index, b"") for index in indices[1:])
-        note = {
-            "chat": isinstance(order.body, ChatBody),
-            "body": order.body.without_prompts(),
-            "created": created,
-            "others": [started[index].id for index in indices[1:]],
-        }
-        await start(0, to_json(note))
+        others = [started[index].id for index in indices[1:]]
+        await start(0, ResumeNote(order.body, created, others).encode())
     else:
         await together(start(index, None) for index in indices)
     return _reply(order, [started[index] for index in indices], created)
@@ -64,14 +87,13 @@ async def take_over(
     await adopt(first)
     if not (written := adopted[first].request.note):
         raise UnknownSession
-    note = json.loads(written)
-    await together(map(adopt, note["others"]))
-    generations = [adopted[label] for label in (first, *note["others"])]
-    body = (ChatBody if note["chat"] else TextBody).model_validate(note["body"])
-    model = find_model(generations[0].request.target.name)
+    note = ResumeNote.decode(written)
+    await together(map(adopt, note.others))
+    generations = [adopted[label] for label in (first, *note.others)]
+    body, model = note.body, find_model(generations[0].request.target.name)
     order = Order(body, model, [g.request.prompt for g in generations[:: body.n]], body.params())
     completions = [Completion.resume(generation, model, order.params) for generation in generations]
-    reply, cursor = _reply(order, completions, note["created"]), Cursor.at(event_id, len(adopted))
+    reply, cursor = _reply(order, completions, note.created), Cursor.at(event_id, len(adopted))
     for index, completion in enumerate(completions):
         async for delta in completion.skip(cursor.tokens(index)):
             reply.event(index, delta)

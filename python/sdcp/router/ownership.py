@@ -7,7 +7,6 @@ each other without end: what makes the output safe is the fence in the commit lo
 
 import asyncio
 import hashlib
-from dataclasses import asdict
 from typing import Any, NamedTuple, Self
 
 import cbor2
@@ -38,29 +37,66 @@ class Standing(NamedTuple):
 
 
 class Ticket(NamedTuple):
+    """What a session was asked for. Other releases read its encoding, so the keys never change."""
+
     request: Request
     contract: Contract
 
     def encode(self) -> bytes:
-        request = self.request
-        asked = vars(request) | {
-            "target": asdict(request.target),
-            "speculation": asdict(request.speculation),
+        request, target, speculation = self.request, self.request.target, self.request.speculation
+        stored = {
+            "target": {
+                "name": target.name,
+                "tokenizer": target.tokenizer,
+                "vocab": target.vocab,
+                "context": target.context,
+                "weights": target.weights,
+            },
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens,
+            "stop_tokens": request.stop_tokens,
+            "sampling": request.sampling,
+            "options": request.options,
+            "speculation": {
+                "drafters": speculation.drafters,
+                "rule": speculation.rule,
+                "m_max": speculation.m_max,
+                "ladder": speculation.ladder,
+            },
+            "scope": request.scope,
+            "note": request.note,
         }
-        return cbor2.dumps({"request": asked, "contract": self.contract}, canonical=True)
+        return cbor2.dumps({"request": stored, "contract": self.contract}, canonical=True)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
         ticket = cbor2.loads(data)
-        asked, wishes = ticket["request"], ticket["request"]["speculation"]
-        if wishes["drafters"] is not None:
-            wishes["drafters"] = tuple(wishes["drafters"])
-        if wishes["ladder"] is not None:
-            wishes["ladder"] = tuple(map(Action, wishes["ladder"]))
-        asked["target"] = Target(**asked["target"])
-        asked["speculation"] = Speculation(**wishes)
-        asked["stop_tokens"] = tuple(asked["stop_tokens"])
-        return cls(Request(**asked), ticket["contract"])
+        stored = ticket["request"]
+        target, speculation = stored["target"], stored["speculation"]
+        drafters, ladder = speculation["drafters"], speculation["ladder"]
+        request = Request(
+            target=Target(
+                name=target["name"],
+                tokenizer=target["tokenizer"],
+                vocab=target["vocab"],
+                context=target["context"],
+                weights=target["weights"],
+            ),
+            prompt=stored["prompt"],
+            max_tokens=stored["max_tokens"],
+            stop_tokens=tuple(stored["stop_tokens"]),
+            sampling=stored["sampling"],
+            options=stored["options"],
+            speculation=Speculation(
+                drafters=None if drafters is None else tuple(drafters),
+                rule=speculation["rule"],
+                m_max=speculation["m_max"],
+                ladder=None if ladder is None else tuple(map(Action, ladder)),
+            ),
+            scope=stored["scope"],
+            note=stored["note"],
+        )
+        return cls(request, ticket["contract"])
 
 
 class Ownership:
@@ -153,7 +189,9 @@ class Ownership:
             standing = standing._replace(policies=self.inherited)
         part = self._ticket[self._stored : self._stored + _PART_BYTES]
         to_come = len(self._ticket) - self._stored - len(part)
-        entry = standing._asdict() | {
+        entry = {
+            "verifier": standing.verifier,
+            "policies": standing.policies,
             "format": FORMAT,
             "router": self._host.uri,
             "claim": self._claim,
