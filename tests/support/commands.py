@@ -169,11 +169,12 @@ class Api:
 class Served(Api):
     """`sdcp serve`, with JSON logs."""
 
-    def __init__(self, shell, *args, key=None):
+    def __init__(self, shell, *args, key=None, environ=()):
         (port,) = free_ports(1)
         self.state = shell.folder / "state"
         flags = ["--port", port, "--state-dir", self.state, "--log-format", "json", *args]
-        process = shell.daemon("serve", *flags, *(["--api-key", key] if key else []))
+        flags += ["--api-key", key] if key else []
+        process = shell.daemon("serve", *flags, environ=environ)
         super().__init__(port, process, key)
 
     def roster(self):

@@ -1,0 +1,1 @@
+from tests.support.command_fixtures import shell, target  # noqa: F401
