@@ -14,7 +14,7 @@ from bench.measure import hardware, interleave, per_call_s, print_table, ratio, 
 from bench.peers.llama import Model, decode
 from bench.workload import load_prompts, parser, run_main
 from sdcp.engine.base import EngineOptions, Job, Scorer
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer, locate
 from sdcp.verifier.options import VerifierOptions

@@ -14,7 +14,7 @@ import numpy as np
 from bench.measure import hardware, interleave, per_call_s, print_table, ratio, spread
 from sdcp._native.kernels import Cpu
 from sdcp.engine.base import EngineOptions, Job, Scorer, SharedKv
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
 from sdcp.errors import SdcpError
 from sdcp.models import locate, weight_files
 

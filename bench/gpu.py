@@ -33,7 +33,7 @@ def unpack(wheels: list[Path], folder: Path) -> None:
 def run_tests(device: str) -> int:
     import pytest
 
-    smoke = [str(TESTS / "test_torch_graphs.py"), "-k", "cpu and not flex"]
+    smoke = [str(TESTS / "torch" / "test_graphs.py"), "-k", "cpu and not flex"]
     chosen = smoke if device == "cpu" else [str(TESTS), "-k", "cuda", "-m", "not models"]
     # The fixtures above this folder need the network stack's packages.
     return int(pytest.main([*chosen, "-q", f"--confcutdir={TESTS}", "-p", "no:cacheprovider"]))

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from bench.measure import hardware, interleave, per_call_s, print_table, ratio, spread
-from sdcp.engine import fused_torch
 from sdcp.engine.base import EngineOptions, Job, Scorer
-from sdcp.engine.checkpoint import Checkpoint
+from sdcp.engine.torch import llama as fused_torch
+from sdcp.models.checkpoint import Checkpoint
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 # The shapes of the default models: the sizes above, heads of KV and vocabulary.

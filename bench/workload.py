@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from sdcp.cluster.settings import DEFAULT_DRAFT, DEFAULT_TARGET
+from sdcp.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer
 

@@ -15,13 +15,13 @@ from bench.fleet.simulated import ANSWER_TOKENS, DRAFT_COST, STREAMS, TARGET_COS
 from bench.measure import duration, hardware, print_table
 from bench.plan import agreement
 from bench.workload import run_main
-from sdcp.cache.log_file import MAX_LOGS
+from sdcp.cache.logstore.log_file import MAX_LOGS
 from sdcp.cache.options import CacheOptions
 from sdcp.protocol.capacity import Costs, Curve, Forecast, forecast
 from sdcp.protocol.codes import DEFAULT_M_MAX
 from sdcp.router.registry import MAX_INSTANCES
 from sdcp.router.session import RouterOptions
-from sdcp.transport.limits import Limits
+from sdcp.transport.h2.limits import Limits
 
 _LOADED_VERIFIERS = 8
 

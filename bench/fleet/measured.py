@@ -17,12 +17,12 @@ from bench.rounds import write_model
 from bench.scaling import clients
 from sdcp._native import wire
 from sdcp.cache.base import CacheError
-from sdcp.cache.etcd.logs import EtcdLogs
+from sdcp.cache.logstore.etcd.logs import EtcdLogs
 from sdcp.cache.options import CacheOptions
 from sdcp.cache.records import Extension, mark_one
 from sdcp.engine.base import EngineOptions, Job
 from sdcp.service.host import Host
-from sdcp.transport.client import Http2Client
+from sdcp.transport.h2.client import Http2Client
 from tests.sim import model
 from tests.support.rig import Rig, sent
 from tests.support.servers import Etcd

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from bench.peers.gguf_files import converted
 from bench.peers.tuning import fastest
 from bench.workload import Generate, Run
-from sdcp.engine.scheduler import common_prefix
 from sdcp.errors import SdcpError
+from sdcp.runner.scheduler import common_prefix
 
 _CONTEXT = 4096
 _TRIAL_TOKENS = 32

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from sdcp.errors import SdcpError
 
 if TYPE_CHECKING:
-    from sdcp.api.completion import Delta
-    from sdcp.api.params import Params
     from sdcp.client import AsyncClient, Client
-    from sdcp.cluster.settings import Settings
+    from sdcp.config.settings import Settings
     from sdcp.drafter.options import Source
+    from sdcp.frontend.completion import Delta
+    from sdcp.frontend.params import Params
     from sdcp.llm import LLM, AsyncLLM, Result
     from sdcp.router.request import Speculation
 
@@ -34,10 +34,10 @@ _HOMES = {
     "AsyncClient": "sdcp.client",
     "AsyncLLM": "sdcp.llm",
     "Client": "sdcp.client",
-    "Delta": "sdcp.api.completion",
-    "Params": "sdcp.api.params",
+    "Delta": "sdcp.frontend.completion",
+    "Params": "sdcp.frontend.params",
     "Result": "sdcp.llm",
-    "Settings": "sdcp.cluster.settings",
+    "Settings": "sdcp.config.settings",
     "Source": "sdcp.drafter.options",
     "Speculation": "sdcp.router.request",
 }

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import httpx
 
+from sdcp.aio import backoff
 from sdcp.errors import SdcpError
-from sdcp.service.tasks import backoff
 
 Json = dict[str, Any]
 

@@ -11,12 +11,12 @@ from typing import Any, Self, TypeVar, cast
 
 import uvloop
 
-from sdcp.api.completion import Completion, Delta, Logprob
-from sdcp.api.params import Params
 from sdcp.cluster import LocalCluster, Settings
-from sdcp.cluster.settings import NO_DRAFT
+from sdcp.config.settings import NO_DRAFT
 from sdcp.drafter.options import Source
 from sdcp.errors import SdcpError
+from sdcp.frontend.completion import Completion, Delta, Logprob
+from sdcp.frontend.params import Params
 from sdcp.models import Tokenizer
 from sdcp.router.request import BadRequest, FinishReason
 

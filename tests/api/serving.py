@@ -14,10 +14,10 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
-from sdcp.api.completion import ServedModel
-from sdcp.api.server import ApiOptions, ApiServer
+from sdcp.api.http.server import ApiOptions, ApiServer
 from sdcp.engine.base import EngineOptions
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
+from sdcp.frontend.completion import ServedModel
 from sdcp.models import Tokenizer, describe, locate
 from tests.support.cache import until
 from tests.support.rig import Rig

@@ -10,7 +10,7 @@ import pytest_asyncio
 from openai.types import completion_create_params as text_params
 from openai.types.chat import completion_create_params as chat_params
 
-from sdcp.api.schema import ChatBody, TextBody
+from sdcp.api.openai.schema import ChatBody, TextBody
 from tests.api.serving import cluster_of, serve
 from tests.support.pki import Authority
 from tests.support.tiny_models import tiny_model

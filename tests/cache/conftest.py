@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from sdcp.cache.client import GrpcCache
-from sdcp.cache.daemon import CacheDaemon, CacheOptions
+from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
 from sdcp.cache.folders import default_shm_dir
-from sdcp.transport.client import Http2Client
-from sdcp.transport.server import serve
+from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.h2.server import serve
 from tests.support import servers
 from tests.support.pki import Authority
 

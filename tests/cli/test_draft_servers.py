@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from sdcp import LLM, Params, Settings
-from sdcp.drafter.remote.address import ServerOptions
+from sdcp.drafter.proposers.remote.address import ServerOptions
 from sdcp.models import locate
 from tests.support.commands import Served, until
 from tests.support.servers import Llama

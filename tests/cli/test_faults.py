@@ -8,8 +8,8 @@ import signal
 import pytest
 
 from sdcp._native import wire
-from sdcp.transport.client import Http2Client
-from sdcp.transport.pki import issue
+from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.tls.pki import issue
 from tests.support.commands import Served, Shell, is_running, until
 from tests.support.slow_engine import SLOW
 

@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from sdcp.models import Tokenizer
-from sdcp.transport.pki import init_ca, issue
+from sdcp.transport.tls.pki import init_ca, issue
 from tests.support.commands import Api, free_ports
 from tests.support.tiny_models import assert_greedy
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from sdcp.models import describe
-from sdcp.transport.credentials import Credentials
+from sdcp.transport.tls.credentials import Credentials
 from tests.support.commands import Served, free_ports, is_running, until
 from tests.support.slow_engine import SLOW
 

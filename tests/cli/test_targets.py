@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from sdcp.cluster import Settings, config
-from sdcp.cluster.settings import TargetSettings
+from sdcp.cluster import Settings
+from sdcp.config import load as config
+from sdcp.config.settings import TargetSettings
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer, describe
 from sdcp.protocol.codes import StatusRole
 from sdcp.router.registry import Peer, Registry
 from sdcp.router.request import Target
 from sdcp.transport.base import Identity
-from sdcp.transport.pki import init_ca, issue
+from sdcp.transport.tls.pki import init_ca, issue
 from tests.support.commands import Api, free_ports, until
 from tests.support.tiny_models import reference_greedy, tiny_model
 

@@ -59,8 +59,8 @@ async def test_the_suffix_drafter_follows_a_response_format(target):
 
 
 def test_a_cluster_that_is_never_closed_leaves_nothing(shell, target):
-    settings = "sdcp.cluster.config.load(None, os.environ)"
-    code = f"import os, sdcp.cluster.config; llm = sdcp.LLM({target!r}, settings={settings})"
+    settings = "sdcp.config.load.load(None, os.environ)"
+    code = f"import os, sdcp.config.load; llm = sdcp.LLM({target!r}, settings={settings})"
     process = shell.python("-c", f"{code}; deltas = llm.stream('hi'); next(deltas)")
     assert process.communicate() == ("", "")
     assert process.returncode == 0 and not shell.leftovers()
@@ -68,7 +68,7 @@ def test_a_cluster_that_is_never_closed_leaves_nothing(shell, target):
 
 def test_ctrl_c_while_loading_cleans_up(shell, target):
     (shell.brakes / "loading").touch()
-    engine = f"sdcp.cluster.settings.EngineSettings(factory={SLOW!r})"
+    engine = f"sdcp.config.settings.EngineSettings(factory={SLOW!r})"
     # A background job, as the tests may be, passes on that SIGINT is ignored.
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     code += f"import sdcp.cluster; sdcp.LLM({target!r}, settings=sdcp.Settings(engine={engine}))"

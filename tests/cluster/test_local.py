@@ -3,10 +3,10 @@ import shutil
 import pytest
 
 from sdcp import SdcpError
-from sdcp.api.completion import Completion, Params
 from sdcp.cluster import LocalCluster, Settings, engines
-from sdcp.cluster.settings import DEFAULT_DRAFT, DEFAULT_TARGET
 from sdcp.cluster.state import State, claim
+from sdcp.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
+from sdcp.frontend.completion import Completion, Params
 from tests.support.commands import ROOT
 from tests.support.tiny_models import assert_greedy
 

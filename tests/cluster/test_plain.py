@@ -2,7 +2,7 @@ import ssl
 
 from sdcp.api.options import ApiOptions
 from sdcp.cluster import plain
-from sdcp.transport.server import listen
+from sdcp.transport.h2.server import listen
 from tests.support.pki import Authority
 from tests.support.volumes import SecretVolume, der, shown
 

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry
 from sdcp.cache.base import Unavailable
 from sdcp.cluster import plain, probes
 from sdcp.service import status
-from sdcp.transport.server import listen
+from sdcp.transport.h2.server import listen
 from tests.support.cache import until
 from tests.support.toy import ToyScorer
 

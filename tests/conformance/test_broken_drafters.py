@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 from sdcp.conformance import stage
-from sdcp.drafter import picking, proposer
-from sdcp.drafter.courier import Courier
+from sdcp.drafter import driver as proposer
 from sdcp.drafter.length import Plan
-from sdcp.drafter.seat import Seat
-from sdcp.engine.scheduler import Stream
+from sdcp.drafter.sender import Courier
+from sdcp.drafter.session import Seat
 from sdcp.protocol.codes import Action
 from sdcp.protocol.problems import Problem
-from sdcp.transport.credentials import Credentials
+from sdcp.runner.scheduler import Stream
+from sdcp.sampling import draft as picking
+from sdcp.transport.tls.credentials import Credentials
 from tests.support.conformance import (
     VOCAB,
     Faults,

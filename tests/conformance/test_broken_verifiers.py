@@ -10,9 +10,10 @@ from sdcp._native import sampling
 from sdcp.protocol import problems
 from sdcp.protocol.codes import Action
 from sdcp.protocol.problems import Problem
-from sdcp.transport.credentials import Credentials
-from sdcp.verifier import appends, ladder, opening, proposals, rounds, session
-from sdcp.verifier.acceptance import Judge
+from sdcp.sampling.judge import Judge
+from sdcp.transport.tls.credentials import Credentials
+from sdcp.verifier import appends, ladder, opening, proposals, session
+from sdcp.verifier import driver as rounds
 from sdcp.verifier.notifier import Notifier
 from sdcp.verifier.session import Session
 from tests.support import toy

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from sdcp import process
-from sdcp.cluster import config
-from sdcp.transport.credentials import identify
+from sdcp.config import load as config
 from sdcp.transport.patterns import UriSet
+from sdcp.transport.tls.credentials import identify
 from tests.deploy.chart import CHART, ROOT, Refused, helm, render
 
 pytestmark = pytest.mark.full

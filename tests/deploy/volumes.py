@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from sdcp.transport.credentials import read_certificates, read_key
+from sdcp.transport.tls.credentials import read_certificates, read_key
 
 _PURPOSES = {
     "server auth": ExtendedKeyUsageOID.SERVER_AUTH,

@@ -3,10 +3,10 @@ from random import Random
 import pytest
 
 from sdcp._native import wire
-from sdcp.drafter.composer import Composer
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.options import DrafterOptions, Source
-from sdcp.drafter.seat import Seat
+from sdcp.drafter.selector import Composer
+from sdcp.drafter.session import Seat
 from tests.support import toy
 
 FLAT = [0.1] * 16

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from sdcp.engine.base import EngineOptions, Job
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
 from sdcp.models.hub import locate
 from tests.support.engines import DEVICES, FUSED_PATHS, GENERAL_PATHS, load_path
 from tests.support.tiny_models import (

@@ -1,6 +1,6 @@
 import pytest
 
-from sdcp.grammar.lexicon import load_lexicon
+from sdcp.grammar.compiler import load_lexicon
 from sdcp.models import Tokenizer
 from tests.support import json_toy
 

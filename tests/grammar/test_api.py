@@ -9,9 +9,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from sdcp.api.completion import ServedModel
-from sdcp.api.params import BadParameter, Params
-from sdcp.grammar import vetting
+from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.params import BadParameter, Params
+from sdcp.grammar import precheck
 from tests.api.serving import Cluster, cluster_of, serve
 from tests.support.json_toy import scorer
 from tests.support.rig import Rig
@@ -117,7 +117,7 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(api):
 def test_a_checker_that_was_killed_is_replaced():
     params = Params(response_format={"type": "json_object"})
     params.vet()
-    (child := vetting.vet.__self__._child).kill()
+    (child := precheck.vet.__self__._child).kill()
     child.wait()
     params.vet()
     with pytest.raises(BadParameter, match="grammar cannot be enforced"):

@@ -13,11 +13,11 @@ from scipy.stats import chisquare
 
 from sdcp._native.sampling import DraftRows
 from sdcp.grammar import constraint as constraint_module
+from sdcp.grammar.compiler import Lexicon
 from sdcp.grammar.constraint import Constraint, GrammarFailed
-from sdcp.grammar.lexicon import Lexicon
 from sdcp.grammar.schemas import json_part
 from sdcp.models import Tokenizer
-from sdcp.verifier.acceptance import Judge
+from sdcp.sampling.judge import Judge
 from tests.support.json_toy import VOCAB, scorer
 from tests.support.schemas import SCHEMAS
 

@@ -8,8 +8,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from sdcp.api.completion import Completion, Params, ServedModel
-from sdcp.grammar.lexicon import Lexicon
+from sdcp.frontend.completion import Completion, Params, ServedModel
+from sdcp.grammar.compiler import Lexicon
 from sdcp.router.request import BadRequest, GenerationFailed, Speculation
 from tests.support.cache import until
 from tests.support.json_toy import VOCAB, scorer

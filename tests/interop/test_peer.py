@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from sdcp.engine.base import EngineOptions
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
 from sdcp.models import describe
 from sdcp.router.registry import Peer
 from sdcp.router.request import Speculation

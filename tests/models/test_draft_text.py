@@ -2,7 +2,7 @@
 
 import json
 
-from sdcp.drafter.remote.dialect import Dialect
+from sdcp.drafter.proposers.remote.dialect import Dialect
 from sdcp.models import Tokenizer
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.api.choices import ResumeNote
-from sdcp.api.schema import ChatBody, TextBody
+from sdcp.api.openai.choices import ResumeNote
+from sdcp.api.openai.schema import ChatBody, TextBody
 from sdcp.protocol.codes import Action
-from sdcp.router.ownership import Ticket
+from sdcp.router.owner_log import Ticket
 from sdcp.router.request import Request, Speculation, Target
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -9,7 +9,7 @@ import pytest
 from sdcp.cache.base import Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.codes import Action
-from sdcp.router.ownership import Ownership, Standing
+from sdcp.router.owner_log import Ownership, Standing
 from sdcp.router.request import (
     OPEN_SCOPE,
     GenerationFailed,

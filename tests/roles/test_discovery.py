@@ -6,13 +6,13 @@ from contextlib import AsyncExitStack
 import pytest
 
 from sdcp.cache.client import GrpcCache
-from sdcp.cache.daemon import CacheDaemon, CacheOptions
+from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
 from sdcp.protocol.codes import Rule
 from sdcp.router.registry import Peer
 from sdcp.service.status import Reporting
-from sdcp.transport.client import Http2Client
 from sdcp.transport.discovery import Roster
-from sdcp.transport.server import serve
+from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.h2.server import serve
 from tests.support import rig as rigs
 from tests.support.cache import until
 from tests.support.names import DOMAIN, named_endpoint, serving_names

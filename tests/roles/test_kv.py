@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from sdcp.protocol.refs import base64url
 from sdcp.router.request import OPEN_SCOPE
-from sdcp.service.kv_pages import PageFormat
+from sdcp.runner.kv_pages import PageFormat
 from tests.support import toy
 from tests.support.cache import until
 from tests.support.kv import PROMPT, REQUEST, answer, counted, published

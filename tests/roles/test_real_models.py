@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sdcp.engine.base import EngineOptions
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
 from sdcp.models import Tokenizer, locate
 from sdcp.router.request import Speculation
 from tests.support.rig import read

@@ -7,7 +7,7 @@ import pytest
 
 from sdcp.protocol.codes import Action
 from sdcp.protocol.refs import from_base64url
-from sdcp.router import terms
+from sdcp.router import contract as terms
 from sdcp.router.request import GenerationFailed, Speculation
 from tests.support.cache import until
 from tests.support.rig import Rig, read, sent

@@ -3,11 +3,11 @@
 import os
 from collections import deque
 
-from sdcp.cache import permissions
 from sdcp.cache.base import CacheError, Conflict, Missing, Unavailable
-from sdcp.cache.embedded import EmbeddedLogs
-from sdcp.cache.log_file import LogFile
-from sdcp.cache.logs import Logs
+from sdcp.cache.daemon import permissions
+from sdcp.cache.daemon.logs import Logs
+from sdcp.cache.logstore.embedded import EmbeddedLogs
+from sdcp.cache.logstore.log_file import LogFile
 from sdcp.cache.refs import LOG, Directory
 from sdcp.transport.base import NoResponse
 

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 
+from sdcp.aio import backoff
 from sdcp.errors import SdcpError
 from sdcp.protocol import log
 from sdcp.protocol.codes import Rule
 from sdcp.router.request import BadRequest, GenerationFailed, NotReady, Overloaded
-from sdcp.service.tasks import backoff
 from tests.sim.model import Reference
 
 _SUPERSEDED = "resumed on another connection"

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 
 from sdcp._native import wire
-from sdcp.service.tasks import Signal
+from sdcp.aio import Signal
 from tests.sim import cache, model
 
 KINDS = (

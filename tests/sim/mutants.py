@@ -1,14 +1,14 @@
 """The product with one safeguard removed. Each takes pytest's `monkeypatch`."""
 
 from sdcp._native import sampling, wire
-from sdcp.cache import log_file
 from sdcp.cache.base import Append, CacheError
-from sdcp.drafter.composer import Composer
-from sdcp.drafter.proposer import Proposer
-from sdcp.router.tenure import Tenure
+from sdcp.cache.logstore import log_file
+from sdcp.drafter.driver import Proposer
+from sdcp.drafter.selector import Composer
+from sdcp.router.epoch import Tenure
 from sdcp.verifier import appends
-from sdcp.verifier.batcher import Batcher
-from sdcp.verifier.rounds import Rounds
+from sdcp.verifier.driver import Rounds
+from sdcp.verifier.scoring import Batcher
 from sdcp.verifier.session import Session
 
 

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from sdcp._native import kernels
-from sdcp.engine import fused_cpu, fused_torch, general
+from sdcp.engine import cpu as fused_cpu
 from sdcp.engine.base import EngineOptions
-from sdcp.engine.checkpoint import Checkpoint
+from sdcp.engine.torch import general
+from sdcp.engine.torch import llama as fused_torch
+from sdcp.models.checkpoint import Checkpoint
 
 # On tiny models, threads only spin and take the cores from whatever else runs.
 torch.set_num_threads(1)

@@ -1,8 +1,8 @@
 """More hosts for a Rig, each with a cache daemon of its own."""
 
-from sdcp.cache.daemon import CacheDaemon, CacheOptions
-from sdcp.transport.client import Http2Client
-from sdcp.transport.server import serve
+from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
+from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.h2.server import serve
 from tests.support.rig import Node
 
 

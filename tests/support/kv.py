@@ -1,7 +1,7 @@
 """One request on a real tiny model, and ways to see how much of it was computed."""
 
 from sdcp.engine.base import EngineOptions
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
 from tests.support.cache import until
 from tests.support.rig import read
 

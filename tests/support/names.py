@@ -5,8 +5,9 @@ from contextlib import asynccontextmanager
 
 from dns import asyncresolver, message, rcode, rrset
 
-from sdcp.transport import client, discovery, uris
-from sdcp.transport.server import listen
+from sdcp.transport import discovery, uris
+from sdcp.transport.h2 import client
+from sdcp.transport.h2.server import listen
 
 DOMAIN = "pool.invalid"
 

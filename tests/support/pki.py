@@ -3,8 +3,8 @@
 import itertools
 from pathlib import Path
 
-from sdcp.transport.pki import init_ca, issue
-from sdcp.transport.server import listen
+from sdcp.transport.h2.server import listen
+from sdcp.transport.tls.pki import init_ca, issue
 
 
 class Authority:

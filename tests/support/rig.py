@@ -15,10 +15,10 @@ from dataclasses import replace
 import cbor2
 
 from sdcp.cache.client import GrpcCache
-from sdcp.cache.daemon import CacheDaemon, CacheOptions
+from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.service import Drafter
-from sdcp.grammar.lexicon import load_lexicon
+from sdcp.grammar.compiler import load_lexicon
 from sdcp.router.registry import Peer
 from sdcp.router.request import Request, Target
 from sdcp.router.service import Router
@@ -26,8 +26,8 @@ from sdcp.router.session import RouterOptions
 from sdcp.service.host import Host
 from sdcp.service.status import Reporting
 from sdcp.transport.base import Response
-from sdcp.transport.client import Http2Client
-from sdcp.transport.server import serve
+from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.h2.server import serve
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.service import Verifier
 from tests.support import toy

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from sdcp.engine.torch_engine import load
+from sdcp.engine.load import load
 
 # Names a folder. While it holds `loading`, loads wait; while it holds `slow`, passes crawl.
 BRAKES = "TEST_ENGINE_BRAKES"

@@ -6,7 +6,7 @@ import ssl
 import tempfile
 from pathlib import Path
 
-from sdcp.transport.credentials import Credentials
+from sdcp.transport.tls.credentials import Credentials
 
 
 class SecretVolume:

@@ -7,8 +7,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from sdcp.transport.base import Response
-from sdcp.transport.client import Http2Client
-from sdcp.transport.server import Limits, serve
+from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.h2.server import Limits, serve
 from tests.support.h2_peers import raw_client, stock_context
 from tests.support.pki import Authority
 

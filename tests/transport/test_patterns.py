@@ -2,7 +2,7 @@ import pytest
 
 from sdcp.cache.base import Denied
 from sdcp.cache.refs import Directory, Ref
-from sdcp.cluster import config
+from sdcp.config import load as config
 from sdcp.errors import SdcpError
 from sdcp.transport.patterns import UriSet, canonical
 

@@ -10,8 +10,8 @@ from typing import Final, final
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcp.engine.llama_config import LlamaConfig
-from sdcp.engine.llama_weights import Weights
+from sdcp.engine.llama.config import LlamaConfig
+from sdcp.engine.llama.weights import Weights
 
 BLOCK_TOKENS: Final[int]
 

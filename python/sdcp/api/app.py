@@ -9,17 +9,17 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sdcp.api import status
-from sdcp.api.completion import ServedModel
-from sdcp.api.errors import ApiError, json_response
-from sdcp.api.exchange import Exchanges, WhileConnected
-from sdcp.api.guard import Guard
-from sdcp.api.intake import Intake
+from sdcp.api.http.auth import Guard
 from sdcp.api.metrics import RequestMetrics
+from sdcp.api.openai.errors import ApiError, json_response
+from sdcp.api.openai.replies import Json
+from sdcp.api.openai.schema import ChatBody, Generate, SamplingUpdate, TextBody
 from sdcp.api.options import ApiOptions
-from sdcp.api.replies import Json
-from sdcp.api.schema import ChatBody, Generate, SamplingUpdate, TextBody
 from sdcp.api.scrape import scrape
 from sdcp.errors import SdcpError
+from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.jobs import Exchanges, WhileConnected
+from sdcp.frontend.prepare import Intake
 from sdcp.router.request import NotReady
 from sdcp.router.service import Router
 

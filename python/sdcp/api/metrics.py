@@ -5,7 +5,7 @@ from collections import Counter as Counts
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from sdcp.api.completion import Delta
+from sdcp.frontend.completion import Delta
 
 _TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _REQUEST_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)

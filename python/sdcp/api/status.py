@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from sdcp.api.completion import ServedModel
-from sdcp.api.replies import Json
+from sdcp.api.openai.replies import Json
+from sdcp.frontend.completion import ServedModel
 from sdcp.router.registry import Instance
 from sdcp.router.service import Router
 

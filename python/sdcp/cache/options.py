@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sdcp.cache import folders
-from sdcp.cache.ledger import PAGE_BYTES
+from sdcp.cache.daemon.lru_budget import PAGE_BYTES
 from sdcp.errors import SdcpError
 from sdcp.transport.patterns import UriSet
 from sdcp.transport.uris import normalise

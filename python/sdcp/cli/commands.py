@@ -143,7 +143,7 @@ Authority = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The autho
 @pki.command()
 def init(folder: Authority) -> None:
     """Write DIR/ca.crt and DIR/ca.key."""
-    from sdcp.transport.pki import init_ca
+    from sdcp.transport.tls.pki import init_ca
 
     init_ca(folder)
     output.note(f"wrote {folder / 'ca.crt'} and {folder / 'ca.key'}")
@@ -158,7 +158,7 @@ def issue(
     days: Annotated[int, typer.Option(help="How long it lasts.")] = 365,
 ) -> None:
     """Write PREFIX.crt and PREFIX.key for one instance."""
-    from sdcp.transport.pki import issue
+    from sdcp.transport.tls.pki import issue
 
     files = issue(folder, role, uri, out, days)
     output.note(f"wrote {files.cert} and {files.key}")

@@ -80,7 +80,8 @@ KEYS = {
 
 def settings_from(params: Mapping[str, Any], quiet: bool = False) -> "Settings":
     """Also sets up logging. A `quiet` command logs nothing unless a level is given."""
-    from sdcp.cluster import config, logs
+    from sdcp.cluster import logs
+    from sdcp.config import load as config
 
     entries = [config.Given("log.level", "off", "the default")] if quiet else []
     entries += config.read(params["config"] and Path(params["config"]), os.environ)

@@ -5,13 +5,13 @@ import json
 import sys
 from dataclasses import asdict, replace
 
-from sdcp.api.completion import Completion
-from sdcp.api.params import BadParameter, Params
 from sdcp.cli import output
 from sdcp.cluster import LocalCluster, Settings
 from sdcp.cluster.catalog import served_model
-from sdcp.cluster.settings import MetricsSettings
+from sdcp.config.settings import MetricsSettings
 from sdcp.errors import SdcpError
+from sdcp.frontend.completion import Completion
+from sdcp.frontend.params import BadParameter, Params
 from sdcp.llm import Result, encode_prompt
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import rules_on_offer

@@ -132,7 +132,7 @@ def _run(role: "Role", settings: "Settings") -> None:
 
 def _with_targets(params: dict[str, Any], targets: list[str], names: list[str]) -> "Settings":
     """The first of each flag is the key of that name, and the others join `targets`."""
-    from sdcp.cluster.settings import TargetSettings
+    from sdcp.config.settings import TargetSettings
 
     if names and len(names) != max(1, len(targets)):
         raise SdcpError(

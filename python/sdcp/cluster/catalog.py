@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sdcp.api.completion import ServedModel
-from sdcp.cluster.settings import SUFFIX, Settings
-from sdcp.drafter.remote.address import is_url
+from sdcp.config.settings import SUFFIX, Settings
+from sdcp.drafter.proposers.remote.address import is_url
+from sdcp.frontend.completion import ServedModel
 from sdcp.models import ModelCard, ModelError, Tokenizer, locate
 from sdcp.models.digests import weights_digest
 from sdcp.models.folder import CONFIG, read_json

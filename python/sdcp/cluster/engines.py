@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 
-from sdcp.cluster.settings import EngineSettings
+from sdcp.config.settings import EngineSettings
 from sdcp.engine.base import EngineOptions, Scorer
 from sdcp.errors import SdcpError
 from sdcp.models.folder import one_line

@@ -5,9 +5,9 @@ import logging
 import socket
 from collections.abc import Sequence
 
-from sdcp.api.completion import ServedModel
-from sdcp.api.server import ApiServer
-from sdcp.cluster.settings import ApiSettings
+from sdcp.api.http.server import ApiServer
+from sdcp.config.settings import ApiSettings
+from sdcp.frontend.completion import ServedModel
 from sdcp.router.service import Router
 
 log = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ from typing import Any
 from sdcp.cluster import ports
 from sdcp.cluster.catalog import Catalog
 from sdcp.cluster.roles import Member
-from sdcp.cluster.settings import SUFFIX, Settings
 from sdcp.cluster.state import VERSION, State, write_json
+from sdcp.config.settings import SUFFIX, Settings
 from sdcp.drafter.options import Source
-from sdcp.drafter.remote.address import is_url, shown
+from sdcp.drafter.proposers.remote.address import is_url, shown
 from sdcp.errors import SdcpError
 from sdcp.router.registry import Peer
-from sdcp.transport.pki import issue
+from sdcp.transport.tls.pki import issue
 
 LOOPBACK = "127.0.0.1"
 

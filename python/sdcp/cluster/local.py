@@ -6,20 +6,20 @@ from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Self, TypeVar
 
-from sdcp.api.completion import ServedModel
-from sdcp.cache.daemon import CacheDaemon
+from sdcp.aio import Tasks
+from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cluster import engines
 from sdcp.cluster.catalog import Catalog, Progress, gather
 from sdcp.cluster.layout import Slot, lay_out
 from sdcp.cluster.roles import reported, start_role
-from sdcp.cluster.settings import Settings
 from sdcp.cluster.state import State, claim
+from sdcp.config.settings import Settings
 from sdcp.drafter.options import Source
 from sdcp.drafter.service import Drafter
 from sdcp.engine.base import EngineLost
 from sdcp.errors import SdcpError
+from sdcp.frontend.completion import ServedModel
 from sdcp.router.service import Router
-from sdcp.service.tasks import Tasks
 from sdcp.verifier.service import Verifier
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import logging
 import warnings
 from datetime import UTC, datetime
 
-from sdcp.cluster.settings import LogSettings
+from sdcp.config.settings import LogSettings
 
 _OFF = logging.CRITICAL + 1
 

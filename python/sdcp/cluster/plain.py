@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from sdcp.api import tls
+from sdcp.api.http import tls
 from sdcp.api.options import ApiOptions
 
 _LOADING = {"message": "the models are loading", "type": "server_error", "param": None}

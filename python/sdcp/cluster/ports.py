@@ -3,7 +3,7 @@
 import socket
 
 from sdcp.errors import SdcpError
-from sdcp.transport.server import listen
+from sdcp.transport.h2.server import listen
 
 
 def reserve(host: str, port: int) -> socket.socket:

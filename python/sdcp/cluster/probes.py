@@ -1,6 +1,6 @@
 """What an instance tells a service manager. Each returns the trouble, or None if there is none."""
 
-from sdcp.cache.daemon import CacheDaemon
+from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.drafter.service import Drafter
 from sdcp.router.service import Router
 from sdcp.verifier.service import Verifier

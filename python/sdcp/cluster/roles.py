@@ -13,28 +13,28 @@ from prometheus_client import CollectorRegistry
 
 from sdcp.cache.base import Unavailable
 from sdcp.cache.client import GrpcCache
-from sdcp.cache.daemon import CacheDaemon
-from sdcp.cache.metrics import TierMetrics
+from sdcp.cache.daemon.main import CacheDaemon
+from sdcp.cache.daemon.metrics import TierMetrics
 from sdcp.cluster import engines, ports, probes
 from sdcp.cluster.probes import Service
-from sdcp.cluster.settings import SUFFIX, EngineSettings, NodeSettings, Settings
 from sdcp.cluster.state import State
+from sdcp.config.settings import SUFFIX, EngineSettings, NodeSettings, Settings
 from sdcp.drafter.options import Source
-from sdcp.drafter.remote.address import is_url
+from sdcp.drafter.proposers.remote.address import is_url
 from sdcp.drafter.service import Drafter
 from sdcp.engine.base import Scorer
 from sdcp.errors import SdcpError
-from sdcp.grammar.lexicon import Lexicon, load_lexicon
+from sdcp.grammar.compiler import Lexicon, load_lexicon
 from sdcp.models import ModelCard, Tokenizer, describe, locate
 from sdcp.router.service import Router
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, Readings
 from sdcp.service.status import Reporting
-from sdcp.transport import server
 from sdcp.transport.base import Role
-from sdcp.transport.client import Http2Client
-from sdcp.transport.credentials import Credentials
+from sdcp.transport.h2 import server
+from sdcp.transport.h2.client import Http2Client
 from sdcp.transport.patterns import canonical
+from sdcp.transport.tls.credentials import Credentials
 from sdcp.transport.uris import address
 from sdcp.verifier.service import Verifier
 
@@ -201,7 +201,7 @@ async def _lexicon(model: str | Path | None, host: Host) -> Lexicon | None:
 
 
 async def _served(settings: Settings, host: Host, stack: AsyncExitStack) -> Source:
-    from sdcp.drafter.remote.server import DraftServer  # httpx is slow to import
+    from sdcp.drafter.proposers.remote.server import DraftServer  # httpx is slow to import
 
     folder = await asyncio.to_thread(locate, settings.target_model, weights=False)
     tokenizer = await asyncio.to_thread(Tokenizer.load, folder)

@@ -10,10 +10,10 @@ from sdcp.cluster import plain
 from sdcp.cluster.catalog import gather
 from sdcp.cluster.layout import lay_out, write_roster
 from sdcp.cluster.local import LocalCluster
-from sdcp.cluster.settings import Settings
 from sdcp.cluster.state import claim
 from sdcp.cluster.supervisor import supervise
-from sdcp.transport.server import listen
+from sdcp.config.settings import Settings
+from sdcp.transport.h2.server import listen
 
 log = logging.getLogger(__name__)
 

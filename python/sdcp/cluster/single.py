@@ -9,12 +9,12 @@ from dataclasses import replace
 from sdcp.cluster import heap
 from sdcp.cluster.catalog import check_drafts, served_model
 from sdcp.cluster.roles import Member, reported, start_role
-from sdcp.cluster.settings import NO_DRAFT, Settings
-from sdcp.drafter.remote.address import is_url, shown
+from sdcp.config.settings import NO_DRAFT, Settings
+from sdcp.drafter.proposers.remote.address import is_url, shown
 from sdcp.errors import SdcpError
 from sdcp.router.service import Router
 from sdcp.transport.base import Role
-from sdcp.transport.server import listen
+from sdcp.transport.h2.server import listen
 from sdcp.verifier.service import Verifier
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sdcp.errors import SdcpError
-from sdcp.transport.pki import init_ca
+from sdcp.transport.tls.pki import init_ca
 
 VERSION = 1
 

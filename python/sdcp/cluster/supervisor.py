@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from sdcp.aio import backoff
 from sdcp.cluster import ports
 from sdcp.cluster.child import PULSE, READY, Orders
 from sdcp.cluster.layout import Slot
 from sdcp.errors import SdcpError
 from sdcp.process import STOP_S
-from sdcp.service.tasks import backoff
 from sdcp.transport.uris import address
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from typing import TypeVar
 from sdcp.conformance.exchange import Actor
 from sdcp.conformance.subject import Subject
 from sdcp.transport.base import Handler, Request, Response, Role
-from sdcp.transport.client import Http2Client
-from sdcp.transport.pki import Credentials, init_ca, issue
-from sdcp.transport.server import Server, listen, serve
+from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.h2.server import Server, listen, serve
+from sdcp.transport.tls.pki import Credentials, init_ca, issue
 from sdcp.transport.uris import address
 
 _Found = TypeVar("_Found")

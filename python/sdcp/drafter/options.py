@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sdcp.engine.base import Scorer
-from sdcp.service.kv import KvOptions
+from sdcp.runner.kv_transfer import KvOptions
 
 if TYPE_CHECKING:
-    from sdcp.drafter.remote.server import DraftServer
+    from sdcp.drafter.proposers.remote.server import DraftServer
 
 # Given the prompt and output so far, and a limit, guesses the next tokens.
 Propose = Callable[[Sequence[int], int], Sequence[int]]

@@ -8,24 +8,24 @@ from random import Random
 
 from prometheus_client import CollectorRegistry
 
+from sdcp.aio import Tasks
 from sdcp.cache.base import CacheError
-from sdcp.drafter.composer import Composer
-from sdcp.drafter.desk import Desk, DraftingFailed
+from sdcp.drafter.driver import Proposer
 from sdcp.drafter.options import DrafterOptions, Source
-from sdcp.drafter.proposer import Proposer
-from sdcp.drafter.seat import Diverged, Seat
-from sdcp.grammar.lexicon import Compiler, Lexicon
+from sdcp.drafter.runner import Desk, DraftingFailed
+from sdcp.drafter.selector import Composer
+from sdcp.drafter.session import Diverged, Seat
+from sdcp.grammar.compiler import Compiler, Lexicon
 from sdcp.protocol.codes import Action, Feature, Rule, StatusRole
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
 from sdcp.protocol.messages import Assignment, Status, without_extensions
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
+from sdcp.runner.kv_transfer import KvExchange
 from sdcp.service.host import Host
-from sdcp.service.kv import KvExchange
 from sdcp.service.metrics import Reading, Readings, role_readings
 from sdcp.service.routes import Call, Route, Routes, base_uri
 from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
-from sdcp.service.tasks import Tasks
 from sdcp.transport.base import NoResponse
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.base import EngineOptions, Job, Logits
-from sdcp.engine.checkpoint import Checkpoint
+from sdcp.models.checkpoint import Checkpoint
 
 # A drafter and a verifier often share a machine, and each takes this share of what is free.
 KV_MEMORY_SHARE = 0.35

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from sdcp.engine.prefixes import Chain
 from sdcp.router.registry import Instance
 from sdcp.router.request import Request
+from sdcp.runner.prefix_cache import Chain
 
 _STRIDE_TOKENS = 64
 _STRIDES_REMEMBERED = 512

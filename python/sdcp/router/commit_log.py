@@ -3,10 +3,10 @@
 import asyncio
 
 from sdcp._native import wire
+from sdcp.aio import backoff
 from sdcp.cache.base import Append, CacheError, Conflict, Unavailable
 from sdcp.protocol import log
 from sdcp.router.session import Session
-from sdcp.service.tasks import backoff
 
 
 async def create(session: Session, deadline: float) -> None:

@@ -5,14 +5,17 @@ import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
+from sdcp.aio import backoff
 from sdcp.cache.base import CacheError, Missing, Unavailable
 from sdcp.errors import SdcpError
 from sdcp.protocol import log
 from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Contract, Resume, Sampling
 from sdcp.protocol.problems import Kind
-from sdcp.router import commit_log, terms
-from sdcp.router.ownership import Standing, Superseded
+from sdcp.router import commit_log
+from sdcp.router import contract as terms
+from sdcp.router.epoch import Tenure
+from sdcp.router.owner_log import Standing, Superseded
 from sdcp.router.registry import Instance
 from sdcp.router.request import (
     BadRequest,
@@ -24,9 +27,7 @@ from sdcp.router.request import (
     UnknownSession,
 )
 from sdcp.router.session import Session
-from sdcp.router.tenure import Tenure
 from sdcp.router.transcript import BadOutput
-from sdcp.service.tasks import backoff
 
 _FRUITLESS_EPOCHS = 12
 _MOST_DOUBLINGS = 8

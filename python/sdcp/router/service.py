@@ -11,11 +11,11 @@ from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Event, Output, Status, without_extensions
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.refs import base64url, parse_session, session_url
-from sdcp.router import terms
+from sdcp.router import contract as terms
 from sdcp.router.affinity import Affinity
 from sdcp.router.generation import Generation
-from sdcp.router.journal import Journal
-from sdcp.router.ownership import Ownership, Standing, Ticket
+from sdcp.router.incidents import Journal
+from sdcp.router.owner_log import Ownership, Standing, Ticket
 from sdcp.router.registry import Instance, Registry
 from sdcp.router.request import BadRequest, NotReady, Overloaded, Request, Target, UnknownSession
 from sdcp.router.session import Cluster, RouterOptions, Session

@@ -4,17 +4,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sdcp._native import wire
+from sdcp.aio import Signal, Tasks
 from sdcp.cache.base import CacheError
 from sdcp.protocol.messages import Output
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.refs import base64url, session_url
-from sdcp.router import terms
-from sdcp.router.journal import Journal
-from sdcp.router.ownership import Ownership, Standing, Superseded, Ticket
+from sdcp.router import contract as terms
+from sdcp.router.incidents import Journal
+from sdcp.router.owner_log import Ownership, Standing, Superseded, Ticket
 from sdcp.router.registry import Instance, Peer, Registry
 from sdcp.router.transcript import Transcript
 from sdcp.service.host import Host
-from sdcp.service.tasks import Signal, Tasks
 
 _TOKENS_LEASE_MS = 120_000
 

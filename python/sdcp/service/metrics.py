@@ -6,7 +6,7 @@ from typing import NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sdcp.engine.scheduler import Scheduler
+from sdcp.runner.scheduler import Scheduler
 from sdcp.service.status import LoadMeter
 
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from sdcp.aio import Signal
 from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, Route
-from sdcp.service.tasks import Signal
 from sdcp.transport.base import NoResponse
 from sdcp.transport.discovery import Roster
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from enum import Enum
 
+from sdcp.aio import backoff
 from sdcp.cache.base import Append, Cache, CacheError, Conflict, Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.messages import Record
-from sdcp.service.tasks import backoff
 
 
 class Failure(Enum):

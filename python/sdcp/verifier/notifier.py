@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 
+from sdcp.aio import Tasks, backoff
 from sdcp.protocol.codes import Action
 from sdcp.protocol.messages import Event, Output
 from sdcp.protocol.problems import Problem
 from sdcp.service.host import Host
-from sdcp.service.tasks import Tasks, backoff
 from sdcp.transport.base import NoResponse
 from sdcp.verifier.session import Session
 

@@ -2,8 +2,8 @@
 
 from sdcp._native import wire
 from sdcp.cache.base import CacheError, Denied, Unavailable
+from sdcp.grammar.compiler import Compiler
 from sdcp.grammar.constraint import Constraint
-from sdcp.grammar.lexicon import Compiler
 from sdcp.models import ModelCard
 from sdcp.protocol import log
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
@@ -13,8 +13,8 @@ from sdcp.protocol.refs import belongs_to
 from sdcp.service.host import Host
 from sdcp.service.rate import TokenBucket
 from sdcp.service.routes import Call, base_uri
+from sdcp.verifier.driver import Rounds
 from sdcp.verifier.options import VerifierOptions
-from sdcp.verifier.rounds import Rounds
 from sdcp.verifier.session import Session
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sdcp.service.kv import KvOptions
+from sdcp.runner.kv_transfer import KvOptions
 
 
 @dataclass(frozen=True)

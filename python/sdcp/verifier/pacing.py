@@ -2,9 +2,9 @@
 
 import math
 
-from sdcp.engine.costs import CostCurve
 from sdcp.protocol.codes import M_LIMIT
 from sdcp.protocol.goodput import Acceptance, best_length, gain_needed
+from sdcp.runner.costs import CostCurve
 
 _BUSY_PERCENT = 50
 _LONGEST_CONSIDERED = 16

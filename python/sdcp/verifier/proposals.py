@@ -3,6 +3,7 @@
 import hashlib
 
 from sdcp._native.sampling import BadRows, DraftRows
+from sdcp.aio import Signal, Tasks
 from sdcp.cache.base import CacheError
 from sdcp.protocol.codes import UNDECIDED, Rule
 from sdcp.protocol.contract import check_tokens
@@ -12,11 +13,10 @@ from sdcp.protocol.refs import belongs_to
 from sdcp.service.host import Host
 from sdcp.service.rate import TokenBucket
 from sdcp.service.routes import Call
-from sdcp.service.tasks import Signal, Tasks
 from sdcp.transport.base import Identity
 from sdcp.transport.uris import below
+from sdcp.verifier.driver import Rounds
 from sdcp.verifier.options import VerifierOptions
-from sdcp.verifier.rounds import Rounds
 from sdcp.verifier.session import Round, Session
 
 MAX_BATCH = 4096

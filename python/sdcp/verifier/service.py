@@ -6,8 +6,9 @@ from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
+from sdcp.aio import Tasks
 from sdcp.engine.base import EngineLost, Scorer, Spread
-from sdcp.grammar.lexicon import Compiler, Lexicon
+from sdcp.grammar.compiler import Compiler, Lexicon
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
@@ -16,12 +17,11 @@ from sdcp.protocol.problems import Kind, Problem
 from sdcp.service.host import Host
 from sdcp.service.routes import ANY_ROLE, Call, Route, Routes, base_uri
 from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
-from sdcp.service.tasks import Tasks
 from sdcp.transport.patterns import UriSet
+from sdcp.verifier.driver import Rounds
 from sdcp.verifier.opening import Opener
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.proposals import Proposals
-from sdcp.verifier.rounds import Rounds
 from sdcp.verifier.session import Session
 
 _REVIEW_S = 0.1

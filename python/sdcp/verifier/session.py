@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sdcp._native import wire
 from sdcp._native.sampling import DraftRows
-from sdcp.engine.scheduler import Stream
+from sdcp.aio import Signal
 from sdcp.grammar.constraint import Constraint
 from sdcp.protocol import origins
 from sdcp.protocol.codes import Action, Feature
@@ -21,9 +21,9 @@ from sdcp.protocol.messages import (
 )
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.problems import Kind, Problem
+from sdcp.runner.scheduler import Stream
+from sdcp.sampling.judge import Judge, Outcome
 from sdcp.service.rate import TokenBucket
-from sdcp.service.tasks import Signal
-from sdcp.verifier.acceptance import Judge, Outcome
 from sdcp.verifier.ladder import Control, after_round
 
 OUTPUT_PAGE_TOKENS = 4096

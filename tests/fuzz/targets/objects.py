@@ -13,7 +13,7 @@ import xxhash
 
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers import envelope
-from sdcp.service.kv_pages import PageFormat
+from sdcp.runner.kv_pages import PageFormat
 
 PAGES = PageFormat(bytes(32), "layout", 48)
 PREFIX = bytes(range(32))

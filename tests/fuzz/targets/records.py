@@ -8,9 +8,9 @@ from pathlib import Path
 from sdcp._native import wire
 from sdcp.cache import records
 from sdcp.cache.base import CacheError, Conflict, Missing
-from sdcp.cache.embedded import EmbeddedLogs
 from sdcp.cache.errors import Malformed, Stale
-from sdcp.cache.log_file import LogFile
+from sdcp.cache.logstore.embedded import EmbeddedLogs
+from sdcp.cache.logstore.log_file import LogFile
 from sdcp.errors import SdcpError
 from sdcp.protocol import log
 

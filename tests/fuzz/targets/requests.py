@@ -10,12 +10,12 @@ import json
 import zlib
 
 from sdcp.api.app import App
-from sdcp.api.completion import ServedModel
-from sdcp.api.errors import ApiError
-from sdcp.api.intake import Intake
+from sdcp.api.openai.errors import ApiError
+from sdcp.api.openai.schema import ChatBody, Control, TextBody
 from sdcp.api.options import ApiOptions
-from sdcp.api.schema import ChatBody, Control, TextBody
 from sdcp.errors import SdcpError
+from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.prepare import Intake
 from sdcp.models import Tokenizer
 from tests.support.rig import Rig
 from tests.support.tiny_tokenizer import TOKENIZER_SIZE, save_tokenizer

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sdcp.cache.ledger import charge
+from sdcp.cache.daemon.lru_budget import charge
 from sdcp.cache.tiers.base import CHUNK_BYTES, KEY_PATTERN, ROOT, Item
 from sdcp.cache.tiers.envelope import Chunk
 

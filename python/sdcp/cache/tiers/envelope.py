@@ -19,8 +19,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from sdcp.cache import files, permissions
+from sdcp.cache import files
 from sdcp.cache.base import Denied
+from sdcp.cache.daemon import permissions
 from sdcp.cache.refs import Ref
 from sdcp.transport.base import Role
 

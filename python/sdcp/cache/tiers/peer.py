@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 
+from sdcp.aio import Tasks
 from sdcp.cache import files
+from sdcp.cache.daemon.peers import Peers
 from sdcp.cache.options import CacheOptions
-from sdcp.cache.peers import Peers
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers import envelope
 from sdcp.cache.tiers.tier import Tier
-from sdcp.service.tasks import Tasks
 from sdcp.transport.discovery import Roster
 from sdcp.transport.uris import normalise
 

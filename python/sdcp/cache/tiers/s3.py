@@ -19,7 +19,7 @@ from sdcp.cache.tiers.base import CHUNK_BYTES, KEY_PATTERN, Item
 from sdcp.cache.tiers.envelope import Chunk
 from sdcp.cache.tiers.tier import TRANSFER_TIMEOUTS
 from sdcp.errors import SdcpError
-from sdcp.transport.renewal import Renewed
+from sdcp.transport.tls.renewal import Renewed
 
 _REQUESTS = 16
 _MAX_HEADS = 4 * _REQUESTS

@@ -4,14 +4,14 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from sdcp.cache import folders
-from sdcp.cache.memory import MemoryStore
+from sdcp.cache.daemon.memory import MemoryStore
+from sdcp.cache.daemon.peers import Peers
 from sdcp.cache.options import CacheOptions
-from sdcp.cache.peers import Peers
 from sdcp.cache.tiers.disk import DiskShelf
 from sdcp.cache.tiers.peer import PeerTiers
-from sdcp.cache.tiers.shelved import ShelvedTier
 from sdcp.cache.tiers.stack import Tiers
 from sdcp.cache.tiers.tier import Tier
+from sdcp.cache.tiers.writable import ShelvedTier
 from sdcp.errors import SdcpError
 
 

@@ -5,16 +5,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from sdcp.aio import Tasks
 from sdcp.cache import files
+from sdcp.cache.daemon.memory import MemoryStore
 from sdcp.cache.errors import Full
-from sdcp.cache.memory import MemoryStore
 from sdcp.cache.refs import Ref
 from sdcp.cache.stores import Stored, Terms
 from sdcp.cache.tiers.base import TierStats
 from sdcp.cache.tiers.envelope import Label
-from sdcp.cache.tiers.shelved import ShelvedTier
 from sdcp.cache.tiers.tier import Tier
-from sdcp.service.tasks import Tasks
+from sdcp.cache.tiers.writable import ShelvedTier
 
 _PROMOTION_LEASE_S = 1.0  # until whoever asked has taken a lease of their own
 _RECLAIM_BYTES = 128 << 20

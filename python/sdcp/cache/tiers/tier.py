@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from sdcp.aio import Tasks, backoff
 from sdcp.cache.errors import Full
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers.base import Source, TierStats
 from sdcp.cache.tiers.envelope import Damaged, Label
-from sdcp.service.tasks import Tasks, backoff
 
 TRANSFER_TIMEOUTS = 5  # how much longer than a question a transfer may take
 AT_ONCE = 4  # questions, and as many loads

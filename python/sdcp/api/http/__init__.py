@@ -1,0 +1,1 @@
+"""What every API on the public port shares: the server, keys, bodies and event streams."""

@@ -1,0 +1,97 @@
+"""Decides who may call: holders of a key or, with no keys set, anything but another site's page."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sdcp.api.openai.errors import ApiError
+from sdcp.api.options import ApiOptions
+
+_POLICY = (
+    b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    b"require-trusted-types-for 'script'"
+)
+_SAFETY_HEADERS = [
+    (b"content-security-policy", _POLICY),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"no-referrer"),
+    (b"cache-control", b"no-store"),
+]
+
+
+class Guard:
+    """ASGI middleware. It leaves the number of the caller's key, or None, in `scope["auth"]`."""
+
+    def __init__(
+        self, app: ASGIApp, options: ApiOptions, loopback: bool, open_paths: Collection[str]
+    ) -> None:
+        self._app = app
+        self._keys = [_digest(key) for key in options.api_keys]
+        self._hosts = {"localhost", *(host.lower() for host in options.allowed_hosts)}
+        self._loopback = loopback
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *_SAFETY_HEADERS]
+            await send(message)
+
+        app = self._app
+        try:
+            scope["auth"] = self._admit(scope)
+        except ApiError as error:
+            app = error.response()
+        await app(scope, receive, send_safely)
+
+    def _admit(self, scope: Scope) -> int | None:
+        if scope["path"] in self._open_paths:
+            return None
+        headers = Headers(scope=scope)
+        if self._keys:
+            return self._key_number(headers)
+        # A page can point its own name at 127.0.0.1, but cannot choose the Host header.
+        if self._loopback and not self._knows(headers.get("host", "localhost")):
+            raise ApiError(
+                403,
+                "without an API key this server answers only to localhost and IP addresses; "
+                "set a key, or add the name in the Host header to the allowed hosts",
+                "host_not_allowed",
+            )
+        # A browser asks leave before it sends this type to another site, and we never give it.
+        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if scope["method"] == "POST" and media_type != "application/json":
+            raise ApiError(415, "Content-Type must be application/json", "unsupported_media_type")
+        return None
+
+    def _key_number(self, headers: Headers) -> int:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        key = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
+        if not key:
+            message = "an API key is needed: send the header 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, "missing_api_key")
+        given = _digest(key)
+        matches = [hmac.compare_digest(given, known) for known in self._keys]
+        if not any(matches):
+            raise ApiError(401, "the API key is wrong", "invalid_api_key")
+        return matches.index(True)
+
+    def _knows(self, authority: str) -> bool:
+        try:
+            name = (urlsplit(f"//{authority}").hostname or "").removesuffix(".")
+            if name not in self._hosts and not name.endswith(".localhost"):
+                ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True
+
+
+def _digest(key: str) -> bytes:
+    """Makes all keys one length, so that comparing them reveals none."""
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,1 @@
+"""The OpenAI API, as a codec over the front end."""

@@ -1,0 +1,1 @@
+"""The cache daemon: its stores, and its gRPC and HTTP front ends."""

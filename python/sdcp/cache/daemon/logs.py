@@ -1,0 +1,102 @@
+"""Calls on logs, from a socket or over HTTP: authorised, then served here or by a peer."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+
+from sdcp.cache.base import CacheError, Log
+from sdcp.cache.daemon import permissions
+from sdcp.cache.daemon.peers import Forward, Peers
+from sdcp.cache.errors import Malformed
+from sdcp.cache.records import Extension, Mark, mark_one, mark_sequence
+from sdcp.cache.refs import LOG, Ref
+from sdcp.cache.stores import LogStore
+from sdcp.transport.base import Role
+
+
+class Logs:
+    def __init__(
+        self, store: LogStore, peers: Peers, resolve: Callable[[str], Ref], replicated: bool
+    ) -> None:
+        self.store = store
+        self._peers = peers
+        self._resolve = resolve
+        self._replicated = replicated
+
+    def is_here(self, ref: Ref) -> bool:
+        """A replicated store has every cache's logs, so none needs the daemon that it names."""
+        return self._replicated or not ref.peer
+
+    async def create(self, role: Role, ref: Ref) -> str:
+        _check(role, "create a log", ref)
+        if not self.is_here(ref):
+            return await self._peers.create_log(role, ref)
+        return await self.store.create(ref.space)
+
+    async def read(self, role: Role, ref: Ref) -> Log:
+        _check(role, "read a log", ref)
+        if not self.is_here(ref):
+            return await self._peers.read_log(role, ref)
+        return await self.store.read(ref.space)
+
+    async def delete(self, role: Role, ref: Ref, etag: str | None = None) -> None:
+        _check(role, "delete a log", ref)
+        if not self.is_here(ref):
+            await self._peers.delete(role, ref)
+        else:
+            await self.store.delete(ref.space, etag)
+
+    async def append(
+        self,
+        role: Role,
+        appends: Iterable[tuple[str, bytes, str]],
+        resolve: Callable[[str], Ref] | None = None,
+    ) -> list[str | CacheError]:
+        """Takes (reference, record, tag). Local logs share a sync while the rest are forwarded."""
+        results: list[str | CacheError] = []
+        local: dict[int, Extension] = {}
+        forwarded: dict[str, dict[int, Forward]] = {}
+        resolve = resolve or self._resolve
+        for index, (text, record, etag) in enumerate(appends):
+            try:
+                ref = resolve(text)
+                marks = mark_one(record)
+                _check_marks(role, ref, marks)
+            except CacheError as error:
+                results.append(error)
+                continue
+            results.append("")
+            if self.is_here(ref):
+                local[index] = Extension(ref.space, etag, record, marks)
+            else:
+                forwarded.setdefault(ref.peer, {})[index] = Forward(ref, record, etag)
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(self._peers.append(role, list(batch.values())))
+                for batch in forwarded.values()
+            ]
+            outcomes = await self.store.extend(list(local.values())) if local else []
+        outcomes += chain.from_iterable(task.result() for task in tasks)
+        for index, outcome in zip(chain(local, *forwarded.values()), outcomes, strict=True):
+            results[index] = outcome
+        return results
+
+    async def extend(self, role: Role, ref: Ref, data: bytes, etag: str, *, many: bool) -> str:
+        """Adds one record, or with `many` a sequence of them, to a local log: all or none."""
+        marks = mark_sequence(data) if many else mark_one(data)
+        _check_marks(role, ref, marks)
+        (result,) = await self.store.extend([Extension(ref.space, etag, data, marks)])
+        if isinstance(result, CacheError):
+            raise result
+        return result
+
+
+def _check(role: Role, action: permissions.Action, ref: Ref) -> None:
+    if ref.name != LOG:
+        raise Malformed(f"{ref} is not a commit log, whose name is {LOG}")
+    permissions.check(role, action)
+
+
+def _check_marks(role: Role, ref: Ref, marks: Sequence[Mark]) -> None:
+    for _, fence in marks:
+        _check(role, "fence a log" if fence else "commit to a log", ref)

@@ -1,0 +1,149 @@
+"""The cache daemon: the wiring of its stores and front ends."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sdcp.cache import cache_pb2 as pb
+from sdcp.cache import folders, rpc
+from sdcp.cache.base import Missing, Unavailable
+from sdcp.cache.daemon.grpc import Bridge
+from sdcp.cache.daemon.http import Resources
+from sdcp.cache.daemon.logs import Logs
+from sdcp.cache.daemon.lru_budget import Ledger
+from sdcp.cache.daemon.memory import MemoryStore
+from sdcp.cache.daemon.objects import Objects
+from sdcp.cache.daemon.peers import Peers
+from sdcp.cache.daemon.service import Service
+from sdcp.cache.logstore.embedded import EmbeddedLogs
+from sdcp.cache.logstore.etcd.logs import EtcdLogs
+from sdcp.cache.options import CacheOptions as CacheOptions
+from sdcp.cache.refs import Directory
+from sdcp.cache.stores import LogStore
+from sdcp.cache.tiers.base import TierStats
+from sdcp.cache.tiers.setup import open_tiers
+from sdcp.errors import SdcpError
+from sdcp.transport.base import Client, Request, Response
+from sdcp.transport.uris import normalise
+
+LOG_FILE = "commit-log.sqlite"
+_SWEEP_S = 5.0
+_QUIET_S = 1.0
+
+
+class CacheStats(NamedTuple):
+    objects: int
+    bytes: int
+    leases: int
+    logs: int
+
+
+class CacheDaemon:
+    """Make one with `start`. The caller serves `handle` over HTTP/2, and owns the client."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        ledger: Ledger,
+        service: Service,
+        notice: Path,
+        stack: AsyncExitStack,
+    ) -> None:
+        self._resources = resources
+        self._ledger = ledger
+        self._service = service
+        self._notice = notice
+        self._stack = stack
+
+    @classmethod
+    async def start(
+        cls, options: CacheOptions, client: Client, extensions: bool = True
+    ) -> "CacheDaemon":
+        try:
+            async with AsyncExitStack() as stack:
+                return await cls._start(options, client, extensions, stack)
+        except OSError as error:
+            raise SdcpError(f"cannot start the cache daemon: {error}") from None
+
+    @classmethod
+    async def _start(
+        cls, options: CacheOptions, client: Client, extensions: bool, stack: AsyncExitStack
+    ) -> "CacheDaemon":
+        uri = normalise(options.uri)
+        directory = Directory(uri, options.peers, options.etcd_any_uri)
+        stack.enter_context(folders.exclusive(options.folder, "commit-log.lock"))
+        stack.enter_context(folders.exclusive(options.socket_dir, "sockets.lock"))
+        memory = stack.enter_context(folders.shared_memory(options.shm_dir))
+        replicated = bool(options.etcd_endpoints)
+        log_store: LogStore = (
+            EtcdLogs(options) if replicated else await EmbeddedLogs.open(options.folder / LOG_FILE)
+        )
+        stack.push_async_callback(log_store.close)
+
+        ledger = Ledger(options.memory_bytes)
+        store = MemoryStore(memory, ledger, time.monotonic)
+        peers = Peers(client, options.peer_timeout_s, extensions)
+        tiers = await open_tiers(options, store, peers, stack)
+        objects = Objects(store, tiers, peers, options.retention_s)
+        logs = Logs(log_store, peers, directory.resolve, replicated)
+        service = Service(directory, objects, logs, peers, options.retention_s)
+        sweeper = asyncio.create_task(_sweep(service, min(_SWEEP_S, options.retention_s / 4)))
+        stack.push_async_callback(_cancel, sweeper)
+
+        welcome = pb.Welcome(uri=uri, max_object_bytes=options.memory_bytes)
+        for role in rpc.SOCKET_ROLES:
+            bridge = Bridge(service, role, memory, welcome)
+            await stack.enter_async_context(bridge.listening(options.socket_dir))
+        resources = Resources(service, options, extensions)
+        notice = rpc.draining_path(options.socket_dir)
+        notice.unlink(missing_ok=True)
+        return cls(resources, ledger, service, notice, stack.pop_all())
+
+    async def handle(self, request: Request) -> Response:
+        self._service.asked_at = time.monotonic()
+        return await self._resources.handle(request)
+
+    async def drain(self) -> None:
+        """Has this host's roles give up their sessions, and waits until their KV is fetched."""
+        with suppress(OSError):
+            self._notice.touch()
+        while (quiet_s := time.monotonic() - self._service.asked_at) < _QUIET_S:
+            await asyncio.sleep(_QUIET_S - quiet_s)
+
+    async def trouble(self) -> str | None:
+        """Why this host should get no sessions now, if there is a reason."""
+        if self._notice.exists():
+            return "it is draining"
+        try:
+            with suppress(Missing):
+                await self._service.logs.store.read("sessions/probe")
+        except Unavailable as error:
+            return str(error)
+        return None
+
+    def stats(self) -> CacheStats:
+        ledger = self._ledger
+        leases = ledger.leases(time.monotonic())
+        return CacheStats(len(ledger), ledger.bytes, leases, len(self._service.logs.store))
+
+    def tier_stats(self) -> dict[str, TierStats]:
+        """By tier: `memory`, `disk`, `redis`, `s3`, or a peer's URI."""
+        return self._service.objects.tiers.stats()
+
+    async def close(self) -> None:
+        """Removes the sockets and all shared memory. The logs and the lower tiers stay."""
+        await self._stack.aclose()
+
+
+async def _sweep(service: Service, interval_s: float) -> None:
+    while True:
+        with suppress(Unavailable):  # The store has reported it, and the next sweep tries again.
+            await service.expire()
+        await asyncio.sleep(interval_s)
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

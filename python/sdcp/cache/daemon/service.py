@@ -1,0 +1,49 @@
+"""All that the daemon's two front ends can ask for."""
+
+import math
+from contextlib import suppress
+
+from sdcp.cache.base import Missing
+from sdcp.cache.daemon import permissions
+from sdcp.cache.daemon.logs import Logs
+from sdcp.cache.daemon.objects import Objects
+from sdcp.cache.daemon.peers import Peers
+from sdcp.cache.refs import LOG, Directory, Ref
+from sdcp.transport.base import Role
+
+
+class Service:
+    def __init__(
+        self,
+        directory: Directory,
+        objects: Objects,
+        logs: Logs,
+        peers: Peers,
+        retention_s: float,
+    ) -> None:
+        self.resolve = directory.resolve
+        self.objects = objects
+        self.logs = logs
+        self.asked_at = -math.inf  # the latest call, by the monotonic clock
+        self._peers = peers
+        self._retention_s = retention_s
+
+    async def delete(self, role: Role, ref: Ref) -> None:
+        """Removes an object, a log, or all that a session or a scope holds."""
+        if ref.name == LOG:
+            await self.logs.delete(role, ref)
+        elif ref.name:
+            await self.objects.delete(role, ref)
+        else:
+            permissions.check(role, "delete a space")
+            await self.objects.store.remove_space(ref)
+            await self.objects.tiers.remove(ref)
+            if ref.space.startswith("sessions/") and self.logs.is_here(ref):
+                with suppress(Missing):
+                    await self.logs.store.delete(ref.space)
+            if ref.peer:
+                await self._peers.delete(role, ref)
+
+    async def expire(self) -> None:
+        await self.objects.store.expire()
+        await self.logs.store.expire(self._retention_s)

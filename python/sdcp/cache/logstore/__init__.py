@@ -1,0 +1,1 @@
+"""Where commit logs are kept: in SQLite or in etcd."""

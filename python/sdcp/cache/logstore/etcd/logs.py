@@ -1,0 +1,240 @@
+"""The log store on etcd.
+
+    {prefix}/v1/heads/{space}             the log's entity tag
+    {prefix}/v1/records/{space}/{offset}  the records of one write
+    {prefix}/v1/sweep                     when the last sweep began, and how many logs it left
+
+A tag holds the log's size, highest epoch and time of writing. So an append needs no read: it
+applies the rules to the caller's tag, in a transaction that holds only if that tag is the head.
+A tag also has a random part, by which a repeated write knows its own work from a rival's.
+"""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from sdcp.cache import etcd_pb2 as pb
+from sdcp.cache.base import CacheError, Conflict, Log, Missing, Unavailable
+from sdcp.cache.errors import Full, Stale
+from sdcp.cache.logstore.etcd.client import MAX_BYTES, Etcd, Result
+from sdcp.cache.options import CacheOptions
+from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, Extension, admit
+
+VERSION = 1
+_TAG = re.compile(r'"([0-9]{1,10})\.(-1|[0-9]{1,20})\.([0-9]{1,20})\.[0-9a-f]{16}"')
+_SWEEP = re.compile(rb"([0-9]{1,20})\.([0-9]{1,20})")
+_PAGE = 1000
+_RECORDS_PAGE = 10_000  # so that a long log does not outlast the time for one attempt
+_SWEEP_S = 60.0
+
+
+class _Head(NamedTuple):
+    size: int
+    epoch: int
+    written_unix_ms: int
+
+
+def _parse(etag: str) -> _Head | None:
+    match = _TAG.fullmatch(etag)
+    return _Head(*map(int, match.groups())) if match else None
+
+
+def _new_tag(size: int, epoch: int) -> str:
+    return f'"{size}.{epoch}.{int(time.time() * 1000)}.{secrets.token_hex(8)}"'
+
+
+class EtcdLogs:
+    def __init__(self, options: CacheOptions) -> None:
+        self._etcd = Etcd(options)
+        self._root = f"{options.etcd_prefix.rstrip('/')}/v{VERSION}"
+        self._sweep_key = f"{self._root}/sweep".encode()
+        self._compacts = options.etcd_compact
+        self._count = 0
+        self._swept_s = -float("inf")
+        self._swept_revision = 0
+
+    def __len__(self) -> int:
+        """As of the last sweep, with this daemon's own changes since."""
+        return max(0, self._count)
+
+    async def create(self, space: str) -> str:
+        key, etag = self._head_key(space), _new_tag(0, EMPTY_EPOCH)
+        txn = pb.Txn(
+            compare=[pb.Compare(target=pb.Compare.VERSION, key=key, version=0)],
+            success=[_put(key, etag.encode())],
+            failure=[_get(key)],
+        )
+        if failure := _failure(space, await self._etcd.submit(space, txn), etag):
+            raise Stale(f"{space} has a log already") if isinstance(failure, Stale) else failure
+        self._count += 1
+        return etag
+
+    async def read(self, space: str) -> Log:
+        heads = await self._etcd.read(pb.Range(key=self._head_key(space)))
+        if not heads.pairs:
+            raise Missing(f"{space} has no log")
+        pages = self._pages(*self._record_keys(space), _RECORDS_PAGE, heads.header.revision)
+        parts = [b"".join(pair.value for pair in page.pairs) async for page in pages]
+        log = Log(b"".join(parts), _text(heads.pairs[0].value))
+        head = _parse(log.etag)
+        if head is None or head.size != len(log.records):
+            raise Unavailable(f"the log of {space} has been changed in etcd by something else")
+        return log
+
+    async def extend(self, extensions: Sequence[Extension]) -> list[str | CacheError]:
+        plans = [self._plan(extension) for extension in extensions]
+        futures = [
+            self._etcd.submit(extension.space, txn)
+            for extension, (txn, _) in zip(extensions, plans, strict=True)
+        ]
+        return [
+            _failure(extension.space, await future, outcome) or outcome
+            for extension, (_, outcome), future in zip(extensions, plans, futures, strict=True)
+        ]
+
+    def _plan(self, extension: Extension) -> tuple[pb.Txn, str | CacheError]:
+        """A transaction, and the outcome if the caller's tag proves to be the head."""
+        space, etag, data, marks = extension
+        key, head = self._head_key(space), _parse(etag)
+        txn = pb.Txn(compare=[_holds(key, etag if head else "")], failure=[_get(key)])
+        if head is None:
+            return txn, Stale(f"that is not an entity tag of the log of {space}")
+        try:
+            epoch = admit(head.epoch, marks)
+        except Conflict as error:
+            return txn, error
+        if head.size + len(data) > MAX_LOG_BYTES:
+            return txn, Full(f"the log of {space} is at its limit of {MAX_LOG_BYTES} bytes")
+        if len(data) > MAX_BYTES:
+            return txn, Full(f"one write to a log in etcd has at most {MAX_BYTES} bytes")
+        new = _new_tag(head.size + len(data), epoch)
+        record_key = self._record_keys(space)[0] + b"%08x" % head.size
+        txn.success.extend((_put(key, new.encode()), _put(record_key, data)))
+        return txn, new
+
+    async def delete(self, space: str, etag: str | None = None) -> None:
+        key, (start, end) = self._head_key(space), self._record_keys(space)
+        txn = pb.Txn(
+            compare=[] if etag is None else [_holds(key, etag)],
+            success=[
+                _get(key),
+                pb.Operation(delete=pb.Delete(key=key)),
+                pb.Operation(delete=pb.Delete(key=start, range_end=end)),
+            ],
+            failure=[_get(key)],
+        )
+        result = await self._etcd.submit(space, txn)
+        if isinstance(result, Unavailable):
+            raise result
+        found = result.outcome.outcomes[0].ranged.pairs
+        if not found and not result.repeated:  # The attempt whose answer was lost may have done it.
+            raise Missing(f"{space} has no log")
+        if found and not result.outcome.succeeded:
+            raise Stale(f"the log of {space} has changed since that entity tag")
+        self._count -= 1
+
+    async def expire(self, age_s: float) -> None:
+        """Whichever daemon first finds a sweep due makes it, so no log depends on any one."""
+        period_s = min(_SWEEP_S, age_s / 4)
+        if time.monotonic() < self._swept_s + period_s:
+            return
+        self._swept_s, now_ms = time.monotonic(), int(time.time() * 1000)
+        found = await self._etcd.read(pb.Range(key=self._sweep_key))
+        note = found.pairs[0].value if found.pairs else None
+        last = _SWEEP.fullmatch(note or b"")
+        if last and abs(now_ms - int(last[1])) < period_s * 1000:
+            self._count = int(last[2])
+        elif claim := await self._note_sweep(note, now_ms):
+            await self._sweep(now_ms - age_s * 1000)
+            await self._note_sweep(claim, now_ms)
+        # etcd keeps every old head and deleted record until its history is compacted.
+        if self._compacts and self._swept_revision:
+            await self._etcd.compact(self._swept_revision)
+        self._swept_revision = found.header.revision
+
+    async def _note_sweep(self, earlier: bytes | None, began_ms: int) -> bytes | None:
+        """Returns the new note, unless another daemon has replaced the earlier one first."""
+        key, note = self._sweep_key, b"%d.%d" % (began_ms, len(self))
+        unchanged = (
+            pb.Compare(target=pb.Compare.VERSION, key=key, version=0)
+            if earlier is None
+            else pb.Compare(target=pb.Compare.VALUE, key=key, value=earlier)
+        )
+        txn = pb.Txn(compare=[unchanged], success=[_put(key, note)])
+        result = await self._etcd.submit("sweep", txn)
+        return note if isinstance(result, Result) and result.outcome.succeeded else None
+
+    async def _sweep(self, cutoff_ms: float) -> None:
+        prefix, count = self._head_key(""), 0
+        async for page in self._pages(prefix, _after(prefix), _PAGE):
+            logs = {_text(pair.key[len(prefix) :]): _text(pair.value) for pair in page.pairs}
+            old = [
+                s for s, t in logs.items() if (h := _parse(t)) and h.written_unix_ms <= cutoff_ms
+            ]
+            await asyncio.gather(*(self._drop(space, logs[space]) for space in old))
+            count += len(logs) - len(old)
+        self._count = count
+
+    async def close(self) -> None:
+        await self._etcd.close()
+
+    async def _pages(
+        self, start: bytes, end: bytes, limit: int, revision: int = 0
+    ) -> AsyncIterator[pb.Ranged]:
+        while True:
+            keys = pb.Range(key=start, range_end=end, limit=limit, revision=revision)
+            yield (page := await self._etcd.read(keys))
+            if not page.more:
+                return
+            start = page.pairs[-1].key + b"\0"
+
+    async def _drop(self, space: str, etag: str) -> None:
+        with suppress(CacheError):  # Written to or dropped meanwhile, or left for the next sweep.
+            await self.delete(space, etag)
+
+    def _head_key(self, space: str) -> bytes:
+        return f"{self._root}/heads/{space}".encode()
+
+    def _record_keys(self, space: str) -> tuple[bytes, bytes]:
+        start = f"{self._root}/records/{space}/".encode()
+        return start, _after(start)
+
+
+def _failure(space: str, result: Result | Unavailable, new: str | CacheError) -> CacheError | None:
+    """Why the transaction that was to make `new` the head did not hold, if it did not."""
+    if isinstance(result, Unavailable):
+        return result
+    if result.outcome.succeeded:
+        return None
+    pairs = result.outcome.outcomes[0].ranged.pairs
+    if not pairs:
+        return Missing(f"{space} has no log")
+    if _text(pairs[0].value) == new:
+        return None
+    if result.repeated:
+        return Unavailable(f"the log of {space} moved on while etcd's answer was lost")
+    return Stale(f"the log of {space} has changed since that entity tag")
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def _after(prefix: bytes) -> bytes:
+    return prefix[:-1] + bytes([prefix[-1] + 1])
+
+
+def _holds(key: bytes, etag: str) -> pb.Compare:
+    return pb.Compare(target=pb.Compare.VALUE, key=key, value=etag.encode(errors="replace"))
+
+
+def _get(key: bytes) -> pb.Operation:
+    return pb.Operation(range=pb.Range(key=key))
+
+
+def _put(key: bytes, value: bytes) -> pb.Operation:
+    return pb.Operation(put=pb.Put(key=key, value=value))

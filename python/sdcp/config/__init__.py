@@ -1,0 +1,1 @@
+"""The configuration: its keys, and where their values come from."""

@@ -1,0 +1,46 @@
+"""The Llama family on the CPU: one call into Rust for each pass, and no torch."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp._native import kernels
+from sdcp.engine.base import EngineOptions, UnsupportedModel
+from sdcp.engine.llama.config import parse
+from sdcp.engine.llama.weights import load_weights
+from sdcp.engine.paging import KvStore, PagedScorer, block_budget, describe_layout, free_host_bytes
+from sdcp.models.checkpoint import Checkpoint, Stored, packed_dtype
+
+LAYOUT_VERSION = 1
+
+
+def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> PagedScorer:
+    def matrix(parts: Sequence[Stored]) -> kernels.Matrix:
+        stored = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "float32"
+        places = [(part.file, part.offset, part.dtype, part.shape[0]) for part in parts]
+        dtype = packed_dtype(options.dtype, stored)
+        return kernels.Matrix.read(cpu, places, parts[0].shape[1], dtype)
+
+    def vector(parts: Sequence[Stored]) -> NDArray[np.float32]:
+        return np.concatenate([part.floats() for part in parts])
+
+    config = parse(checkpoint.config)
+    try:
+        model = kernels.Llama(config, load_weights(checkpoint, config, matrix, vector))
+        blocks = block_budget(options, config.context, model.block_bytes, free_host_bytes())
+        kv = model.new_kv(blocks)
+    except (OSError, ValueError) as error:
+        raise UnsupportedModel(f"cannot load {checkpoint.folder}: {error}") from error
+    layout = describe_layout(
+        LAYOUT_VERSION,
+        checkpoint,
+        compute=f"float32/{cpu.instruction_set}",
+        weights=packed_dtype(options.dtype, "stored"),
+        kv=f"{len(config.windows)}x{config.kv_heads}x{config.head_size}",
+        bytes=model.block_bytes,
+    )
+    store = KvStore(blocks, model.block_bytes, layout, kv.read_block, kv.write_block)
+    forward = partial(model.score, cpu, kv)
+    return PagedScorer("fused-cpu", forward, config.vocab, config.context, store)

@@ -1,0 +1,77 @@
+"""One scorer over several ranks. Rank 0 alone knows the sequences; the others see only blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp._native.kernels import BLOCK_TOKENS
+from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
+from sdcp.engine.llama.config import LlamaConfig, NotFused, parse
+from sdcp.engine.paging import KvStore, PagedJob, PagedScorer
+from sdcp.engine.parallel import split
+from sdcp.engine.parallel.ranks import Ranks
+from sdcp.models.checkpoint import Checkpoint
+
+
+class ParallelScorer(PagedScorer):
+    """Also a `Spread`. As bytes, a block has the heads of all ranks, in the order of one device."""
+
+    def __init__(self, ranks: Ranks, config: LlamaConfig, count: int) -> None:
+        self.lost, self.close = ranks.lost, ranks.close
+        self._ranks = ranks
+        self._heads = [split.share(config.kv_heads, rank, count) for rank in range(count)]
+        self._slots = 2 * len(config.windows) * BLOCK_TOKENS
+        blocks = min(ranks.call("meet", ranks.store))
+        layout, block_bytes = ranks.call("allocate", blocks)[0]
+        store = KvStore(blocks, block_bytes, layout, self._read, self._write)
+        super().__init__("fused-torch", self._pass, config.vocab, config.context, store)
+
+    def _pass(self, jobs: Sequence[PagedJob]) -> Logits:
+        logits: Logits = self._ranks.call("forward", jobs)[0]
+        return logits
+
+    def _parts(self, block: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        by_head = block.reshape(self._slots, self._heads[-1].stop, -1)
+        return [by_head[:, heads.start : heads.stop] for heads in self._heads]
+
+    def _read(self, block: int, out: NDArray[np.uint8]) -> None:
+        for part, data in zip(self._parts(out), self._ranks.call("read", block), strict=True):
+            part[:] = data.reshape(part.shape)
+
+    def _write(self, block: int, data: NDArray[np.uint8]) -> None:
+        self._ranks.call_each("write", [(block, part.flatten()) for part in self._parts(data)])
+
+
+def load(
+    checkpoint: Checkpoint, options: EngineOptions, devices: Sequence[str], packed: bool
+) -> ParallelScorer:
+    """One rank for each device. `packed` is as in `Place`."""
+    count = len(devices)
+    if options.cuda_graphs:
+        raise UnsupportedModel("cuda_graphs cannot be used with tensor_parallel")
+    try:
+        config = parse(checkpoint.config)
+        split.check(config, count)
+        split.plan(checkpoint, config, 0, count)
+    except NotFused:
+        raise UnsupportedModel(
+            "tensor_parallel splits only the Llama, Mistral, Qwen2 and Qwen3 checkpoints that the "
+            f"fused path knows, and {checkpoint.folder} "
+            f"(model type {checkpoint.config.get('model_type')}) needs the general one"
+        ) from None
+    ranks = Ranks(count)
+    try:
+        from sdcp.engine.parallel.shard import (  # while the other ranks import torch too
+            Place,
+            Shard,
+        )
+
+        places = [Place(rank, count, device, packed) for rank, device in enumerate(devices)]
+        ranks.make(Shard, [(checkpoint, options, place) for place in places])
+        scorer = ParallelScorer(ranks, config, count)
+    except BaseException:
+        ranks.close()
+        raise
+    ranks.have_started()
+    return scorer

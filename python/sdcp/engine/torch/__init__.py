@@ -1,0 +1,1 @@
+"""The paths that score with torch."""

@@ -1,0 +1,258 @@
+"""Any causal model that transformers can load and whose layers meet only in attention.
+
+All jobs go in as one packed sequence, and a registered attention function keeps them apart.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from sdcp._native import kernels
+from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
+from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
+from sdcp.engine.torch.attention import Batch, LayerKv, free_bytes, torch_dtype
+from sdcp.engine.torch.kv import TorchKv
+from sdcp.engine.torch.logits import deliver
+from sdcp.engine.torch.packed_modules import pack_model
+from sdcp.models.checkpoint import Checkpoint, packed_dtype
+
+ATTENTION = "sdcp_ragged"
+LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
+# Any other tensor that reaches attention would change its result in a way we do not know.
+KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
+PROBE_TOKENS = 8
+PROBE_BLOCKS = 2
+
+
+def load(
+    checkpoint: Checkpoint, options: EngineOptions, device: str, cpu: kernels.Cpu | None
+) -> PagedScorer:
+    """With `cpu`, linear layers run on the kernels; without it, torch does everything."""
+    try:
+        with _quiet():
+            config = transformers.AutoConfig.from_pretrained(
+                checkpoint.folder, trust_remote_code=False
+            )
+            context = _context(config.get_text_config())
+            model = _Model(_load_model(checkpoint, options, device, cpu), device, cpu is not None)
+            vocab = model.probe()
+        blocks = block_budget(options, context, model.block_bytes, free_bytes(device))
+        kv = model.allocate(blocks)
+    except Exception as error:  # transformers has no one type for a model that it cannot run
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UnsupportedModel(f"cannot score {checkpoint.folder}: {cause}") from error
+    weights = (
+        f"{packed_dtype(options.dtype, 'stored')}/{cpu.instruction_set}"
+        if cpu
+        else kv.layers[0].keys.dtype
+    )
+    store = kv.store(checkpoint, weights=weights, transformers=transformers.__version__)
+
+    def forward(jobs: Sequence[PagedJob]) -> Logits:
+        return deliver(model.forward(jobs), options.device_logits and not cpu)
+
+    return PagedScorer("general", forward, vocab, context, store)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What matters among transformers' warnings becomes an error here; the rest is noise."""
+    logging = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _load_model(
+    checkpoint: Checkpoint, options: EngineOptions, device: str, cpu: kernels.Cpu | None
+) -> Any:
+    stored = checkpoint.dtype or "float32"
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder,
+        dtype=getattr(torch, stored) if cpu else torch_dtype(options.dtype, stored, device),
+        attn_implementation="eager",
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise UnsupportedModel(f"it lacks the weights {min(report['missing_keys'])}")
+    if not model.is_backend_compatible():
+        raise UnsupportedModel(f"{type(model).__name__} does not let its attention be replaced")
+    model.requires_grad_(False)
+    for module in model.modules():
+        # Llama 4 would scale a query by its row in the batch. Within our context the scale is 1.
+        if hasattr(module, "attn_temperature_tuning"):
+            module.attn_temperature_tuning = False
+    if cpu:
+        pack_model(model, cpu, options.dtype)
+    return model.to(device)
+
+
+def _context(config: Any) -> int:
+    """How far a position's logits depend on nothing but the tokens before it, as we see them."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if unknown := kinds - LAYER_KINDS:
+        raise UnsupportedModel(f"its {min(unknown)} layers have a state that cannot be rolled back")
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise UnsupportedModel("its attention is not causal")
+    limits = [getattr(config, "max_position_embeddings", None)]
+    if not limits[0]:
+        raise UnsupportedModel("its configuration gives no context length")
+    if "chunked_attention" in kinds:
+        limits.append(config.attention_chunk_size)
+    if getattr(config, "attn_temperature_tuning", False):
+        limits.append(config.floor_scale - 1)
+    if config.model_type == "moshi":  # Its cache has a window, and its mask has none.
+        limits.append(config.sliding_window)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):
+        # Beyond this, LongRoPE changes the frequencies of all positions, cached ones included.
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+    return int(min(limit for limit in limits if limit))
+
+
+def _window(module: Any, arguments: dict[str, Any]) -> int | None:
+    """Some models name their window only in the mask, which a registered function is not given."""
+    window: int | None = arguments.get("sliding_window")
+    config = getattr(module, "config", None)
+    # A key that the configuration's class does not declare is one that the model ignores.
+    if "sliding_window" not in arguments and hasattr(type(config), "sliding_window"):
+        kinds = getattr(config, "layer_types", None)
+        if not kinds or kinds[module.layer_idx] == "sliding_attention":
+            window = getattr(config, "sliding_window", None)
+    return window
+
+
+class _Pass:
+    """Gives each attention call of one forward pass the KV of its place in the order of calls."""
+
+    def __init__(self, batch: Batch, kv: list[LayerKv]) -> None:
+        self.batch = batch
+        self._kv = kv
+        self._calls = 0
+
+    def store(self, key: Tensor, value: Tensor) -> LayerKv:
+        if self._calls == len(self._kv):  # only the probe finds a new layer
+            self._kv.append(LayerKv.like(key, value, PROBE_BLOCKS))
+        kv = self._kv[self._calls]
+        self._calls += 1
+        self.batch.store(kv, key, value)
+        return kv
+
+
+# Not a keyword argument, because some models (Nemotron) hand none on to their attention.
+_PASS: ContextVar[_Pass] = ContextVar("pass")
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]."""
+    extra = {name for name, each in arguments.items() if isinstance(each, Tensor)} - KNOWN_TENSORS
+    if extra or attention_mask is not None:
+        raise UnsupportedModel(f"its attention needs {min(extra, default='a mask of its own')}")
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    current = _PASS.get()
+    out = current.batch.attend(
+        current.store(key, value),
+        query,
+        arguments.get("scaling") or query.shape[-1] ** -0.5,
+        _window(module, arguments),
+        arguments.get("softcap"),
+        arguments.get("s_aux"),
+    )
+    return out[None], None
+
+
+transformers.AttentionInterface.register(ATTENTION, _attention)
+
+
+class _Model:
+    def __init__(self, model: Any, device: str, packed: bool) -> None:
+        self._model = model
+        self._device = device
+        self._packed = packed
+        self._kv: list[LayerKv] = []
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(layer.block_bytes for layer in self._kv)
+
+    def allocate(self, blocks: int) -> TorchKv:
+        kv = TorchKv(self._kv, blocks)
+        self._kv = kv.layers
+        return kv
+
+    def probe(self) -> int:
+        """Switches to our attention if that reproduces a plain pass. Returns the vocabulary's size.
+
+        The tokens arrive in two passes, behind another sequence, so a model fails if it ignores
+        position ids or mixes tokens anywhere but in attention.
+        """
+        vocab = self._model.config.get_text_config().vocab_size
+        tokens = [(31 * index + 11) % vocab for index in range(PROBE_TOKENS)]
+        half = PROBE_TOKENS // 2
+        with self._running():
+            plain = self._model(torch.tensor([tokens], device=self._device), use_cache=False).logits
+            expected = plain[0, half:].float().cpu().numpy()
+        self._model.set_attn_implementation(ATTENTION)
+        self.forward([PagedJob([0], 0, tokens[-3:], 0), PagedJob([1], 0, tokens[:half], 1)])
+        ours = (
+            self.forward(
+                [PagedJob([0], 3, tokens[:2], 0), PagedJob([1], half, tokens[half:], half)]
+            )
+            .float()
+            .cpu()
+            .numpy()
+        )
+        # The median spares a row in which rounding chose another expert.
+        error = np.median((ours - expected).std(axis=1) / expected.std(axis=1))
+        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.15
+        if not (self._kv and error < tolerance):
+            raise UnsupportedModel("it gives other logits in a ragged batch than alone")
+        return int(ours.shape[1])
+
+    def forward(self, jobs: Sequence[PagedJob]) -> Tensor:
+        with self._running():
+            batch = Batch(jobs, self._device)
+            token = _PASS.set(_Pass(batch, self._kv))
+            try:
+                logits: Tensor = self._model(
+                    input_ids=batch.tokens[None],
+                    position_ids=batch.positions[None],
+                    logits_to_keep=batch.wanted,
+                    use_cache=False,
+                ).logits
+            finally:
+                _PASS.reset(token)
+            return logits[0]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        if self._packed:
+            # torch's idle threads spin, and would take the cores from the kernels' pool.
+            torch.set_num_threads(1)
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            torch.set_num_threads(threads)

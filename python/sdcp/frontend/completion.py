@@ -1,0 +1,250 @@
+"""One completion, from prompt tokens to text, for every front end. No HTTP here.
+
+with await Completion.start(router, model, prompt, Params(max_tokens=20)) as completion:
+    async for delta in completion:
+        print(delta.text, end="")
+"""
+
+import asyncio
+import struct
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from sdcp.frontend.params import Params
+from sdcp.models import TextStream, Tokenizer
+from sdcp.protocol import origins
+from sdcp.protocol.origins import Origin, Tally
+from sdcp.router.generation import Generation
+from sdcp.router.request import OPEN_SCOPE, Chunk, FinishReason, Request, Target
+from sdcp.router.service import Router
+
+__all__ = ["Completion", "Delta", "Logprob", "Params", "ServedModel"]
+
+_SLICE_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    target: Target
+    tokenizer: Tokenizer
+
+
+class Logprob(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens at this position, best first
+
+
+class Delta(NamedTuple):
+    """What one or more rounds added. Each list has an entry for each token."""
+
+    text: str
+    token_ids: list[int]
+    pieces: list[str]  # the text that each token released; held-back text comes with a later one
+    origins: list[Origin] | None  # None from a verifier without extensions
+    logprobs: list[Logprob] | None  # None unless asked for
+    finish_reason: FinishReason | None  # set on the last delta
+    rejected: int = 0  # draft tokens that these rounds threw away
+
+
+class Completion:
+    """Iterate over it once. Leaving its `with` block ends the session, finished or not.
+
+    `token_ids` ends with the stop token, or with the token that completed a stop string; `text`
+    shows neither.
+    """
+
+    def __init__(self, generation: Generation, model: ServedModel, params: Params) -> None:
+        request = generation.request
+        self.params = params
+        self.prompt_tokens = len(request.prompt)
+        self.token_ids: list[int] = []
+        self.logprobs: list[Logprob] | None = None if params.logprobs is None else []
+        self.finish_reason: FinishReason | None = None
+        self.first_token_s: float | None = None
+        self.decode_tokens_per_s: float | None = None  # None until a second delta has tokens
+        self._generation = generation
+        self._stop_tokens = frozenset(request.stop_tokens)
+        self._stream = TextStream(model.tokenizer, request.prompt, params.stop)
+        self._texts: list[str] = []
+        self._origins: bytearray | None = bytearray()
+        self._started_at = time.monotonic()
+        self._first_count = 0
+
+    @classmethod
+    async def start(
+        cls,
+        router: Router,
+        model: ServedModel,
+        prompt: Sequence[int],
+        params: Params,
+        choice: int = 0,
+        scope: bytes = OPEN_SCOPE,
+        note: bytes | None = None,
+    ) -> Self:
+        """Each `choice` derives a seed of its own. Raises BadRequest, Overloaded or NotReady."""
+        started_at = time.monotonic()
+        own_stops = () if params.ignore_eos else model.tokenizer.stop_tokens
+        request = Request(
+            model.target,
+            list(prompt),
+            params.max_tokens,
+            (*own_stops, *params.stop_token_ids),
+            params.sampling(choice),
+            params.options(),
+            params.speculation,
+            scope,
+            note,
+        )
+        completion = cls(await router.generate(request), model, params)
+        completion._started_at = started_at
+        return completion
+
+    @classmethod
+    def resume(cls, generation: Generation, model: ServedModel, params: Params) -> Self:
+        """For an adopted generation, whose sampling may have been changed since it began."""
+        sampling = generation.sampling
+        params = params.with_profile(
+            temperature=sampling["temperature_milli"] / 1000,
+            top_p=sampling.get("top_p_milli", 1000) / 1000,
+            top_k=sampling.get("top_k", 0),
+        )
+        return cls(generation, model, params)
+
+    def skip(self, count: int) -> AsyncIterator[Delta]:
+        """The first tokens of an adopted generation. Iteration starts after them."""
+        return self._slices(self._generation.beginning(count))
+
+    @property
+    def id(self) -> str:
+        """The session identifier, as in logs."""
+        return self._generation.id
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._generation.cached_tokens
+
+    @property
+    def rule(self) -> int:
+        return int(self._generation.contract["rule"])
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    @property
+    def tally(self) -> Tally | None:
+        """Rounds, drafted and accepted behind `token_ids`. None without extensions."""
+        return None if self._origins is None else origins.tally(self._origins)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def cancel(self) -> None:
+        """Harmless once the completion has finished."""
+        self._generation.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        """Raises GenerationFailed if the session fails or is cancelled."""
+        if self.finish_reason is not None:
+            return
+        try:
+            async for chunk in self._generation.after(len(self.token_ids)):
+                async for delta in self._slices(chunk):
+                    if delta.finish_reason is not None:
+                        self.cancel()  # at a stop string the session would run on
+                    yield delta
+                if self.finish_reason is not None:
+                    return
+        finally:
+            self.cancel()
+
+    async def wait(self) -> Self:
+        """Runs to the end, in place of iterating."""
+        async for _ in self:
+            pass
+        return self
+
+    async def update_sampling(
+        self,
+        *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+    ) -> int:
+        """Changes what is given, and returns the first round that it governs."""
+        params = self.params.with_profile(
+            temperature=self.params.temperature if temperature is None else temperature,
+            top_p=self.params.top_p if top_p is None else top_p,
+            top_k=self.params.top_k if top_k is None else top_k,
+        )
+        sampling = replace(params, seed=None).sampling()
+        if "seed" in self._generation.sampling:
+            sampling["seed"] = self._generation.sampling["seed"]
+        from_round = await self._generation.update_sampling(sampling)
+        self.params = params
+        return from_round
+
+    async def _slices(self, chunk: Chunk) -> AsyncIterator[Delta]:
+        """A resumed response comes in one chunk, which would hold up every other stream."""
+        tokens, marks, logprobs, finish = chunk
+        for start in range(0, max(len(tokens), 1), _SLICE_TOKENS):
+            if start:
+                await asyncio.sleep(0)
+            span = slice(start, start + _SLICE_TOKENS)
+            ending = finish if span.stop >= len(tokens) else None
+            yield self._take(
+                Chunk(tokens[span], marks and marks[span], logprobs and logprobs[span], ending)
+            )
+            if self.finish_reason is not None:
+                return
+
+    def _take(self, chunk: Chunk) -> Delta:
+        pieces = []
+        for token in chunk.tokens:
+            pieces.append("" if token in self._stop_tokens else self._stream.push(token))
+            if self._stream.stopped:
+                break
+        rest = "" if chunk.finish is None else self._stream.flush()
+        text = "".join(pieces) + rest
+        if pieces:
+            pieces[-1] += rest
+        self.finish_reason = "stop" if self._stream.stopped else chunk.finish
+        count = len(pieces)
+        self._texts.append(text)
+        self.token_ids += chunk.tokens[:count]
+        names = logprobs = None
+        rejected = 0
+        if chunk.origins is None or self._origins is None:
+            self._origins = None
+        else:
+            self._origins += chunk.origins[:count]
+            names = [origins.name(origin) for origin in chunk.origins[:count]]
+            tally = origins.tally(chunk.origins[:count])
+            rejected = tally.drafted - tally.accepted
+        if chunk.logprobs is not None and self.logprobs is not None:
+            logprobs = [_read_logprob(entry) for entry in chunk.logprobs[:count]]
+            self.logprobs += logprobs
+        if count:
+            self._time()
+        return Delta(
+            text, chunk.tokens[:count], pieces, names, logprobs, self.finish_reason, rejected
+        )
+
+    def _time(self) -> None:
+        elapsed_s = time.monotonic() - self._started_at
+        if self.first_token_s is None:
+            self.first_token_s, self._first_count = elapsed_s, len(self.token_ids)
+        elif elapsed_s > self.first_token_s:
+            later = len(self.token_ids) - self._first_count
+            self.decode_tokens_per_s = later / (elapsed_s - self.first_token_s)
+
+
+def _read_logprob(entry: bytes) -> Logprob:
+    (token, logprob), *top = struct.iter_unpack("<If", entry)
+    return Logprob(token, logprob, top)

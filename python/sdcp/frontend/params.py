@@ -1,0 +1,165 @@
+"""A request's parameters in the units that users know, and their form in a contract."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from sdcp.frontend.formats import grammar_of
+from sdcp.grammar.precheck import vet
+from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar
+from sdcp.protocol.contract import MAX_TOP_LOGPROBS
+from sdcp.protocol.messages import Options, Sampling
+from sdcp.router.request import BadRequest, Speculation
+
+_MAX_TEMPERATURE = 100
+_MAX_STOPS = 64
+_MAX_STOP_CHARS = 1024
+_MAX_STOP_TOKENS = 1024
+_MAX_TOKEN = 2**32 - 1
+
+
+class BadParameter(BadRequest):
+    """Its text begins with the parameter's name."""
+
+    def __init__(self, param: str, complaint: str) -> None:
+        super().__init__(f"{param} {complaint}")
+        self.param = param
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params:
+    """How to generate. Real numbers are rounded to thousandths, as the contract carries them."""
+
+    max_tokens: int | None = None  # cut to what the context holds; None fills it
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 turn it off
+    seed: int | None = None  # -1 means none, as in vLLM and llama.cpp
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False  # leaves out the model's own stop tokens
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    response_format: Mapping[str, Any] | None = None  # as in OpenAI's API
+    grammar: str | None = None  # in llguidance's Lark syntax
+    speculation: Speculation = field(default_factory=Speculation)
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, 1)
+        _check_number("temperature", self.temperature, 0, _MAX_TEMPERATURE)
+        _check_number("top_p", self.top_p, 0, 1)
+        check_integer("top_k", self.top_k, -1)
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if len(stops) > _MAX_STOPS:
+            raise BadParameter("stop", f"may list at most {_MAX_STOPS} strings")
+        if not all(isinstance(stop, str) and len(stop) <= _MAX_STOP_CHARS for stop in stops):
+            raise BadParameter("stop", f"must be strings of at most {_MAX_STOP_CHARS} characters")
+        if len(self.stop_token_ids) > _MAX_STOP_TOKENS:
+            raise BadParameter("stop_token_ids", f"may list at most {_MAX_STOP_TOKENS} tokens")
+        for token in self.stop_token_ids:
+            check_integer("stop_token_ids", token, 0, _MAX_TOKEN)
+        _check_number("presence_penalty", self.presence_penalty, -2, 2)
+        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        for token, bias in self.logit_bias.items():
+            check_integer("logit_bias", token, 0, _MAX_TOKEN)
+            _check_number("logit_bias", bias, -100, 100)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.constraint is not None and self.ignore_eos and not self.stop_token_ids:
+            raise BadParameter("ignore_eos", "leaves constrained output no token to end with")
+
+    @cached_property
+    def constraint(self) -> str | None:
+        """The grammar that the output follows, whichever field asks for it."""
+        try:
+            formatted = grammar_of(self.response_format)
+        except BadGrammar as error:
+            raise BadParameter("response_format", str(error)) from None
+        if self.grammar is None:
+            return formatted
+        if formatted is not None:
+            raise BadParameter("response_format", "cannot be combined with another grammar")
+        if not isinstance(self.grammar, str) or len(self.grammar) > MAX_GRAMMAR_CHARS:
+            raise BadParameter("grammar", f"must be text of at most {MAX_GRAMMAR_CHARS} characters")
+        return self.grammar
+
+    def vet(self, grammar_param: str = "grammar") -> None:
+        """Blocks. Raises BadParameter if the constraint does not compile within the limits."""
+        if self.constraint is None:
+            return
+        try:
+            vet(self.constraint)
+        except BadGrammar as error:
+            param = "response_format" if self.grammar is None else grammar_param
+            raise BadParameter(param, str(error)) from None
+
+    def with_profile(self, temperature: float, top_p: float, top_k: int) -> Self:
+        """A copy, made without reading a schema again."""
+        return replace(
+            self,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            response_format=None,
+            grammar=self.constraint,
+        )
+
+    def sampling(self, choice: int = 0) -> Sampling:
+        """A temperature or top_p that rounds to 0 leaves only the likeliest token."""
+        sampling: Sampling = {"temperature_milli": _milli(self.temperature)}
+        if _milli(self.top_p) < 1000:
+            sampling["top_p_milli"] = _milli(self.top_p)
+        if 0 < self.top_k <= _MAX_TOKEN:
+            sampling["top_k"] = self.top_k
+        if self.seed not in (None, -1):
+            sampling["seed"] = _derive_seed(self.seed % 2**64, choice)
+        return sampling
+
+    def options(self) -> Options:
+        """Empty when all is neutral, so that a verifier without extensions can serve it."""
+        options: Options = {}
+        if presence := _milli(self.presence_penalty):
+            options["presence_milli"] = presence
+        if frequency := _milli(self.frequency_penalty):
+            options["frequency_milli"] = frequency
+        if self.logit_bias:
+            options["bias_tokens"] = sorted(self.logit_bias)
+            options["bias_milli"] = [_milli(self.logit_bias[t]) for t in options["bias_tokens"]]
+        if self.logprobs is not None:
+            options["logprobs"] = self.logprobs
+        if self.constraint is not None:
+            options["grammar"] = self.constraint
+        return options
+
+
+def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise BadParameter(name, f"needs an integer, not a {type(value).__name__}")
+    if value < least or (most is not None and value > most):
+        span = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise BadParameter(name, f"needs an integer {span}, not {value}")
+
+
+def _check_number(name: str, value: object, least: int, most: int) -> None:
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise BadParameter(name, f"needs a number, not a {type(value).__name__}")
+    if not least <= value <= most:  # false for NaN too
+        raise BadParameter(name, f"needs a number from {least} to {most}, not {value}")
+
+
+def _milli(value: float) -> int:
+    return round(value * 1000)
+
+
+def _derive_seed(seed: int, choice: int) -> int:
+    """Hashed, since with seed + choice a sweep over seeds would repeat its own choices."""
+    if choice == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(seed.to_bytes(8) + choice.to_bytes(8)).digest()[:8])

@@ -1,0 +1,128 @@
+"""A tokenizer as llguidance sees it, and the threads that compile grammars for it."""
+
+import asyncio
+import threading
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from sdcp.grammar.constraint import Constraint, GrammarFailed
+from sdcp.grammar.precheck import cause
+from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS
+from sdcp.models import Tokenizer
+from sdcp.protocol.problems import Kind, Problem
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
+_MOST_WAITING = 256
+_LONGEST_BYTES = 32
+_SEPARATE = "\n"  # ends a word in every tokenizer that puts a space before the first
+
+_loading = threading.Lock()
+_loaded: "WeakValueDictionary[Path, Lexicon]" = WeakValueDictionary()
+
+
+class _Spelling:
+    """What `TokenizerWrapper` reads. A token has the bytes that a client is shown for it."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Each session has its own stop tokens, so llguidance ends with one that no model has.
+        self.eos_token_id = tokenizer.size
+        ids = range(tokenizer.size + 1)
+        self._hidden = {t for t in ids if t in tokenizer.stop_tokens or not tokenizer.is_text(t)}
+        self.special_token_ids = sorted(self._hidden)
+        self.tokens = [tokenizer.token_bytes(token) or b"<[%d]>" % token for token in ids]
+        self._by_bytes: dict[bytes, int] = {}
+
+    def __call__(self, text: str) -> list[int]:
+        """The usual tokens for text that continues other text, and never a special one."""
+        wanted = text.encode()  # the wrapper learns from this failing that we take no bytes
+        for before in ("", _SEPARATE):
+            tokens = self._tokenizer.encode(before + text, special=False)
+            spelt = b""
+            for start in reversed(range(len(tokens))):
+                spelt = self.tokens[tokens[start]] + spelt
+                if tokens[start] in self._hidden or len(spelt) > len(wanted):
+                    break
+                if spelt == wanted:
+                    return tokens[start:]
+        return self._longest_first(wanted)
+
+    def _longest_first(self, data: bytes) -> list[int]:
+        """For text that the tokenizer would change, or would take for a special token."""
+        if not self._by_bytes:
+            self._by_bytes = {b: t for t, b in enumerate(self.tokens) if t not in self._hidden}
+        tokens = []
+        while data:
+            heads = (data[:length] for length in range(min(len(data), _LONGEST_BYTES), 0, -1))
+            if (head := next((head for head in heads if head in self._by_bytes), None)) is None:
+                break
+            tokens.append(self._by_bytes[head])
+            data = data[len(head) :]
+        return tokens
+
+
+class Lexicon:
+    """Making one holds the GIL for a good part of a second, so a role does it before it serves."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.digest = tokenizer.digest
+        self.size = tokenizer.size
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer)))
+
+    def constrain(
+        self, grammar: str, stop: Collection[int], vocab: int, output: Sequence[int] = ()
+    ) -> Constraint:
+        """Blocks, without the GIL. The result has caught up with `output`. Raises GrammarFailed."""
+        if len(grammar) > MAX_GRAMMAR_CHARS:
+            raise GrammarFailed(f"it is over {MAX_GRAMMAR_CHARS} characters")
+        if not stop:
+            raise GrammarFailed("there is no stop token to end the output with")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise GrammarFailed(cause(matcher.get_error()))
+        constraint = Constraint(matcher, self.size, stop, vocab)
+        if not output or output[-1] not in stop:
+            constraint.allowed(output, ())
+        return constraint
+
+
+def load_lexicon(folder: Path) -> Lexicon:
+    """Blocks. The roles of one process share the result."""
+    with _loading:
+        if (lexicon := _loaded.get(folder)) is None:
+            lexicon = _loaded[folder] = Lexicon(Tokenizer.load(folder))
+        return lexicon
+
+
+class Compiler:
+    """Keeps compiling off a role's event loop, and off its engine's thread."""
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.lexicon = lexicon
+        self._threads = ThreadPoolExecutor(2, "sdcp-grammar")
+        self._room = _MOST_WAITING
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def constrain(
+        self, grammar: str, stop: Collection[int], vocab: int, output: Sequence[int]
+    ) -> Constraint:
+        """Raises Problem."""
+        if not self._room:
+            raise Problem(429, f"{_MOST_WAITING} grammars are waiting to be compiled")
+        self._room -= 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._threads, self.lexicon.constrain, grammar, stop, vocab, output
+            )
+        except GrammarFailed as error:
+            raise Problem(Kind.BAD_CONTRACT, str(error)) from None
+        finally:
+            self._room += 1

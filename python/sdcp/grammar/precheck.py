@@ -1,0 +1,84 @@
+"""Tries a client's grammar in a child process before any role compiles it.
+
+llguidance cannot be interrupted, and a long chain of references overflows its stack.
+"""
+
+import atexit
+import contextlib
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+
+from sdcp.grammar import precheck_child
+from sdcp.grammar.schemas import BadGrammar
+
+_CAUSE_CHARS = 300
+_PREAMBLE = re.compile(r"^at \d+\(\d+\): failed to compile JSON schema: ")
+_DUMP = re.compile(r"\n +\d+ \| |\n<state>|\n<non-verbose/>")
+_DEATHS = {
+    -signal.SIGPROF: f"takes over {precheck_child.CPU_S:g} s to compile",
+    -signal.SIGSEGV: "has references or rules that lead too deep to compile",
+    -signal.SIGABRT: "needs too much memory to compile",
+}
+
+
+def cause(error: str) -> str:
+    """llguidance's complaint, without its copy of the grammar and its advice on options."""
+    text = " ".join(_DUMP.split(_PREAMBLE.sub("", error))[0].split())
+    if "coerce_one_of" in text:
+        return "the branches of a oneOf must plainly exclude each other; use anyOf"
+    if text.startswith("NoExtension"):
+        return "no text can satisfy it"
+    if len(text) > _CAUSE_CHARS:
+        return f"{text[: _CAUSE_CHARS // 2]} ... {text[-_CAUSE_CHARS // 2 :]}"
+    return text
+
+
+class _Vetter:
+    """The child starts with the first grammar, and ends when its input closes."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._turn = threading.Lock()
+        atexit.register(self._stop)
+
+    def vet(self, grammar: str) -> None:
+        """Blocks. Raises BadGrammar."""
+        with self._turn:
+            # A child that something else has killed is replaced.
+            for _ in range(2):
+                if answer := self._ask(grammar):
+                    if complaint := json.loads(answer):
+                        raise BadGrammar(f"cannot be enforced: {cause(complaint)}")
+                    return
+                if (status := self._stop()) in _DEATHS:
+                    raise BadGrammar(_DEATHS[status])
+        raise RuntimeError(f"the process that checks grammars ended with status {status}")
+
+    def _ask(self, grammar: str) -> bytes:
+        if self._child is None:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", precheck_child.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,  # Ctrl-C is for the parent
+            )
+        assert self._child.stdin is not None and self._child.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._child.stdin.write(json.dumps(grammar).encode() + b"\n")
+            self._child.stdin.flush()
+        return self._child.stdout.readline()
+
+    def _stop(self) -> int:
+        child, self._child = self._child, None
+        if child is None:
+            return 0
+        with contextlib.suppress(BrokenPipeError), child:
+            pass
+        return child.returncode
+
+
+vet = _Vetter().vet

@@ -1,0 +1,208 @@
+"""A session's owner log: what was asked for, and which router serves it now.
+
+It lies in the log store beside the commit log, and holds only fences, each with an `x_owner`. The
+router that wrote the last one owns the session. That only keeps routers from taking a session from
+each other without end: what makes the output safe is the fence in the commit log.
+"""
+
+import asyncio
+import hashlib
+from typing import Any, NamedTuple, Self
+
+import cbor2
+
+from sdcp._native import wire
+from sdcp.aio import backoff
+from sdcp.cache.base import Append, CacheError, Conflict, Missing, Unavailable
+from sdcp.protocol import log
+from sdcp.protocol.codes import Action
+from sdcp.protocol.messages import Contract, Sampling
+from sdcp.protocol.refs import session_url
+from sdcp.router.request import NotReady, Request, Speculation, Target, UnknownSession
+from sdcp.service.host import Host
+
+FORMAT = 1
+_PART_BYTES = 512 << 10  # etcd takes 1.5 MiB in one request
+
+
+class Superseded(Exception):
+    """Another router has taken the session over."""
+
+
+class Standing(NamedTuple):
+    """What changes while a session runs."""
+
+    verifier: str | None
+    policies: list[tuple[int, Sampling]]
+
+
+class Ticket(NamedTuple):
+    """What a session was asked for. Other releases read its encoding, so the keys never change."""
+
+    request: Request
+    contract: Contract
+
+    def encode(self) -> bytes:
+        request, target, speculation = self.request, self.request.target, self.request.speculation
+        stored = {
+            "target": {
+                "name": target.name,
+                "tokenizer": target.tokenizer,
+                "vocab": target.vocab,
+                "context": target.context,
+                "weights": target.weights,
+            },
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens,
+            "stop_tokens": request.stop_tokens,
+            "sampling": request.sampling,
+            "options": request.options,
+            "speculation": {
+                "drafters": speculation.drafters,
+                "rule": speculation.rule,
+                "m_max": speculation.m_max,
+                "ladder": speculation.ladder,
+            },
+            "scope": request.scope,
+            "note": request.note,
+        }
+        return cbor2.dumps({"request": stored, "contract": self.contract}, canonical=True)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        ticket = cbor2.loads(data)
+        stored = ticket["request"]
+        target, speculation = stored["target"], stored["speculation"]
+        drafters, ladder = speculation["drafters"], speculation["ladder"]
+        request = Request(
+            target=Target(
+                name=target["name"],
+                tokenizer=target["tokenizer"],
+                vocab=target["vocab"],
+                context=target["context"],
+                weights=target["weights"],
+            ),
+            prompt=stored["prompt"],
+            max_tokens=stored["max_tokens"],
+            stop_tokens=tuple(stored["stop_tokens"]),
+            sampling=stored["sampling"],
+            options=stored["options"],
+            speculation=Speculation(
+                drafters=None if drafters is None else tuple(drafters),
+                rule=speculation["rule"],
+                m_max=speculation["m_max"],
+                ladder=None if ladder is None else tuple(map(Action, ladder)),
+            ),
+            scope=stored["scope"],
+            note=stored["note"],
+        )
+        return cls(request, ticket["contract"])
+
+
+class Ownership:
+    """One router's hold on one session. The log is named by scope, so no other key finds it."""
+
+    def __init__(self, host: Host, session: bytes, scope: bytes) -> None:
+        name = hashlib.sha256(b"SDCP-OWNER-1" + scope + session).digest()[:16]
+        self._ref = f"{session_url(host.cache.uri, name)}/log"
+        self._host = host
+        self._claim = host.entropy(8)
+        self._writing = asyncio.Lock()
+        self._ticket = b""
+        self._stored = 0  # bytes of the ticket that the log holds
+        self._epoch = 0
+        self._etag: str | None = None  # None: the log must be read before the next append
+        self._held = True  # False while the session is being taken from another router
+        # The last owner's policies, which it can add to until the moment that it loses the session.
+        self.inherited: list[tuple[int, Sampling]] = []
+
+    def found(self, ticket: Ticket) -> None:
+        """For a new session. Nothing is written before the first `record`."""
+        self._ticket = ticket.encode()
+
+    async def look_up(self) -> tuple[Ticket, Standing]:
+        """For a session of another router's. The next `record` takes it over."""
+        try:
+            entries = await self._read()
+        except Missing:
+            raise UnknownSession from None
+        except (CacheError, log.BrokenLog) as error:
+            raise NotReady(f"the log store cannot be read: {error}") from None
+        if entries and entries[-1]["format"] != FORMAT:
+            raise NotReady(f"the session is in format {entries[-1]['format']}, not {FORMAT}")
+        if not entries or entries[-1]["to_come"]:
+            raise UnknownSession
+        self._ticket = b"".join(entry["ticket"] for entry in entries)
+        self._held = False
+        self._inherit(entries[-1])
+        return Ticket.decode(self._ticket), Standing(entries[-1]["verifier"], self.inherited)
+
+    def _inherit(self, entry: dict[str, Any]) -> None:
+        self.inherited = [(first, sampling) for first, sampling in entry["policies"]]
+
+    async def record(self, standing: Standing, deadline: float) -> None:
+        """Returns once the log ends with this. Raises Superseded, or CacheError at the deadline."""
+        pauses = backoff()
+        async with self._writing:
+            while True:
+                try:
+                    if self._etag is None:
+                        await self._catch_up()
+                    while await self._append(standing):
+                        pass
+                    return
+                except (Conflict, Missing, Unavailable) as error:
+                    self._etag = None
+                    if self._host.now() > deadline:
+                        raise
+                    if isinstance(error, Unavailable):
+                        await asyncio.sleep(next(pauses))
+
+    async def _catch_up(self) -> None:
+        if self._epoch == 0:
+            self._epoch = 1  # if this call fails, the log may exist all the same
+            self._stored, self._etag = 0, await self._host.cache.create_log(self._ref)
+            return
+        try:
+            entries = await self._read()
+        except Missing:  # never made, or the session has outlasted the store's retention
+            self._epoch = 0
+            raise
+        if entries and not self._held:
+            self._inherit(entries[-1])
+        elif entries and entries[-1]["claim"] != self._claim:
+            self._etag = None
+            raise Superseded(f"the router {entries[-1]['router']} has taken the session over")
+
+    async def _read(self) -> list[dict[str, Any]]:
+        data, etag = await self._host.cache.read_log(self._ref)
+        records = log.parse(data)
+        entries = [cbor2.loads(record["x_owner"]) for record in records if "x_owner" in record]
+        self._stored = sum(len(entry.get("ticket", b"")) for entry in entries)
+        self._epoch, self._etag = records[-1]["epoch"] if records else 1, etag
+        return entries
+
+    async def _append(self, standing: Standing) -> int:
+        """Returns how much of the ticket is still to be written."""
+        assert self._etag is not None
+        if not self._held:
+            standing = standing._replace(policies=self.inherited)
+        part = self._ticket[self._stored : self._stored + _PART_BYTES]
+        to_come = len(self._ticket) - self._stored - len(part)
+        entry = {
+            "verifier": standing.verifier,
+            "policies": standing.policies,
+            "format": FORMAT,
+            "router": self._host.uri,
+            "claim": self._claim,
+            "ticket": part,
+            "to_come": to_come,
+        }
+        record = {"epoch": self._epoch + 1, "x_owner": cbor2.dumps(entry, canonical=True)}
+        append, self._etag = Append(self._ref, wire.encode(record), self._etag), None
+        [result] = await self._host.cache.append([append])
+        if isinstance(result, CacheError):
+            raise result
+        self._epoch, self._etag, self._held = self._epoch + 1, result, True
+        self._stored += len(part)
+        return to_come

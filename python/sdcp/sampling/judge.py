@@ -1,0 +1,106 @@
+"""Step 7 of section 6.3: from a round's logits to the tokens that it emits."""
+
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sdcp._native import sampling
+from sdcp.engine.base import Logits
+from sdcp.grammar.constraint import Constraint
+from sdcp.protocol.codes import Rule
+from sdcp.protocol.contract import profile_of
+from sdcp.protocol.messages import Contract, Options, Sampling
+from sdcp.sampling import device as stand_ins
+from sdcp.sampling.penalties import Penalties
+
+
+class Outcome(NamedTuple):
+    accepted: int
+    emitted: list[int]
+    logprobs: list[bytes] | None
+
+
+class Judge:
+    """Applies one session's rule. It runs on the engine's thread, one round at a time."""
+
+    def __init__(
+        self,
+        session: bytes,
+        contract: Contract,
+        prompt: Sequence[int],
+        options: Options,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self._session = session
+        self._rule = contract["rule"]
+        self._max_new = contract["max_new"]
+        self._stop = frozenset(contract["stop"])
+        self._penalties = Penalties.of(options)
+        self._constraint = constraint
+        self._top_logprobs = options.get("logprobs")
+        self._key = b""
+        if self._rule == Rule.COUPLED:
+            self._key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
+
+    def judge(
+        self,
+        logits: Logits,
+        output: Sequence[int],
+        round_number: int,
+        proposed: list[int],
+        rows: sampling.DraftRows | None,
+        profile: Sampling,
+    ) -> Outcome:
+        """Raises BadLogits or GrammarFailed. `logits` lacks the rows that lie beyond max_new."""
+        missing = len(proposed) + 1 - len(logits)
+        on_device = not isinstance(logits, np.ndarray)
+        apply = self._rule_for(len(output), round_number, proposed, rows, profile, on_device)
+        adjusts = self._penalties is not None or self._constraint is not None
+        plain = not missing and not adjusts and self._top_logprobs is None
+        most = len(proposed) + 1
+        if plain and not isinstance(logits, np.ndarray):
+            accepted, extra = stand_ins.decide(logits, self._rule, proposed, profile, apply)
+        else:
+            raw = np.asarray(logits)
+            if missing:  # whatever is decided from these stand-ins is cut off below
+                raw = np.concatenate([raw, np.repeat(raw[-1:], missing, axis=0)])
+            adjusted = raw.copy() if adjusts and self._top_logprobs is not None else raw
+            if self._penalties is not None:
+                for position, row in enumerate(adjusted):
+                    self._penalties.apply(row, output, proposed[:position])
+            if self._constraint is not None:
+                most = self._constraint.mask(adjusted, output, proposed)
+            accepted, extra = apply(adjusted)
+
+        emitted = [*proposed[:accepted], extra][: min(most, self._max_new - len(output))]
+        if not self._stop.isdisjoint(emitted):
+            emitted = emitted[: 1 + [token in self._stop for token in emitted].index(True)]
+        logprobs = None
+        if self._top_logprobs is not None:
+            top = self._top_logprobs
+            logprobs = [sampling.logprobs(raw[i], token, top) for i, token in enumerate(emitted)]
+        return Outcome(min(accepted, len(emitted), most - 1), emitted, logprobs)
+
+    def _rule_for(
+        self,
+        index: int,
+        round_number: int,
+        proposed: list[int],
+        rows: sampling.DraftRows | None,
+        profile: Sampling,
+        repeatable: bool,
+    ) -> stand_ins.Apply:
+        if self._rule == Rule.GREEDY:
+            return lambda logits: sampling.greedy_round(logits, proposed)
+        cuts = profile_of(profile)
+        if self._rule == Rule.COUPLED:
+            return lambda logits: sampling.coupled_round(logits, proposed, cuts, self._key, index)
+        if "seed" in profile:
+            draws = sampling.Draws.seeded(profile["seed"], self._session, round_number)
+        elif repeatable:  # fresh draws in a second run would bias the outcome
+            draws = sampling.Draws.seeded(secrets.randbits(64), secrets.token_bytes(16), 0)
+        else:
+            draws = sampling.Draws.secure()
+        return lambda logits: sampling.speculative_round(logits, rows, cuts, draws)

@@ -1,0 +1,172 @@
+"""A role's certificate files, the TLS contexts made of them, and who a certificate names."""
+
+import ssl
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, get_args
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from sdcp.errors import SdcpError
+from sdcp.transport.base import Identity, Role
+from sdcp.transport.tls.renewal import Renewed
+from sdcp.transport.uris import normalise
+
+ROLES: tuple[Role, ...] = get_args(Role)
+ROLE_URN = "urn:sdcp:role:"
+
+_NO_PASSWORD = "-"  # so that OpenSSL never prompts for one
+_T = TypeVar("_T")
+
+
+class _Loaded(NamedTuple):
+    identity: Identity
+    server: ssl.SSLContext
+    client: ssl.SSLContext
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """PEM files, read on first use and again whenever they change. Only the first use can fail."""
+
+    ca: Path
+    cert: Path
+    key: Path
+    _loaded: Renewed[_Loaded] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_loaded", Renewed((self.ca, self.cert, self.key), self._load))
+
+    def __reduce__(self) -> tuple[type["Credentials"], tuple[Path, Path, Path]]:
+        return Credentials, (self.ca, self.cert, self.key)  # contexts cannot be pickled
+
+    @property
+    def identity(self) -> Identity:
+        return (self._loaded.last or self._loaded.current()).identity
+
+    def server_context(self) -> ssl.SSLContext:
+        return self._loaded.current().server
+
+    def client_context(self) -> ssl.SSLContext:
+        return self._loaded.current().client
+
+    def _load(self, previous: _Loaded | None) -> _Loaded:
+        roots, chain = read_certificates(self.ca), read_certificates(self.cert)
+        read_key(self.key, chain[0], self.cert)
+        for certificate in chain:
+            check_dates(certificate, self.cert)
+        issuers = [root for root in roots if any(_issued_by(link, root) for link in chain)]
+        if not issuers:
+            raise SdcpError(f"{self.cert} was not issued by the authority in {self.ca}")
+        check_dates(max(issuers, key=lambda root: root.not_valid_after_utc), self.ca)
+        try:
+            names = chain[0].extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+            identity = identify(names.get_values_for_type(x509.UniformResourceIdentifier))
+        except (x509.ExtensionNotFound, ValueError):
+            identity = None
+        if identity is None:
+            raise SdcpError(f"{self.cert} needs two URI SANs: {ROLE_URN}ROLE and an https base URI")
+        if previous is not None and identity != previous.identity:
+            raise SdcpError(f"{self.cert} now names another role or URI")
+        server = self._context(ssl.PROTOCOL_TLS_SERVER)
+        server.num_tickets = 0  # no resumption, so no early data and no outlived certificate
+        return _Loaded(identity, server, self._context(ssl.PROTOCOL_TLS_CLIENT))
+
+    def _context(self, side: int) -> ssl.SSLContext:
+        context = ssl.SSLContext(side)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname = False  # the client checks the base URI, which includes the host
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.set_alpn_protocols(["h2"])
+        try:
+            context.load_verify_locations(self.ca)
+            context.load_cert_chain(self.cert, self.key, _NO_PASSWORD)
+        except OSError as error:
+            raise SdcpError(f"cannot use {self.cert} for TLS: {error}") from None
+        return context
+
+
+class _RenewingContext(ssl.SSLContext):
+    """A listening server is given one context for life, and wraps each connection through it."""
+
+    renewed: Renewed[ssl.SSLContext]
+
+    def wrap_bio(self, *arguments: Any, **keywords: Any) -> ssl.SSLObject:
+        return self.renewed.current().wrap_bio(*arguments, **keywords)
+
+
+def public_context(cert: Path, key: Path | None) -> ssl.SSLContext:
+    """For an asyncio server that asks no certificate of its clients. It follows the files."""
+
+    def load(previous: ssl.SSLContext | None) -> ssl.SSLContext:
+        check_pair(cert, key or cert, dates=previous is not None)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(cert, key, _NO_PASSWORD)
+        except OSError as error:
+            raise SdcpError(f"cannot use {cert} for TLS: {error}") from None
+        return context
+
+    context = _RenewingContext(ssl.PROTOCOL_TLS_SERVER)
+    context.renewed = Renewed((cert, key), load)
+    context.renewed.current()
+    return context
+
+
+def identify(uris: Iterable[str]) -> Identity | None:
+    """The holder of a certificate with these URI SANs: exactly one role and one base URI."""
+    names = set(uris)
+    roles = [role for role in ROLES if ROLE_URN + role in names]
+    try:
+        bases = {normalise(name) for name in names if name.lower().startswith("https:")}
+    except ValueError:
+        return None
+    return Identity(roles[0], bases.pop()) if len(roles) == len(bases) == 1 else None
+
+
+def read_certificates(path: Path) -> list[x509.Certificate]:
+    return _read(path, "a PEM certificate", x509.load_pem_x509_certificates)
+
+
+def read_key(path: Path, certificate: x509.Certificate, certificate_path: Path) -> PrivateKeyTypes:
+    key = _read(path, "an unencrypted PEM key", lambda pem: load_pem_private_key(pem, None))
+    if key.public_key() != certificate.public_key():
+        raise SdcpError(f"{path} is not the key of {certificate_path}")
+    return key
+
+
+def check_pair(cert: Path, key: Path, *, dates: bool) -> None:
+    certificate = read_certificates(cert)[0]
+    read_key(key, certificate, cert)
+    if dates:
+        check_dates(certificate, cert)
+
+
+def check_dates(certificate: x509.Certificate, path: Path) -> None:
+    now = datetime.now(UTC)
+    if now > (end := certificate.not_valid_after_utc):
+        raise SdcpError(f"{path} expired on {end:%Y-%m-%d %H:%M} UTC")
+    if now < (start := certificate.not_valid_before_utc):
+        raise SdcpError(f"{path} is not valid until {start:%Y-%m-%d %H:%M} UTC")
+
+
+def _read(path: Path, kind: str, parse: Callable[[bytes], _T]) -> _T:
+    try:
+        return parse(Path(path).read_bytes())
+    except OSError as error:
+        raise SdcpError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise SdcpError(f"{path} is not {kind}") from None
+
+
+def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True

@@ -1,0 +1,151 @@
+import codecs
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from sdcp import SdcpError
+from sdcp.cli.flags import KEYS
+from sdcp.cluster import Settings
+from sdcp.config import load as config
+from sdcp.config.load import Given
+from sdcp.config.schema import keys
+from sdcp.drafter.options import DrafterOptions
+from sdcp.engine.load import DTYPES
+from sdcp.router.registry import Peer
+from sdcp.transport.h2.limits import Limits
+from sdcp.verifier.options import VerifierOptions
+from tests.support.commands import ROOT
+
+FIXTURE = ROOT / "tests/fixtures/config-v1.toml"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **environ):
+        path = tmp_path / "sdcp.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return config.load(path, environ)
+
+    return load
+
+
+def test_a_file_of_version_1_loads():
+    settings = config.load(None, {"SDCP_CONFIG": str(FIXTURE)})
+    assert settings.drafts == ("HuggingFaceTB/SmolLM2-135M-Instruct", "suffix")
+    assert (settings.verifiers, settings.processes) == (2, True)
+    assert settings.state_dir == FIXTURE.parent / "state"
+    assert settings.api.api_keys == ("first-key", "second-key")
+    assert (settings.engine.dtype, settings.draft_engine.dtype) == ("bfloat16", "int8")
+    assert (settings.verifier.poll_s, settings.transport.streams) == (7.5, 64)
+    digest = bytes.fromhex("00112233445566778899aabbccddeeff" * 2)
+    assert settings.router.peers == (Peer("https://drafter.example:7001", True, digest),)
+    assert "first-key" not in repr(settings)
+
+
+def test_flags_beat_variables_which_beat_the_file():
+    environ = {"SDCP_API_PORT": "1", "SDCP_VERIFIERS": " 3", "SDCP_API_KEYS": ""}
+    environ |= {"SDCP_PROCESSES": "No", "SDCP_DRAFT": "a, b"}
+    environ |= {"SDCP_ROUTER_PEERS": '[{uri = "https://D:443/"}]'}
+    settings = config.load(FIXTURE, environ, [Given("api.port", "2", "--port")])
+    assert (settings.api.port, settings.verifiers, settings.transport.streams) == (2, 3, 64)
+    assert (settings.processes, settings.draft) == (False, ("a", "b"))
+    assert settings.router.peers == (Peer("https://d"),)
+    assert len(settings.api.api_keys) == 2
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.encode("utf-16"),
+        lambda text: "\n\n" + text.replace(" = ", "\t=").replace("\n", " \t\n\n  ").rstrip(),
+    ],
+)
+def test_files_as_editors_save_them(load, save):
+    text = FIXTURE.read_text(encoding="utf-8")
+    assert load(save(text)) == load(text) != Settings()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("version = 2", "has version 2"),
+        ('version = "1"', "version needs an integer"),
+        ('[engine]\ndevice = "gpu"', "engine.device needs auto, cpu, cuda or cuda:N, not 'gpu'"),
+        ("verifers = 2", "unknown key verifers; the nearest is verifiers"),
+        ("port = 1", "unknown key port; the nearest is api.port"),
+        ("[draftr]\nsparse-top = 1", "the nearest is drafter.sparse_top"),
+        ("[apy]", "unknown key apy"),
+        ('engine = "a:B"', "engine is a [section]"),
+        ("[[router.peers]]\nuri = 'https://a'\ntrust = true", "nearest is router.peers.trusted"),
+        ("[[router.peers]]\ntrusted = true", "router.peers.uri is missing"),
+        ("[api]\nport = 70000", "api.port needs a number from 0 to 65535, not 70000"),
+        ('[api]\nport = "80"', "api.port needs an integer, not '80'"),
+        ("verifiers = true", "verifiers needs an integer, not true"),
+        ("[verifier]\npoll_s = nan", "verifier.poll_s needs a finite number"),
+        ("[transport]\nidle_s = 0", "transport.idle_s needs a number above 0"),
+        ("[cache]\nretention_s = 9\nmemory_bytes = 5", "cache.memory_bytes: the cache's"),
+        (
+            '[node]\nrouters = ["http://a"]',
+            "node.routers: 'http://a' does not start with https://",
+        ),
+        ('target_weights = "abc"', "64 hex digits"),
+        ('[log]\nlevel = "loud"', "one of debug, info"),
+        ("verifiers = 1\nverifiers = 2\n", "line 2"),
+        ("verifiers\u00a0= 2", "a no-break space"),
+        ("target = \u201cm\u201d", "a curly quote"),
+        ("\n# déjà".encode("cp1252"), "line 2, is not UTF-8"),
+        ("verifiers = 2".encode("utf-16-le"), "UTF-16"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(load, content, cause):
+    with pytest.raises(SdcpError, match=rf"sdcp\.toml.*{re.escape(cause)}"):
+        load(content)
+
+
+@pytest.mark.parametrize("line", ['keys = ["top secret"]', "keys = [4711]", "keys = secret"])
+def test_a_refusal_never_shows_a_key(load, line):
+    with pytest.raises(SdcpError) as refusal:
+        load(f"[api]\n{line}")
+    assert not re.search("secret|4711", str(refusal.value).rpartition("sdcp.toml")[2])
+
+
+def test_variables(load):
+    with pytest.raises(SdcpError, match="SDCP_API_KEY; the nearest is SDCP_API_KEYS"):
+        load("", SDCP_API_KEY="k")
+    with pytest.raises(SdcpError, match="SDCP_VERIFIERS: verifiers needs an integer, not 'two'"):
+        load("", SDCP_VERIFIERS="two")
+    with pytest.warns(UserWarning, match="SDCP_XYZZY"):
+        assert load("", SDCP_XYZZY="1") == Settings()
+    assert load("", SDCP_API_PORT="tcp://127.0.0.1:80", SDCP_SERVICE_HOST="h") == Settings()
+
+
+def test_every_option_is_a_key_and_takes_its_default():
+    owners = {"transport": Limits, "verifier": VerifierOptions, "drafter": DrafterOptions}
+    assert {f"{s}.{f.name}" for s, kind in owners.items() for f in fields(kind)} <= keys().keys()
+    assert {key for names in KEYS.values() for key in names} <= keys().keys()
+    environ = {k.variable: str(k.default) for k in keys().values() if k.default not in (None, ())}
+    assert config.load(None, environ) == Settings()
+    assert len({key.variable for key in keys().values()}) == len(keys())
+    assert all(config.load(None, {"SDCP_ENGINE_DTYPE": d}).engine.dtype == d for d in DTYPES)
+
+
+def test_the_reference_lists_every_key_with_its_default():
+    def shown(default):
+        if default in (None, ()) or isinstance(default, Path):
+            return ""
+        return (
+            str(default).lower() if isinstance(default, bool) else str(default).removesuffix(".0")
+        )
+
+    page = (ROOT / "docs/configuration.md").read_text().partition("\n## Keys\n")[2]
+    listed = dict(re.findall(r"^\| `([a-z0-9_.]+)` \| ?(.*?) ?\|", page, re.MULTILINE))
+    assert listed == {name: shown(key.default) for name, key in keys().items()}
+
+
+def test_the_engines_prefix_cache_can_be_turned_off(load):
+    settings = load("[verifier]\nprefix_tokens = 0\n[drafter]\nprefix_tokens = 0")
+    assert settings.verifier.prefix_tokens == settings.drafter.prefix_tokens == 0
