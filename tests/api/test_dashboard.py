@@ -90,7 +90,7 @@ async def test_the_playground_colours_tokens_and_the_plots_move(cluster, page):
 
 async def test_names_incidents_and_output_stay_text(cluster, page, monkeypatch):
     monkeypatch.setattr(cluster.model.tokenizer, "token_bytes", lambda *_: MARKUP.encode())
-    cluster.router.journal.note("failover", None, MARKUP)
+    cluster.router.incidents.note("failover", None, MARKUP)
     async with serve(cluster) as api:
         await page.goto(api.server.url)
         await page.fill("#prompt", MARKUP)

@@ -10,11 +10,11 @@ import pytest
 from sdcp.conformance import stage
 from sdcp.drafter import driver as proposer
 from sdcp.drafter.length import Plan
-from sdcp.drafter.sender import Courier
-from sdcp.drafter.session import Seat
+from sdcp.drafter.sender import ProposalSender
+from sdcp.drafter.session import DraftSession
 from sdcp.protocol.codes import Action
 from sdcp.protocol.problems import Problem
-from sdcp.runner.scheduler import Stream
+from sdcp.runner.scheduler import Sequence
 from sdcp.sampling import draft as picking
 from sdcp.transport.tls.credentials import Credentials
 from tests.support.conformance import (
@@ -33,12 +33,12 @@ caught_by = Faults()
 
 
 def always_propose(patch, length):
-    patch.setattr(Seat, "limit", property(length))
+    patch.setattr(DraftSession, "limit", property(length))
     patch.setattr(Plan, "worth_more", lambda plan, drafted, _: drafted < len(plan._verify_s))
 
 
 def edit_proposals(patch, edit):
-    wrap(patch, proposer.Proposer, "_proposal", lambda real, *args: edit(real(*args)))
+    wrap(patch, proposer.Driver, "_proposal", lambda real, *args: edit(real(*args)))
 
 
 @caught_by("9 lets only a router", "got 204")
@@ -80,7 +80,7 @@ def does_not_wait(patch):
             self._tasks.spawn(real(self, verifier, proposal | {"round": 3}, may_batch))
         return await first
 
-    wrap(patch, Courier, "send", send)
+    wrap(patch, ProposalSender, "send", send)
 
 
 @caught_by("6.5.2 stops after switch", "after action 2")
@@ -100,12 +100,12 @@ def never_retries(patch):
 
 @caught_by("5.1 takes status 499", "more times")
 def retries_every_refusal(patch):
-    patch.setattr(Problem, "passing", property(lambda problem: problem.status != 410))
+    patch.setattr(Problem, "retryable", property(lambda problem: problem.status != 410))
 
 
 @caught_by("6.3 resynchronises", "`round`")
 def ignores_the_reported_state(patch):
-    patch.setattr(Seat, "take_state", lambda *_: None)
+    patch.setattr(DraftSession, "take_state", lambda *_: None)
 
 
 @caught_by("6.9 follows", "the verifier proposed to")
@@ -131,7 +131,7 @@ def deletes_rows_early(patch):
             await self._host.cache.delete(proposal["q_rows"])
         return await real(self, verifier, proposal, may_batch)
 
-    wrap(patch, Courier, "send", send)
+    wrap(patch, ProposalSender, "send", send)
 
 
 def choose_tokens(patch, choose):
@@ -162,7 +162,9 @@ def samples_with_the_verifiers_values(patch):
 
 @caught_by("6.3 forgets", "away from a fresh session's")
 def keeps_rejected_tokens(patch):
-    wrap(patch, Stream, "settle", lambda real, stream, tokens: real(stream, stream.draft + tokens))
+    wrap(
+        patch, Sequence, "commit", lambda real, stream, tokens: real(stream, stream.draft + tokens)
+    )
 
 
 @caught_by("5.1 proposes nothing to a verifier of another", "no ground to trust")

@@ -279,7 +279,7 @@ def answers_before_logging(patch):
 def resumes_without_the_output(patch):
     def make(real, self, message, router, prompt, *rest):
         real(self, message, router, prompt, *rest)
-        del self.stream.tokens[len(prompt) :]
+        del self.sequence.tokens[len(prompt) :]
 
     wrap(patch, Session, "__init__", make)
 

@@ -5,8 +5,8 @@ import pytest
 from sdcp._native import wire
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.options import DrafterOptions, Source
-from sdcp.drafter.selector import Composer
-from sdcp.drafter.session import Seat
+from sdcp.drafter.selector import ProposerSelector
+from sdcp.drafter.session import DraftSession
 from tests.support import toy
 
 FLAT = [0.1] * 16
@@ -43,14 +43,14 @@ def drafts(prompt, mbps, rule, rounds=60, suffix=False):
     ticks = iter(range(10**6))
     source = Source("draft", bytes(32), toy.TOKENIZER, scorer := toy.ToyScorer())
     options = DrafterOptions(suffix=suffix)
-    composer = Composer(source, options, lambda: next(ticks) / 1000, Random(0))
+    selector = ProposerSelector(source, options, lambda: next(ticks) / 1000, Random(0))
     contract = {"rule": rule, "m_max": 16, "max_new": 999, "stop": [], "low_rounds": 1}
     contract |= {"target": bytes(32), "tokenizer": toy.TOKENIZER, "fallback": [5]}
     assignment = {"session": bytes(16), "epoch": 1, "contract": contract, "round": 0, "m_init": 16}
-    seat = Seat(assignment, "https://verifier.invalid", prompt, 32, 0)
+    seat = DraftSession(assignment, "https://verifier.invalid", prompt, 32, 0)
     proposals = []
     for _ in range(rounds):
-        tokens = composer.compose([seat], mbps)[seat].tokens
+        tokens = selector.compose([seat], mbps)[seat].tokens
         proposals.append(tokens)
         seat.extend(tokens, wire.chain_extend(seat.digest, tokens))
         seat.last_trip = (len(tokens), 0.02)

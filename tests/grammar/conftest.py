@@ -1,6 +1,6 @@
 import pytest
 
-from sdcp.grammar.compiler import load_lexicon
+from sdcp.grammar.compiler import load_grammar_tokenizer
 from sdcp.models import Tokenizer
 from tests.support import json_toy
 
@@ -16,5 +16,5 @@ def tokenizer(json_card):
 
 
 @pytest.fixture(scope="session")
-def lexicon(json_card):
-    return load_lexicon(json_card.folder)
+def grammar_tokenizer(json_card):
+    return load_grammar_tokenizer(json_card.folder)

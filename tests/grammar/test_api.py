@@ -21,7 +21,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 
 @pytest.fixture
-async def api(tmp_path, json_card, tokenizer, lexicon):
+async def api(tmp_path, json_card, tokenizer, grammar_tokenizer):
     async with Rig(tmp_path, card=json_card) as rig:
         router = (await rig.router()).role
         verifier = await rig.verifier(scorer())

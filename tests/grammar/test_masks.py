@@ -13,7 +13,7 @@ from scipy.stats import chisquare
 
 from sdcp._native.sampling import DraftRows
 from sdcp.grammar import constraint as constraint_module
-from sdcp.grammar.compiler import Lexicon
+from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.grammar.constraint import Constraint, GrammarFailed
 from sdcp.grammar.schemas import json_part
 from sdcp.models import Tokenizer
@@ -37,7 +37,7 @@ def logits_of(model, output, proposed):
     ids=["2", "2 cut short", "192"],
 )
 def test_output_has_the_constrained_distribution(
-    lexicon, tokenizer, monkeypatch, rule, round_cpu_s
+    grammar_tokenizer, tokenizer, monkeypatch, rule, round_cpu_s
 ):
     """The drafter ignores the grammar. The reference masks by hand, then cuts to the top two."""
     monkeypatch.setattr(constraint_module, "_ROUND_CPU_S", round_cpu_s)
@@ -59,7 +59,7 @@ def test_output_has_the_constrained_distribution(
     for seed in range(SAMPLES):
         sampling = {**profile, "seed": seed}
         contract = {"rule": rule, "max_new": 8, "stop": [END], "sampling": sampling}
-        grammar = lexicon.constrain("start: /[123][XYZ]/", [END], VOCAB)
+        grammar = grammar_tokenizer.constrain("start: /[123][XYZ]/", [END], VOCAB)
         judge, output = Judge(bytes(16), contract, PROMPT, {}, grammar), []
         for number in itertools.count(1):
             proposed = random.choice(guesses, 2).tolist()
@@ -81,22 +81,27 @@ def test_output_has_the_constrained_distribution(
 
 
 @pytest.mark.parametrize("name", ["records", "emoji", "linked list", "mixed enum", "fraction"])
-def test_a_mask_depends_on_the_tokens_and_not_on_the_way_to_them(lexicon, name):
+def test_a_mask_depends_on_the_tokens_and_not_on_the_way_to_them(grammar_tokenizer, name):
     grammar, random = f"start: {json_part(SCHEMAS[name])}", np.random.default_rng(1)
-    wanderer, output = lexicon.constrain(grammar, [END], VOCAB), []
+    wanderer, output = grammar_tokenizer.constrain(grammar, [END], VOCAB), []
     while END not in output and len(output) < 40:
         guess = []
         while len(guess) < 4 and END not in guess:
             guess.append(int(random.choice(np.flatnonzero(wanderer.allowed(output, guess)))))
-        fresh = lexicon.constrain(grammar, [END], VOCAB, output).allowed(output, ())
+        fresh = grammar_tokenizer.constrain(grammar, [END], VOCAB, output).allowed(output, ())
         assert (wanderer.allowed(output, ()) == fresh).all()
-        assert not fresh[1:3].any() and not fresh[lexicon.size :].any()
+        assert not fresh[1:3].any() and not fresh[grammar_tokenizer.size :].any()
         output.append(int(random.choice(np.flatnonzero(fresh))))
 
 
-def test_a_failure_at_a_proposed_token_only_shortens_the_round(lexicon, tokenizer, monkeypatch):
+def test_a_failure_at_a_proposed_token_only_shortens_the_round(
+    grammar_tokenizer, tokenizer, monkeypatch
+):
     one, two = (tokenizer.encode(text)[0] for text in "12")
-    constraint, compute = lexicon.constrain("start: /[12]+/", [END], VOCAB), Constraint._compute
+    constraint, compute = (
+        grammar_tokenizer.constrain("start: /[12]+/", [END], VOCAB),
+        Constraint._compute,
+    )
 
     def fail_after_two(self, matcher):
         if two in self._tentative:
@@ -109,28 +114,28 @@ def test_a_failure_at_a_proposed_token_only_shortens_the_round(lexicon, tokenize
     assert np.flatnonzero(rows[1] == 0).tolist() == [END, one, two]
 
 
-def test_a_mask_that_takes_too_long_fails_its_session(lexicon, monkeypatch):
+def test_a_mask_that_takes_too_long_fails_its_session(grammar_tokenizer, monkeypatch):
     monkeypatch.setattr(constraint_module, "_MASK_CPU_S", 0.002)
     with pytest.raises(GrammarFailed, match="mask took over"):
-        lexicon.constrain("start: /(a{200}){200}/", [END], VOCAB)
+        grammar_tokenizer.constrain("start: /(a{200}){200}/", [END], VOCAB)
 
 
-def test_a_grammar_that_reaches_a_limit_of_llguidance_says_so(lexicon, tokenizer):
+def test_a_grammar_that_reaches_a_limit_of_llguidance_says_so(grammar_tokenizer, tokenizer):
     nulls = {"type": "array", "items": {"type": "null"}, "minItems": 10**8}
-    constraint = lexicon.constrain(f"start: /[12]/ {json_part(nulls)}", [END], VOCAB)
+    constraint = grammar_tokenizer.constrain(f"start: /[12]/ {json_part(nulls)}", [END], VOCAB)
     output = tokenizer.encode("1")
     with pytest.raises(GrammarFailed, match=r"Too many items|mask took over"):
         for _ in range(3):
             output.append(int(constraint.allowed(output, ()).argmax()))
 
 
-def test_python_runs_while_a_grammar_compiles(lexicon):
+def test_python_runs_while_a_grammar_compiles(grammar_tokenizer):
     """By the compiling thread's own CPU clock, which a busy machine does not advance."""
     grammar = "start: " + json_part({"type": "string", "pattern": r"\p{L}" * 5000})
     done, leave = threading.Event(), threading.Event()
 
     def compile_it():
-        lexicon.constrain(grammar, [END], VOCAB)
+        grammar_tokenizer.constrain(grammar, [END], VOCAB)
         done.set()
         leave.wait()
 
@@ -154,7 +159,7 @@ def test_forced_text_gets_no_space_from_a_tokenizer_that_prefixes_one(tmp_path):
     backend.add_special_tokens(["</s>"])
     backend.save(str(tmp_path / "tokenizer.json"))
     grammar, output = "start: " + json_part({"const": "ab ab"}), []
-    constraint = Lexicon(Tokenizer.load(tmp_path)).constrain(grammar, [END], len(pieces))
+    constraint = GrammarTokenizer(Tokenizer.load(tmp_path)).constrain(grammar, [END], len(pieces))
     while END not in output:
         (token,) = np.flatnonzero(constraint.allowed(output, ())).tolist()
         output.append(token)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sdcp.frontend.completion import Completion, Params, ServedModel
-from sdcp.grammar.compiler import Lexicon
+from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.router.request import BadRequest, GenerationFailed, Speculation
 from tests.support.cache import until
 from tests.support.json_toy import VOCAB, scorer
@@ -22,7 +22,7 @@ ALONE = Speculation(drafters=())
 
 
 @pytest.fixture
-async def rig(tmp_path, json_card, tokenizer, lexicon):
+async def rig(tmp_path, json_card, tokenizer, grammar_tokenizer):
     async with Rig(tmp_path, card=json_card) as rig:
         await rig.router()
         rig.tokenizer = tokenizer
@@ -54,7 +54,7 @@ async def test_no_kind_of_drafter_changes_the_output(rig, sampling):
     await rig.drafter(scorer(noise=1), "model", suffix=False, ahead=True)
     await rig.drafter(scorer(noise=1, vocab=200), "narrow")
     await rig.drafter("suffix")
-    rig.lexicon = None  # this one is told of no grammar, and proposes what none allows
+    rig.grammar_tokenizer = None  # this one is told of no grammar, and proposes what none allows
     deaf = await rig.drafter(lambda seen, limit: [0, VOCAB - 1, 1, 70][len(seen) % 4 :], "deaf")
     alone = await complete(rig, speculation=ALONE, **sampling)
     for name in ("model", "narrow", "suffix", "deaf"):
@@ -143,12 +143,12 @@ async def test_a_router_that_adopts_a_session_keeps_its_grammar(rig):
     await deltas.aclose()
 
 
-async def test_only_a_verifier_that_offers_grammars_gets_one(rig, lexicon):
-    rig.lexicon = None
+async def test_only_a_verifier_that_offers_grammars_gets_one(rig, grammar_tokenizer):
+    rig.grammar_tokenizer = None
     unable = await rig.verifier(scorer())
     with pytest.raises(BadRequest, match="extension that the verifier does not offer"):
         await start(rig)
-    rig.lexicon = lexicon
+    rig.grammar_tokenizer = grammar_tokenizer
     await rig.verifier(scorer())
     await asyncio.gather(*(complete(rig, FLAG) for _ in range(4)))
     assert not sent(unable, "POST", "sessions")
@@ -176,14 +176,18 @@ async def test_a_grammar_may_name_special_tokens(rig):
 async def test_other_sessions_run_while_a_role_compiles(rig, monkeypatch):
     await rig.verifier(scorer())
     await rig.drafter(scorer(noise=1))
-    entered, leave, constrain = threading.Event(), threading.Semaphore(0), Lexicon.constrain
+    entered, leave, constrain = (
+        threading.Event(),
+        threading.Semaphore(0),
+        GrammarTokenizer.constrain,
+    )
 
     def slowly(*arguments):
         entered.set()
         assert leave.acquire(timeout=30)
         return constrain(*arguments)
 
-    monkeypatch.setattr(Lexicon, "constrain", slowly)
+    monkeypatch.setattr(GrammarTokenizer, "constrain", slowly)
     waiting = asyncio.ensure_future(complete(rig))
     for _role in ("verifier", "drafter"):
         await until(entered.is_set)
@@ -195,9 +199,11 @@ async def test_other_sessions_run_while_a_role_compiles(rig, monkeypatch):
     await waiting
 
 
-async def test_a_suffix_drafter_for_another_tokenizer_drafts_without_the_grammar(rig, lexicon):
+async def test_a_suffix_drafter_for_another_tokenizer_drafts_without_the_grammar(
+    rig, grammar_tokenizer
+):
     await rig.verifier(scorer())
-    rig.lexicon = Lexicon(rig.tokenizer)
-    rig.lexicon.digest, rig.lexicon.constrain = bytes(32), None
+    rig.grammar_tokenizer = GrammarTokenizer(rig.tokenizer)
+    rig.grammar_tokenizer.digest, rig.grammar_tokenizer.constrain = bytes(32), None
     await rig.drafter("suffix")
     assert (await complete(rig)).tally.accepted > 0

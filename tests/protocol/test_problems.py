@@ -37,10 +37,10 @@ def test_7_the_state_of_stale_base_is_read_from_json_and_from_cbor():
 @pytest.mark.parametrize(
     "body", [b"", b"{", b"[]", b"\xff", b'{"type": []}', b"<html>", b"\x81" * 9999]
 )
-@pytest.mark.parametrize(("status", "passing"), [(499, False), (429, True), (599, True)])
-def test_5_1_any_other_refusal_counts_by_its_class(body, status, passing):
+@pytest.mark.parametrize(("status", "retryable"), [(499, False), (429, True), (599, True)])
+def test_5_1_any_other_refusal_counts_by_its_class(body, status, retryable):
     problem = Problem.parse(status, body)
-    assert (problem.kind, problem.status, problem.passing) == (None, status, passing)
+    assert (problem.kind, problem.status, problem.retryable) == (None, status, retryable)
 
 
 @pytest.mark.parametrize("number", [-1, 2**64, True, 1.5, cbor2.CBORTag(4, [999_999_999, 1])])

@@ -11,7 +11,7 @@ import pytest
 from sdcp.api.openai.choices import ResumeNote
 from sdcp.api.openai.schema import ChatBody, TextBody
 from sdcp.protocol.codes import Action
-from sdcp.router.owner_log import Ticket
+from sdcp.router.owner_log import SessionSpec
 from sdcp.router.request import Request, Speculation, Target
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -44,8 +44,8 @@ OPTIONAL_TERMS = {
     "scope": SCOPE,
 }
 TICKETS = {
-    "minimal": Ticket(Request(Target("toy", TOKENIZER, 320, 4096), [1]), CONTRACT),
-    "full": Ticket(
+    "minimal": SessionSpec(Request(Target("toy", TOKENIZER, 320, 4096), [1]), CONTRACT),
+    "full": SessionSpec(
         Request(
             target=Target("toy", TOKENIZER, 320, 4096, WEIGHTS),
             prompt=[1, 30, 300],
@@ -123,7 +123,7 @@ NOTES = {
 @pytest.mark.parametrize("name", TICKETS)
 def test_a_ticket_is_read_and_written_as_released(name):
     stored = (FIXTURES / f"ticket-v1-{name}.cbor").read_bytes()
-    assert Ticket.decode(stored) == TICKETS[name]
+    assert SessionSpec.decode(stored) == TICKETS[name]
     assert TICKETS[name].encode() == stored
 
 

@@ -9,7 +9,7 @@ import pytest
 from sdcp.cache.base import Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.codes import Action
-from sdcp.router.owner_log import Ownership, Standing
+from sdcp.router.owner_log import OwnerLog, OwnerState
 from sdcp.router.request import (
     OPEN_SCOPE,
     GenerationFailed,
@@ -131,11 +131,11 @@ async def test_an_owner_log_of_format_1_opens(rig):
     host = (await rig.router()).host
     ref = f"{rig.cache.uri}/sessions/72x4xhl4_E9ZM5ekbhziCQ/log"
     await append(host.cache, ref, FIXTURE.read_bytes(), await host.cache.create_log(ref))
-    ticket, standing = await Ownership(host, bytes(range(16)), OPEN_SCOPE).look_up()
+    spec, owner_state = await OwnerLog(host, bytes(range(16)), OPEN_SCOPE).look_up()
     request = Request(Target("toy", bytes(32), 32, 4096), PROMPT, 9, (3,), note=b"note")
-    assert ticket.request == replace(request, speculation=Speculation(("d",), 1, 4, (Action.FAIL,)))
-    assert ticket.contract["max_new"] == 9
-    assert standing == Standing("https://verifier:7001", [(5, {"top_k": 2})])
+    assert spec.request == replace(request, speculation=Speculation(("d",), 1, 4, (Action.FAIL,)))
+    assert spec.contract["max_new"] == 9
+    assert owner_state == OwnerState("https://verifier:7001", [(5, {"top_k": 2})])
 
 
 @pytest.mark.parametrize("restarts", [True, False])

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sdcp.router import contract as terms
+from sdcp.router import contract
 from sdcp.router.request import GenerationFailed
 from sdcp.runner.scheduler import Scheduler
 from tests.support.rig import read, sent
@@ -39,7 +39,7 @@ async def test_a_pass_looks_at_only_the_head_of_a_long_line_of_prompts(rig, monk
 async def test_assignments_to_a_useless_drafter_carry_a_bounded_multiple_of_the_output(
     rig, monkeypatch
 ):
-    monkeypatch.setattr(terms, "_SELF_DECODE_TOKENS", 2)
+    monkeypatch.setattr(contract, "_SELF_DECODE_TOKENS", 2)
     count, held = 600, []
 
     async def count_objects(request, handle):

@@ -60,11 +60,11 @@ def _of_verifier(verifier):
 
 
 def _of_drafter(drafter):
-    composer = drafter._composer
+    selector = drafter._selector
     return {
-        "seats": drafter._seats or drafter._parked or drafter._desk.waiting,
-        "tracks": composer._tracks or composer._outlooks,
-        **(_of_scheduler(composer.scheduler) if composer.scheduler else {}),
+        "seats": drafter._sessions or drafter._parked or drafter._runner.waiting,
+        "tracks": selector._tracks or selector._outlooks,
+        **(_of_scheduler(selector.scheduler) if selector.scheduler else {}),
     }
 
 

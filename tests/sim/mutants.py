@@ -3,9 +3,9 @@
 from sdcp._native import sampling, wire
 from sdcp.cache.base import Append, CacheError
 from sdcp.cache.logstore import log_file
-from sdcp.drafter.driver import Proposer
-from sdcp.drafter.selector import Composer
-from sdcp.router.epoch import Tenure
+from sdcp.drafter.driver import Driver
+from sdcp.drafter.selector import ProposerSelector
+from sdcp.router.epoch import Epoch
 from sdcp.verifier import appends
 from sdcp.verifier.driver import Rounds
 from sdcp.verifier.scoring import Batcher
@@ -90,22 +90,22 @@ def without_judging_drafts(monkeypatch):
 
 
 def without_noticing_a_lost_verifier(monkeypatch):
-    monkeypatch.setattr(Tenure, "_give_up", lambda self, reason: None)
+    monkeypatch.setattr(Epoch, "_give_up", lambda self, reason: None)
 
 
 def without_freeing_target_kv(monkeypatch):
     drop = Batcher.drop
 
     def keep(self, session):
-        session.stream = self.scheduler.open([0])
+        session.sequence = self.scheduler.open([0])
         drop(self, session)
 
     monkeypatch.setattr(Batcher, "drop", keep)
 
 
 def without_freeing_draft_kv(monkeypatch):
-    monkeypatch.setattr(Composer, "forget", lambda self, session: None)
+    monkeypatch.setattr(ProposerSelector, "forget", lambda self, session: None)
 
 
 def without_deleting_rows(monkeypatch):
-    monkeypatch.setattr(Proposer, "_discard_rows", lambda self, proposal: None)
+    monkeypatch.setattr(Driver, "_discard_rows", lambda self, proposal: None)

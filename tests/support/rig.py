@@ -18,7 +18,7 @@ from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.service import Drafter
-from sdcp.grammar.compiler import load_lexicon
+from sdcp.grammar.compiler import load_grammar_tokenizer
 from sdcp.router.registry import Peer
 from sdcp.router.request import Request, Target
 from sdcp.router.service import Router
@@ -70,7 +70,9 @@ class Rig:
         self.folder = folder
         self.extensions = extensions
         self.card = card or toy.card()
-        self.lexicon = load_lexicon(card.folder) if card and card.folder.is_dir() else None
+        self.grammar_tokenizer = (
+            load_grammar_tokenizer(card.folder) if card and card.folder.is_dir() else None
+        )
         self.authority = Authority(folder / "pki")
         self.nodes = []
         self.routers = []  # roles report to those started before them
@@ -167,7 +169,7 @@ class Rig:
             card,
             scorer,
             *self._services(node, ttl_ms),
-            self.lexicon,
+            self.grammar_tokenizer,
         )
         return await self._run(node, endpoint, intercept)
 
@@ -196,7 +198,7 @@ class Rig:
             replace(defaults, **options),
             source,
             *self._services(node, ttl_ms),
-            self.lexicon,
+            self.grammar_tokenizer,
         )
         return await self._run(node, endpoint, intercept)
 

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sdcp.api import status
-from sdcp.api.http.auth import Guard
+from sdcp.api.http.auth import Auth
 from sdcp.api.metrics import RequestMetrics
 from sdcp.api.openai.errors import ApiError, json_response
 from sdcp.api.openai.replies import Json
@@ -18,8 +18,8 @@ from sdcp.api.options import ApiOptions
 from sdcp.api.scrape import scrape
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import ServedModel
-from sdcp.frontend.jobs import Exchanges, WhileConnected
-from sdcp.frontend.prepare import Intake
+from sdcp.frontend.jobs import Jobs, WhileConnected
+from sdcp.frontend.prepare import Preparer
 from sdcp.router.request import NotReady
 from sdcp.router.service import Router
 
@@ -41,9 +41,9 @@ class App:
         self._router = router
         self._models = models
         self._options = options
-        self._intake = Intake(router, models, options)
+        self._preparer = Preparer(router, models, options)
         self._metrics = RequestMetrics(router.metrics)
-        self._exchanges = Exchanges(router, self._intake.model, self._metrics, options.api_keys)
+        self._jobs = Jobs(router, self._preparer.model, self._metrics, options.api_keys)
         self._started_at = time.monotonic()
         self._created = int(time.time())
 
@@ -62,13 +62,13 @@ class App:
             app.get(path)(_dashboard_file)
         for kind in (SdcpError, HTTPException, Exception):
             app.add_exception_handler(kind, self._refuse)
-        return Guard(app, self._options, loopback, {"/health", *_DASHBOARD})
+        return Auth(app, self._options, loopback, {"/health", *_DASHBOARD})
 
     def abort(self) -> None:
-        self._exchanges.abort()
+        self._jobs.abort()
 
     def close(self) -> None:
-        self._intake.close()
+        self._preparer.close()
         self._metrics.close()
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
@@ -89,31 +89,31 @@ class App:
 
     async def _complete(self, request: Request, body: type[Generate]) -> Response:
         arrived_at = time.monotonic()
-        data = await self._intake.read(request)
+        data = await self._preparer.read(request)
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-            order = await self._intake.order(body, data)
-            await self._exchanges.serve(order, arrived_at, scope, receive, send)
+            order = await self._preparer.order(body, data)
+            await self._jobs.serve(order, arrived_at, scope, receive, send)
 
         return WhileConnected(serve)
 
     async def _resume(self, request: Request, request_id: str) -> Response:
         event_id = request.headers.get("last-event-id", "")
         return WhileConnected(
-            lambda _scope, _receive, send: self._exchanges.resume(
+            lambda _scope, _receive, send: self._jobs.resume(
                 request_id, event_id, request.auth, send
             )
         )
 
     async def _update(self, request: Request, request_id: str) -> Response:
-        update = SamplingUpdate.parse(await self._intake.read(request))
-        return json_response(await self._exchanges.update(request_id, request.auth, update))
+        update = SamplingUpdate.parse(await self._preparer.read(request))
+        return json_response(await self._jobs.update(request_id, request.auth, update))
 
     async def _list_models(self) -> Response:
         return json_response({"object": "list", "data": [self._card(m) for m in self._models]})
 
     async def _one_model(self, name: str) -> Response:
-        return json_response(self._card(self._intake.model(name)))
+        return json_response(self._card(self._preparer.model(name)))
 
     def _card(self, model: ServedModel) -> Json:
         return {
@@ -121,7 +121,7 @@ class App:
             "object": "model",
             "created": self._created,
             "owned_by": "sdcp",
-            "max_model_len": self._intake.context(model),
+            "max_model_len": self._preparer.context(model),
         }
 
     async def _health(self) -> Response:

@@ -38,7 +38,7 @@ def describe(
             for instance in instances
         ],
         "counters": {**totals, "failovers": int(failovers)},
-        "incidents": [incident._asdict() for incident in router.journal.recent],
+        "incidents": [incident._asdict() for incident in router.incidents.recent],
     }
 
 

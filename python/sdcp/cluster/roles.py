@@ -24,7 +24,7 @@ from sdcp.drafter.proposers.remote.address import is_url
 from sdcp.drafter.service import Drafter
 from sdcp.engine.base import Scorer
 from sdcp.errors import SdcpError
-from sdcp.grammar.compiler import Lexicon, load_lexicon
+from sdcp.grammar.compiler import GrammarTokenizer, load_grammar_tokenizer
 from sdcp.models import ModelCard, Tokenizer, describe, locate
 from sdcp.router.service import Router
 from sdcp.service.host import Host
@@ -168,9 +168,9 @@ async def _verifier(member: Member, host: Host, executor: Executor) -> Verifier:
     reporting = _reporting(settings.node)
     card = member.card or await asyncio.to_thread(describe, settings.target_model)
     scorer = await _load(card, settings.engine, executor)
-    lexicon = await _lexicon(card.folder, host)
+    grammar_tokenizer = await _grammar_tokenizer(card.folder, host)
     card = replace(card, name=settings.target_name)
-    return Verifier(host, options, card, scorer, executor, reporting, lexicon)
+    return Verifier(host, options, card, scorer, executor, reporting, grammar_tokenizer)
 
 
 async def _drafter(member: Member, host: Host, stack: AsyncExitStack) -> Drafter:
@@ -186,15 +186,15 @@ async def _drafter(member: Member, host: Host, stack: AsyncExitStack) -> Drafter
         scorer = await _load(card, settings.draft_engine, executor)
         source = Source(card.name, card.weights, card.tokenizer, scorer)
         folder = folder or card.folder
-    lexicon = await _lexicon(folder or settings.target, host)
-    return Drafter(host, settings.drafter, source, executor, reporting, lexicon)
+    grammar_tokenizer = await _grammar_tokenizer(folder or settings.target, host)
+    return Drafter(host, settings.drafter, source, executor, reporting, grammar_tokenizer)
 
 
-async def _lexicon(model: str | Path | None, host: Host) -> Lexicon | None:
+async def _grammar_tokenizer(model: str | Path | None, host: Host) -> GrammarTokenizer | None:
     if model is None or not host.extensions:
         return None
     try:
-        return await asyncio.to_thread(lambda: load_lexicon(locate(model, weights=False)))
+        return await asyncio.to_thread(lambda: load_grammar_tokenizer(locate(model, weights=False)))
     except (SdcpError, ValueError) as error:
         log.warning("serving without grammars: %s", error)
         return None

@@ -8,8 +8,8 @@ import numpy as np
 
 from sdcp.aio import Tasks, backoff
 from sdcp.cache.base import CacheError, Unavailable
-from sdcp.drafter.sender import Courier
-from sdcp.drafter.session import Diverged, Draft, Seat
+from sdcp.drafter.sender import ProposalSender
+from sdcp.drafter.session import Diverged, Draft, DraftSession
 from sdcp.protocol.codes import Action, Feature, Rule, known_action
 from sdcp.protocol.messages import Output, Proposal, Status, Verdict
 from sdcp.protocol.problems import Kind, Problem
@@ -24,11 +24,11 @@ _VERDICTS_TO_REPORT = 6
 _RESYNCS_IN_A_ROW = 8
 
 
-class Proposer:
+class Driver:
     def __init__(
         self,
         host: Host,
-        draft: Callable[[Seat], Awaitable[Draft]],
+        draft: Callable[[DraftSession], Awaitable[Draft]],
         kv: KvExchange,
         tasks: Tasks,
         status: Callable[[], Status],
@@ -41,16 +41,18 @@ class Proposer:
         self._kv = kv
         self._tasks = tasks
         self._status = status
-        self._courier = Courier(host, tasks, timeout_s)
+        self._sender = ProposalSender(host, tasks, timeout_s)
 
     @property
     def accepted_share(self) -> float | None:
         """Smoothed a / M, once there are enough verdicts for a router to go by."""
         return self._share if self._verdicts >= _VERDICTS_TO_REPORT else None
 
-    async def serve(self, seat: Seat) -> Action:
+    async def serve(self, seat: DraftSession) -> Action:
         """Proposes until a verdict says to stop, and returns that action."""
-        seat.supplies = await self._kv.fetch(seat.contract.get("scope"), seat.prompt + seat.output)
+        seat.loaded_blocks = await self._kv.fetch(
+            seat.contract.get("scope"), seat.prompt + seat.output
+        )
         resyncs = 0
         timed = False  # the first verdict also waits for the verifier's prefill
         while True:
@@ -75,7 +77,7 @@ class Proposer:
             if action not in (Action.CONTINUE, Action.REDUCE):
                 return action
 
-    async def read_output(self, seat: Seat, committed: int) -> list[int]:
+    async def read_output(self, seat: DraftSession, committed: int) -> list[int]:
         """The tokens that the seat lacks of the first `committed`."""
         missing = committed - len(seat.output)
         if missing < 0:
@@ -92,7 +94,7 @@ class Proposer:
             tokens += output["tokens"]
         return tokens[:missing]
 
-    async def _propose(self, seat: Seat, draft: Draft) -> tuple[Verdict, int, float]:
+    async def _propose(self, seat: DraftSession, draft: Draft) -> tuple[Verdict, int, float]:
         """Sends the same tokens until they are judged: drawing again would bias rule 2."""
         proposal = self._proposal(seat, draft)
         pauses = backoff()
@@ -107,7 +109,7 @@ class Proposer:
                         await self._host.cache.put(proposal["q_rows"], data, _ROWS_LEASE_MS)
                     began = self._host.now()
                     may_batch = Feature.BATCH in seat.features
-                    verdict = await self._courier.send(seat.verifier, proposal, may_batch)
+                    verdict = await self._sender.send(seat.verifier, proposal, may_batch)
                     return verdict, len(draft.tokens), self._host.now() - began
                 except Problem as problem:
                     if problem.kind == Kind.LIMIT and len(draft.tokens) > 1:
@@ -116,7 +118,7 @@ class Proposer:
                         draft = draft.cut(seat.m_cap)
                         proposal = self._proposal(seat, draft)
                         continue
-                    worth_retry = problem.passing or problem.kind == Kind.Q_UNAVAILABLE
+                    worth_retry = problem.retryable or problem.kind == Kind.Q_UNAVAILABLE
                     if not worth_retry or attempts >= _ATTEMPTS:
                         raise
                 except (NoResponse, Unavailable):
@@ -126,7 +128,7 @@ class Proposer:
         finally:
             self._discard_rows(proposal)
 
-    def _proposal(self, seat: Seat, draft: Draft) -> Proposal:
+    def _proposal(self, seat: DraftSession, draft: Draft) -> Proposal:
         proposal: Proposal = {
             "session": seat.id,
             "epoch": seat.epoch,
@@ -155,7 +157,7 @@ class Proposer:
             await self._host.cache.delete(ref)
 
 
-def _lower_cap(seat: Seat, refused: int, stated: int | None) -> int:
+def _lower_cap(seat: DraftSession, refused: int, stated: int | None) -> int:
     """A draft's length depends on its tokens, so under rule 2 it is cut at the true cap only."""
     guess = refused - 1 if seat.contract["rule"] == Rule.SPECULATIVE else 1
     return max(1, min(stated or guess, refused - 1))

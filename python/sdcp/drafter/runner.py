@@ -1,4 +1,4 @@
-"""The event loop's side of the composer: gathers the seats that need a draft into batches."""
+"""The event loop's side of the selector: gathers the seats that need a draft into batches."""
 
 import asyncio
 import itertools
@@ -8,8 +8,8 @@ from concurrent.futures import Executor
 from functools import partial
 
 from sdcp.aio import Signal
-from sdcp.drafter.selector import Composer
-from sdcp.drafter.session import Draft, Seat
+from sdcp.drafter.selector import ProposerSelector
+from sdcp.drafter.session import Draft, DraftSession
 from sdcp.service.host import Host
 from sdcp.service.status import LoadMeter
 
@@ -20,15 +20,19 @@ class DraftingFailed(Exception):
     pass
 
 
-class Desk:
-    def __init__(self, host: Host, composer: Composer, executor: Executor, ahead: bool) -> None:
+class DraftRunner:
+    def __init__(
+        self, host: Host, selector: ProposerSelector, executor: Executor, ahead: bool
+    ) -> None:
         self._ahead = ahead
         self.load = LoadMeter(host.now)
         self._host = host
-        self._composer = composer
+        self._selector = selector
         self._executor = executor
-        self._wanted: dict[Seat, asyncio.Future[Draft]] = {}
-        self._line: dict[Seat, None] = {}  # those that a batch left without a draft, in order
+        self._wanted: dict[DraftSession, asyncio.Future[Draft]] = {}
+        self._line: dict[
+            DraftSession, None
+        ] = {}  # those that a batch left without a draft, in order
         self._chores: list[Callable[[], None]] = []
         self._wake = Signal()
 
@@ -36,7 +40,7 @@ class Desk:
     def waiting(self) -> int:
         return len(self._wanted)
 
-    async def draft(self, seat: Seat) -> Draft:
+    async def draft(self, seat: DraftSession) -> Draft:
         future: asyncio.Future[Draft] = asyncio.get_running_loop().create_future()
         self._wanted[seat] = future
         self._wake.notify()
@@ -47,11 +51,11 @@ class Desk:
             self._line.pop(seat, None)
 
     def park(self, session: bytes) -> None:
-        self._chores.append(partial(self._composer.park, session))
+        self._chores.append(partial(self._selector.park, session))
         self._wake.notify()
 
     def forget(self, session: bytes) -> None:
-        self._chores.append(partial(self._composer.forget, session))
+        self._chores.append(partial(self._selector.forget, session))
         self._wake.notify()
 
     async def run(self) -> None:
@@ -64,7 +68,7 @@ class Desk:
             wanted = self._next_batch()
             chores, self._chores = self._chores, []
             work = partial(self._work, chores, list(wanted), self._host.cache.mbps)
-            results: dict[Seat, Draft | None]
+            results: dict[DraftSession, Draft | None]
             try:
                 with self.load.busy():
                     results = dict(await loop.run_in_executor(self._executor, work))
@@ -82,9 +86,9 @@ class Desk:
                 else:
                     wanted[seat].set_result(draft)
 
-    def _next_batch(self) -> dict[Seat, asyncio.Future[Draft]]:
+    def _next_batch(self) -> dict[DraftSession, asyncio.Future[Draft]]:
         """Of those that wait for their prefix to be scored, only the first few can get on."""
-        scheduler = self._composer.scheduler
+        scheduler = self._selector.scheduler
         seats = [*itertools.islice(self._line, scheduler.shortlist if scheduler else None)]
         seats += [seat for seat in self._wanted if seat not in self._line]
         return {seat: self._wanted[seat] for seat in seats if not self._wanted[seat].done()}
@@ -96,13 +100,13 @@ class Desk:
         """It does not count as load, since it gives way to real work within a step."""
         loop = asyncio.get_running_loop()
         try:
-            await loop.run_in_executor(self._executor, self._composer.look_ahead, self._is_needed)
+            await loop.run_in_executor(self._executor, self._selector.look_ahead, self._is_needed)
         except Exception:
             log.exception("drafting ahead failed")
 
     def _work(
-        self, chores: list[Callable[[], None]], seats: list[Seat], cache_mbps: int | None
-    ) -> dict[Seat, Draft]:
+        self, chores: list[Callable[[], None]], seats: list[DraftSession], cache_mbps: int | None
+    ) -> dict[DraftSession, Draft]:
         for chore in chores:
             chore()
-        return self._composer.compose(seats, cache_mbps)
+        return self._selector.compose(seats, cache_mbps)

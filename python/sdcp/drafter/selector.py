@@ -2,8 +2,8 @@
 
 import logging
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import abc, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
@@ -11,13 +11,13 @@ from sdcp._native.sampling import SuffixIndex
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.proposers.ahead import Outlook
-from sdcp.drafter.proposers.model import Stepper, Work
-from sdcp.drafter.session import Draft, Errand, Seat
+from sdcp.drafter.proposers.model import ModelProposer, Work
+from sdcp.drafter.session import Draft, DraftSession, Errand
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.goodput import Acceptance
 from sdcp.protocol.refs import base64url
 from sdcp.runner.costs import CostCurve
-from sdcp.runner.scheduler import Scheduler, Stream, common_prefix
+from sdcp.runner.scheduler import Scheduler, Sequence, common_prefix
 from sdcp.sampling import draft as picking
 from sdcp.sampling import grammar as guiding
 
@@ -36,7 +36,7 @@ class _Track:
 
     start_digest: bytes
     tokens: list[int]
-    stream: Stream | None
+    sequence: Sequence | None
     suffix: SuffixIndex | None
     acceptance: Acceptance
     drafted: list[int] = field(default_factory=list)  # by the model or user code, last round
@@ -45,16 +45,16 @@ class _Track:
     match_length: int = 0
 
 
-class Composer:
+class ProposerSelector:
     def __init__(
         self, source: Source, options: DrafterOptions, now: Callable[[], float], random: Random
     ) -> None:
         self.scheduler: Scheduler | None = None
         self.drafts_made_ahead = 0
-        self._stepper: Stepper | None = None
+        self._stepper: ModelProposer | None = None
         if source.scorer is not None:
             self.scheduler = Scheduler(source.scorer, options.prefill_tokens, options.prefix_tokens)
-            self._stepper = Stepper(source.scorer, self.scheduler, now, random)
+            self._stepper = ModelProposer(source.scorer, self.scheduler, now, random)
         self._propose = source.propose
         has_model = source.scorer is not None or source.server is not None
         self._with_suffix = source.propose is None and (options.suffix or not has_model)
@@ -72,18 +72,20 @@ class Composer:
     def park(self, session: bytes) -> None:
         self._outlooks.pop(session, None)
         track = self._tracks.get(session)
-        if track is not None and track.stream is not None:
-            track.stream.parked = True
+        if track is not None and track.sequence is not None:
+            track.sequence.parked = True
 
     def forget(self, session: bytes) -> None:
         self._outlooks.pop(session, None)
         track = self._tracks.pop(session, None)
-        if track is not None and track.stream is not None and self.scheduler is not None:
-            self.scheduler.evict(track.stream)
+        if track is not None and track.sequence is not None and self.scheduler is not None:
+            self.scheduler.evict(track.sequence)
 
-    def compose(self, seats: Sequence[Seat], cache_mbps: int | None) -> dict[Seat, Draft]:
+    def compose(
+        self, seats: abc.Sequence[DraftSession], cache_mbps: int | None
+    ) -> dict[DraftSession, Draft]:
         """A seat is left out while its prefix is still being scored, and must ask again."""
-        drafts: dict[Seat, Draft] = {}
+        drafts: dict[DraftSession, Draft] = {}
         works: list[Work] = []
         verify_s: dict[tuple[str, int], list[float]] = {}
         for seat in seats:
@@ -100,10 +102,10 @@ class Composer:
             elif outlook is not None and (ready := outlook.draft_for(seat, fresh)) is not None:
                 self.drafts_made_ahead += 1
                 drafts[seat] = self._deliver(_resumed(ready, seat, plan))
-            elif track.stream is not None:
+            elif track.sequence is not None:
                 # Penalties and grammars follow the output as it grows, and cannot follow a guess.
                 looks_ahead = self._ahead and not seat.adjusts_logits
-                works.append(Work(seat, track.stream, plan, rows=[] if looks_ahead else None))
+                works.append(Work(seat, track.sequence, plan, rows=[] if looks_ahead else None))
         if self._stepper is not None:
             self._stepper.run(works)
         for work in works:
@@ -131,7 +133,7 @@ class Composer:
             self._outlooks[work.seat.id] = Outlook(work)
         return work.draft
 
-    def _catch_up(self, seat: Seat) -> tuple[_Track, list[int]]:
+    def _catch_up(self, seat: DraftSession) -> tuple[_Track, list[int]]:
         track = self._tracks.get(seat.id)
         length = len(seat.prompt) + len(seat.output)
         if track is None or track.start_digest != seat.start_digest or len(track.tokens) > length:
@@ -157,11 +159,11 @@ class Composer:
             if track.suffix is not None:
                 track.suffix.extend(fresh)
         track.drafted, track.confidences = [], []
-        if track.stream is not None:
-            track.stream.parked = False
-            track.stream.settle(self._embeddable(fresh))
-            if seat.supplies:
-                track.stream.supplies, seat.supplies = seat.supplies, {}
+        if track.sequence is not None:
+            track.sequence.parked = False
+            track.sequence.commit(self._embeddable(fresh))
+            if seat.loaded_blocks:
+                track.sequence.loaded_blocks, seat.loaded_blocks = seat.loaded_blocks, {}
         return track, fresh
 
     def _embeddable(self, tokens: list[int]) -> list[int]:
@@ -169,7 +171,7 @@ class Composer:
         vocab = self._stepper.scorer.vocab if self._stepper else 0
         return [token if token < vocab else 0 for token in tokens]
 
-    def _learn(self, seat: Seat, track: _Track, fresh: list[int]) -> None:
+    def _learn(self, seat: DraftSession, track: _Track, fresh: list[int]) -> None:
         rule = seat.contract["rule"]
         if track.drafted:
             accepted = common_prefix(track.drafted, fresh)
@@ -201,7 +203,7 @@ class Composer:
             return [guess_s * (1 + 0.02 * m) for m in range(limit)]
         return [trips.estimate(m + 1) for m in range(1, limit + 1)]
 
-    def _draft_s(self, seat: Seat, cache_mbps: int | None) -> float:
+    def _draft_s(self, seat: DraftSession, cache_mbps: int | None) -> float:
         if self._stepper is None:
             return 0.0
         seconds = self._stepper.step_s
@@ -209,7 +211,7 @@ class Composer:
             seconds += 32 * (seat.vocab or self._stepper.scorer.vocab) / (cache_mbps * 1e6)
         return seconds
 
-    def _without_model(self, seat: Seat, track: _Track, plan: Plan) -> list[int] | None:
+    def _without_model(self, seat: DraftSession, track: _Track, plan: Plan) -> list[int] | None:
         """The tokens to propose, unless the model should draft this round."""
         model_fits = self.scheduler is not None and len(track.tokens) < self.scheduler.longest
         tokens: list[int] = []
@@ -233,7 +235,7 @@ class Composer:
             errand.length = plan.length if wanted else 0
         return tokens or track.tokens[-1:]  # a proposal cannot be empty
 
-    def _ask_user_code(self, seat: Seat, track: _Track, limit: int) -> list[int]:
+    def _ask_user_code(self, seat: DraftSession, track: _Track, limit: int) -> list[int]:
         assert self._propose is not None
         try:
             guess = self._propose(tuple(track.tokens), limit)
@@ -245,13 +247,13 @@ class Composer:
         return tokens[: usable.index(False)] if False in usable else tokens
 
 
-def _resumed(ready: Work, seat: Seat, plan: Plan) -> Work:
+def _resumed(ready: Work, seat: DraftSession, plan: Plan) -> Work:
     """A draft that was made ahead, as this round's, within this round's limit."""
     length = min(len(ready.draft.tokens), seat.limit)
-    ready.stream.redraft(ready.draft.tokens[:length])
+    ready.sequence.set_draft(ready.draft.tokens[:length])
     return Work(
         seat,
-        ready.stream,
+        ready.sequence,
         plan,
         ready.draft.cut(length),
         ready.confidences[:length],

@@ -17,7 +17,7 @@ _ROWS_BYTES = 32 << 10  # a full batch of such proposals is half of a message's 
 _Parcel = tuple[Proposal, asyncio.Future[Verdict]]
 
 
-class Courier:
+class ProposalSender:
     def __init__(self, host: Host, tasks: Tasks, timeout_s: float) -> None:
         self._host = host
         self._tasks = tasks

@@ -10,12 +10,12 @@ from prometheus_client import CollectorRegistry
 
 from sdcp.aio import Tasks
 from sdcp.cache.base import CacheError
-from sdcp.drafter.driver import Proposer
+from sdcp.drafter.driver import Driver
 from sdcp.drafter.options import DrafterOptions, Source
-from sdcp.drafter.runner import Desk, DraftingFailed
-from sdcp.drafter.selector import Composer
-from sdcp.drafter.session import Diverged, Seat
-from sdcp.grammar.compiler import Compiler, Lexicon
+from sdcp.drafter.runner import DraftingFailed, DraftRunner
+from sdcp.drafter.selector import ProposerSelector
+from sdcp.drafter.session import Diverged, DraftSession
+from sdcp.grammar.compiler import Compiler, GrammarTokenizer
 from sdcp.protocol.codes import Action, Feature, Rule, StatusRole
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
 from sdcp.protocol.messages import Assignment, Status, without_extensions
@@ -36,7 +36,7 @@ _FEATURES = [Feature.CONTROL, Feature.OPTIONS, Feature.WATCH, Feature.METRICS]
 
 
 class Drafter:
-    """`executor` must run one call at a time, in order. Grammars need a `lexicon`."""
+    """`executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Drafter:
         source: Source,
         executor: Executor,
         reporting: Reporting,
-        lexicon: Lexicon | None = None,
+        grammar_tokenizer: GrammarTokenizer | None = None,
     ) -> None:
         self._host = host
         self._options = options
@@ -53,22 +53,22 @@ class Drafter:
         self._reporting = reporting
         self._boot = host.entropy(8)
         self._tasks = Tasks()
-        self._compiler = None if lexicon is None else Compiler(lexicon)
-        self._composer = Composer(source, options, host.now, Random(host.entropy(32)))
-        self._desk = Desk(host, self._composer, executor, options.ahead)
+        self._compiler = None if grammar_tokenizer is None else Compiler(grammar_tokenizer)
+        self._selector = ProposerSelector(source, options, host.now, Random(host.entropy(32)))
+        self._runner = DraftRunner(host, self._selector, executor, options.ahead)
         self._kv = KvExchange(
-            host, options, "draft_kv", source.model, source.scorer, self._composer.scheduler
+            host, options, "draft_kv", source.model, source.scorer, self._selector.scheduler
         )
         self.server = server = source.server
         # Whatever a router thinks of this drafter, tokens from elsewhere get no rule 2.
         offered = rules_on_offer(host.extensions)
         self._rules = [rule for rule in offered if server is None or rule != Rule.SPECULATIVE]
-        draft = self._desk.draft if server is None else partial(server.draft, self._desk.draft)
-        self._proposer = Proposer(
+        draft = self._runner.draft if server is None else partial(server.draft, self._runner.draft)
+        self._proposer = Driver(
             host, draft, self._kv, self._tasks, self._plain_status, options.proposal_timeout_s
         )
-        self.reporter = Reporter(host, reporting, self._status, self._desk.load)
-        self._seats: dict[bytes, tuple[Seat, asyncio.Task[None]]] = {}
+        self.reporter = Reporter(host, reporting, self._status, self._runner.load)
+        self._sessions: dict[bytes, tuple[DraftSession, asyncio.Task[None]]] = {}
         # Sessions that may come back, so their KV is kept for a while. The oldest first.
         self._parked: dict[bytes, float] = {}
         self.metrics = CollectorRegistry()
@@ -82,7 +82,7 @@ class Drafter:
         self.handle = Routes(routes, self.metrics if host.extensions else None).handle
 
     async def start(self) -> None:
-        self._tasks.spawn(self._desk.run())
+        self._tasks.spawn(self._runner.run())
         self._tasks.spawn(self._kv.publish_forever())
         self._tasks.spawn(self._expire_parked())
         self._tasks.spawn(self.reporter.run())
@@ -91,7 +91,7 @@ class Drafter:
         """Returns once the routers have taken every session away. Give it a time limit."""
         await self.reporter.leave()
         await self._kv.flush()
-        while self._seats:
+        while self._sessions:
             await asyncio.sleep(0.02)
 
     async def close(self) -> None:
@@ -100,12 +100,14 @@ class Drafter:
             self._compiler.close()
 
     def _readings(self) -> list[Reading]:
-        desk, share = self._desk, self._proposer.accepted_share or 0.0
+        runner, share = self._runner, self._proposer.accepted_share or 0.0
         return [
-            *role_readings(len(self._seats), desk.waiting, desk.load, self._composer.scheduler),
+            *role_readings(
+                len(self._sessions), runner.waiting, runner.load, self._selector.scheduler
+            ),
             Reading("accepted_share", "Smoothed share of proposed tokens accepted.", share),
             Reading(
-                "drafts_made_ahead", "Proposals that were ready.", self._composer.drafts_made_ahead
+                "drafts_made_ahead", "Proposals that were ready.", self._selector.drafts_made_ahead
             ),
             *self._kv.readings(),
             *(self.server.readings() if self.server else ()),
@@ -115,8 +117,8 @@ class Drafter:
         status: Status = {
             "instance": self._host.uri,
             "role": StatusRole.DRAFTER,
-            "load": self._desk.load.percent,
-            "queue": self._desk.waiting,
+            "load": self._runner.load.percent,
+            "queue": self._runner.waiting,
             "ttl_ms": self._reporting.ttl_ms,
         }
         if self._proposer.accepted_share is not None:
@@ -152,7 +154,7 @@ class Drafter:
             return
         self._vacate(seat.id)
         self._parked.pop(seat.id, None)
-        self._seats[seat.id] = (seat, self._tasks.spawn(self._serve(seat)))
+        self._sessions[seat.id] = (seat, self._tasks.spawn(self._serve(seat)))
 
     def _check_terms(self, assignment: Assignment) -> None:
         contract, source = assignment["contract"], self._source
@@ -165,10 +167,10 @@ class Drafter:
 
     def _is_news(self, assignment: Assignment) -> bool:
         """Without `x_seq`, assignments of one epoch count in the order of their arrival."""
-        held = self._seats.get(assignment["session"])
+        held = self._sessions.get(assignment["session"])
         if held is None:
             limit = self._options.max_sessions
-            if len(self._seats) >= limit:
+            if len(self._sessions) >= limit:
                 raise Problem(429, f"the drafter is at its limit of {limit} sessions")
             return True
         seat, seq = held[0], assignment.get("x_seq")
@@ -180,7 +182,7 @@ class Drafter:
             raise Problem(409, "a later assignment has replaced this one")
         return seq > seat.seq
 
-    async def _seat_for(self, assignment: Assignment) -> Seat:
+    async def _seat_for(self, assignment: Assignment) -> DraftSession:
         session, contract = assignment["session"], assignment["contract"]
         verifier = base_uri(assignment["verifier"], "verifier")
         vocab = assignment.get("x_vocab", self._options.target_vocab)
@@ -197,10 +199,10 @@ class Drafter:
         check_options(assignment.get("x_options", {}), vocab or 2**32)
         # A plain verifier cannot be told to stop waiting for us, so it gets guesses instead.
         may_refuse = Feature.CONTROL in assignment.get("x_features", ())
-        if may_refuse and not self._composer.can_draft(len(prompt) + assignment["committed"]):
+        if may_refuse and not self._selector.can_draft(len(prompt) + assignment["committed"]):
             raise Problem(Kind.BAD_CONTRACT, f"the text is too long for {self._source.name}")
         try:
-            seat = Seat(assignment, verifier, prompt, vocab, self._options.sparse_top)
+            seat = DraftSession(assignment, verifier, prompt, vocab, self._options.sparse_top)
             if "committed_tokens" in assignment:
                 ref = assignment["committed_tokens"]
                 tokens = await self._host.tokens(ref, session, contract.get("scope"))
@@ -213,14 +215,14 @@ class Drafter:
             raise Problem(503, f"cannot read the committed tokens: {error}") from error
         grammar, compiler = assignment.get("x_options", {}).get("grammar"), self._compiler
         # A drafter that takes any tokenizer drafts for the others as if there were no grammar.
-        if grammar and compiler and compiler.lexicon.digest == contract["tokenizer"]:
-            width = vocab or compiler.lexicon.size
+        if grammar and compiler and compiler.grammar_tokenizer.digest == contract["tokenizer"]:
+            width = vocab or compiler.grammar_tokenizer.size
             seat.constraint = await compiler.constrain(
                 grammar, contract["stop"], width, seat.output
             )
         return seat
 
-    async def _serve(self, seat: Seat) -> None:
+    async def _serve(self, seat: DraftSession) -> None:
         """Errors drop this assignment only; the verifier then asks the router for a drafter."""
         may_return = False
         try:
@@ -231,28 +233,28 @@ class Drafter:
             level = logging.INFO if may_return or kind == Kind.SESSION_CLOSED else logging.WARNING
             log.log(level, "dropped: %s", error, extra={"session": base64url(seat.id)})
         finally:
-            if self._seats.get(seat.id, (None,))[0] is seat:
-                del self._seats[seat.id]
+            if self._sessions.get(seat.id, (None,))[0] is seat:
+                del self._sessions[seat.id]
                 if may_return:
                     self._parked[seat.id] = self._host.now()
-                    self._desk.park(seat.id)
+                    self._runner.park(seat.id)
                 else:
-                    self._desk.forget(seat.id)
+                    self._runner.forget(seat.id)
 
     def _vacate(self, session: bytes) -> None:
-        if (held := self._seats.pop(session, None)) is not None:
+        if (held := self._sessions.pop(session, None)) is not None:
             held[1].cancel()
 
     async def _drop(self, call: Call) -> None:
         session = call.session()
         epoch, seq = call.number("epoch"), call.number("seq")
-        if session in self._seats and epoch is not None and seq is not None:
-            seat = self._seats[session][0]
+        if session in self._sessions and epoch is not None and seq is not None:
+            seat = self._sessions[session][0]
             if (epoch, seq) < (seat.epoch, seat.seq or 0):
                 return
         self._vacate(session)
         self._parked.pop(session, None)
-        self._desk.forget(session)
+        self._runner.forget(session)
 
     async def _expire_parked(self) -> None:
         while True:
@@ -261,4 +263,4 @@ class Drafter:
                 crowded = len(self._parked) > self._options.max_sessions
                 if crowded or self._host.now() - since > _PARKED_S:
                     del self._parked[session]
-                    self._desk.forget(session)
+                    self._runner.forget(session)

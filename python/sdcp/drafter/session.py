@@ -34,10 +34,10 @@ class Errand:
 
     call_s: list[float]  # the time of a call for i + 1 tokens
     insist: bool
-    length: int = 0  # the composer's answer: how many to ask for
+    length: int = 0  # the selector's answer: how many to ask for
 
 
-class Seat:
+class DraftSession:
     def __init__(
         self,
         assignment: Assignment,
@@ -66,9 +66,9 @@ class Seat:
         self.key = b""
         if contract["rule"] == Rule.COUPLED:
             self.key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
-        self.supplies: dict[bytes, memoryview] = {}  # stored KV, until the composer takes it
+        self.loaded_blocks: dict[bytes, memoryview] = {}  # stored KV, until the selector takes it
         self.errand: Errand | None = None
-        self.served: list[int] = []  # what a draft server said, until the composer learns from it
+        self.served: list[int] = []  # what a draft server said, until the selector learns from it
         self.last_trip: tuple[int, float] | None = None  # M, and the seconds to its verdict
 
     @property

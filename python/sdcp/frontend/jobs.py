@@ -19,7 +19,7 @@ from sdcp.api.openai.errors import ApiError, json_response
 from sdcp.api.openai.replies import Json, Reply
 from sdcp.api.openai.schema import SamplingUpdate
 from sdcp.frontend.completion import Completion, Delta, ServedModel
-from sdcp.frontend.prepare import Order
+from sdcp.frontend.prepare import PreparedRequest
 from sdcp.router.request import OPEN_SCOPE, BadRequest, GenerationFailed
 from sdcp.router.service import Router
 
@@ -53,7 +53,7 @@ class _Running(NamedTuple):
     completions: Sequence[Completion]
 
 
-class Exchanges:
+class Jobs:
     """The requests in progress."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Exchanges:
                 completion.cancel()
 
     async def serve(
-        self, order: Order, arrived_at: float, scope: Scope, receive: Receive, send: Send
+        self, order: PreparedRequest, arrived_at: float, scope: Scope, receive: Receive, send: Send
     ) -> None:
         with ExitStack() as stack:
             reply = await choices.begin(self._router, order, self._scope(scope["auth"]), stack)
@@ -164,7 +164,7 @@ class Exchanges:
 
     async def _follow(
         self,
-        order: Order,
+        order: PreparedRequest,
         index: int,
         completion: Completion,
         arrived_at: float,

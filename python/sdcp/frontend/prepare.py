@@ -23,7 +23,7 @@ _LARGE_BYTES = 256 << 10
 _SLICE_CHARS = 64 << 10
 
 
-class Order(NamedTuple):
+class PreparedRequest(NamedTuple):
     body: Generate
     model: ServedModel
     prompts: list[list[int]]
@@ -34,7 +34,7 @@ class _Lane:
     """One thread, and a bounded line for it."""
 
     def __init__(self, most_waiting: int, refusal: str) -> None:
-        self.thread = ThreadPoolExecutor(1, "sdcp-intake")
+        self.thread = ThreadPoolExecutor(1, "sdcp-preparer")
         self._room = most_waiting
         self._refusal = refusal
 
@@ -48,7 +48,7 @@ class _Lane:
             self._room += 1
 
 
-class Intake:
+class Preparer:
     def __init__(self, router: Router, models: Sequence[ServedModel], options: ApiOptions) -> None:
         self._router = router
         self._models = {model.target.name: model for model in models}
@@ -79,7 +79,7 @@ class Intake:
         reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
         return max(reported, default=target.context)
 
-    async def order(self, kind: type[Generate], data: bytes) -> Order:
+    async def order(self, kind: type[Generate], data: bytes) -> PreparedRequest:
         contexts = {name: self.context(model) for name, model in self._models.items()}
         # A template can make a long prompt of a few tools.
         if len(data) <= _INLINE_BYTES and not (body := kind.parse(data)).offer():
@@ -91,7 +91,7 @@ class Intake:
             await self._grammars.run(lambda: order.params.vet("tools"))
         return order
 
-    def _prepare(self, body: Generate, contexts: Mapping[str, int]) -> Order:
+    def _prepare(self, body: Generate, contexts: Mapping[str, int]) -> PreparedRequest:
         model = self.model(body.model)
         params = body.offer().enforce(body.params(), model.tokenizer)
         if body.n * body.prompt_count > self._options.max_choices:
@@ -104,7 +104,7 @@ class Intake:
         prompts = body.prompts(model.tokenizer)
         if (longest := max(map(len, prompts))) >= context:
             raise _too_long(body, str(longest), context)
-        return Order(body, model, prompts, params)
+        return PreparedRequest(body, model, prompts, params)
 
 
 def _far_too_long(text: str, tokenizer: Tokenizer, context: int) -> bool:

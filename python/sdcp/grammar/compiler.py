@@ -21,7 +21,7 @@ _LONGEST_BYTES = 32
 _SEPARATE = "\n"  # ends a word in every tokenizer that puts a space before the first
 
 _loading = threading.Lock()
-_loaded: "WeakValueDictionary[Path, Lexicon]" = WeakValueDictionary()
+_loaded: "WeakValueDictionary[Path, GrammarTokenizer]" = WeakValueDictionary()
 
 
 class _Spelling:
@@ -67,7 +67,7 @@ class _Spelling:
         return tokens
 
 
-class Lexicon:
+class GrammarTokenizer:
     """Making one holds the GIL for a good part of a second, so a role does it before it serves."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -92,19 +92,19 @@ class Lexicon:
         return constraint
 
 
-def load_lexicon(folder: Path) -> Lexicon:
+def load_grammar_tokenizer(folder: Path) -> GrammarTokenizer:
     """Blocks. The roles of one process share the result."""
     with _loading:
-        if (lexicon := _loaded.get(folder)) is None:
-            lexicon = _loaded[folder] = Lexicon(Tokenizer.load(folder))
-        return lexicon
+        if (grammar_tokenizer := _loaded.get(folder)) is None:
+            grammar_tokenizer = _loaded[folder] = GrammarTokenizer(Tokenizer.load(folder))
+        return grammar_tokenizer
 
 
 class Compiler:
     """Keeps compiling off a role's event loop, and off its engine's thread."""
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon = lexicon
+    def __init__(self, grammar_tokenizer: GrammarTokenizer) -> None:
+        self.grammar_tokenizer = grammar_tokenizer
         self._threads = ThreadPoolExecutor(2, "sdcp-grammar")
         self._room = _MOST_WAITING
 
@@ -120,7 +120,7 @@ class Compiler:
         self._room -= 1
         try:
             return await asyncio.get_running_loop().run_in_executor(
-                self._threads, self.lexicon.constrain, grammar, stop, vocab, output
+                self._threads, self.grammar_tokenizer.constrain, grammar, stop, vocab, output
             )
         except GrammarFailed as error:
             raise Problem(Kind.BAD_CONTRACT, str(error)) from None

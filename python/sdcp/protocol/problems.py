@@ -57,7 +57,7 @@ class Problem(Exception):
         self.m_cap = m_cap
 
     @property
-    def passing(self) -> bool:
+    def retryable(self) -> bool:
         """Whether the same request may succeed later."""
         return self.status == 429 or self.status >= 500
 

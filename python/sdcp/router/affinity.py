@@ -30,7 +30,7 @@ class Affinity:
         def cost(verifier: Instance) -> float:
             seen = self._seen.get(verifier, {})
             held_tokens = _STRIDE_TOKENS * sum(digest in seen for digest in digests)
-            return verifier.burden - min(
+            return verifier.load_score - min(
                 held_tokens / _TOKENS_WORTH_A_SESSION, _MOST_SESSIONS_AHEAD
             )
 

@@ -17,7 +17,7 @@ _LOW_PERCENT_WITH_REDUCE = 30  # a shorter proposal cannot cure a round with not
 _LADDER_STEPS = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
 
 
-def draw_up(
+def build(
     request: Request,
     verifier: Instance,
     drafters: Sequence[Instance],

@@ -20,7 +20,7 @@ _MOST_DOUBLINGS = 6
 _RESENT_PER_TOKEN = 8
 
 
-class Steering:
+class DrafterAssignment:
     """`review` says cheaply whether anything is due; `act` does it. Acts never overlap."""
 
     def __init__(self, session: Session, verifier: Instance, epoch: int) -> None:
@@ -68,9 +68,9 @@ class Steering:
     def on_event(self, event: Event) -> None:
         kind = known_action(event["kind"])
         reason = event.get("x_reason", "the verifier asked for a drafter")
-        journal, label = self._cluster.journal, self._session.label
+        incidents, label = self._cluster.incidents, self._session.label
         if reason == NOTICE:
-            journal.note(
+            incidents.note(
                 "reduce" if kind == Action.REDUCE else "self_decode", label, "too many low rounds"
             )
             return
@@ -81,7 +81,7 @@ class Steering:
         self._seen = mark
         self._session.round = max(self._session.round, event.get("x_round", 0))
         if reason != SELF_DECODING_ENDED:
-            journal.note("switch", label, reason)
+            incidents.note("switch", label, reason)
         # An assignment carries all the text, so at a fixed interval their cost would be quadratic.
         if self._verifier.has(Feature.CONTROL):
             self._alone_until = self._resent_tokens // _RESENT_PER_TOKEN
@@ -237,12 +237,12 @@ class Steering:
             self._bar(drafter, error)
 
     def _bar(self, drafter: Instance, error: Exception) -> None:
-        for_good = isinstance(error, Problem) and not error.passing
+        for_good = isinstance(error, Problem) and not error.retryable
         self._barred_until[drafter] = math.inf if for_good else self._host.now() + _BUSY_DRAFTER_S
-        self._cluster.journal.note("switch", self._session.label, f"{drafter.uri}: {error}")
+        self._cluster.incidents.note("switch", self._session.label, f"{drafter.uri}: {error}")
         self._due = True
 
-    def succeed(self, earlier: "Steering") -> None:
+    def succeed(self, earlier: "DrafterAssignment") -> None:
         """Its drafter keeps the KV until it is known whether it gets the session again."""
         self._former = earlier._let_go()
 

@@ -10,7 +10,7 @@ from sdcp.protocol.codes import Action, Feature, known_action
 from sdcp.protocol.messages import Event, Output, Policy, Resume, Sampling, SessionOpen
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import session_url
-from sdcp.router.drafter_choice import Steering
+from sdcp.router.drafter_choice import DrafterAssignment
 from sdcp.router.registry import Instance
 from sdcp.router.session import Session
 from sdcp.router.transcript import BadOutput
@@ -22,14 +22,14 @@ _RETRIES = 5
 _POLICY_TRIES = 12
 
 
-class Tenure:
+class Epoch:
     def __init__(self, session: Session, verifier: Instance, epoch: int) -> None:
         self.verifier = verifier
         self.epoch = epoch
         self.opened = False
         self.lost: str | None = None  # why the session must move on
         self.refusal: Problem | None = None  # the verifier's answer, if it would not open
-        self.steering = Steering(session, verifier, epoch)
+        self.drafting = DrafterAssignment(session, verifier, epoch)
         self._session = session
         self._host = session.cluster.host
         self._url = session_url(verifier.uri, session.id)
@@ -59,7 +59,7 @@ class Tenure:
         elif self.opened and self.verifier.draining and self._has_way_out():
             self._moving = True
             self._tasks.spawn(self._move())
-        elif self.opened and self.steering.review():
+        elif self.opened and self.drafting.review():
             self._wake.notify()
 
     def _has_way_out(self) -> bool:
@@ -81,7 +81,7 @@ class Tenure:
         if event["kind"] > Action.FAIL:
             self._session.fail(f"the verifier sent the unknown action {event['kind']}")
         elif known_action(event["kind"]) < Action.FINISH:
-            self.steering.on_event(event)
+            self.drafting.on_event(event)
         self.review()
 
     def _give_up(self, reason: str) -> None:
@@ -146,7 +146,7 @@ class Tenure:
         if self.verifier.has(Feature.CONTROL):
             opening["x_router"] = self._host.uri
             opening["x_features"] = [Feature.CONTROL, Feature.PUSH]
-            opening["x_self_decode"] = not self.steering.expect_drafter()
+            opening["x_self_decode"] = not self.drafting.expect_drafter()
             opening["x_policies"] = [
                 {"session": session.id, "from_round": from_round, "sampling": sampling}
                 for from_round, sampling in session.policies.updates
@@ -172,7 +172,7 @@ class Tenure:
                 )
             except Problem as problem:
                 failures += 1
-                if not problem.passing or failures > _RETRIES:
+                if not problem.retryable or failures > _RETRIES:
                     raise
                 await asyncio.sleep(next(pauses))
                 continue
@@ -186,11 +186,11 @@ class Tenure:
         pauses = backoff()
         failures = 0
         while not self._session.transcript.ended:
-            if not self.steering.review():
+            if not self.drafting.review():
                 await self._wake.wait()
                 continue
             try:
-                await self.steering.act()
+                await self.drafting.act()
                 failures = 0
             except CacheError:
                 await asyncio.sleep(next(pauses))
@@ -198,7 +198,7 @@ class Tenure:
                 if problem.kind == Kind.SESSION_CLOSED:
                     return  # the final output is on its way
                 failures += 1
-                if not problem.passing or failures > _RETRIES:
+                if not problem.retryable or failures > _RETRIES:
                     raise
                 await asyncio.sleep(next(pauses))
 
@@ -214,7 +214,7 @@ class Tenure:
                     return
                 raise
             self._session.policies.add(from_round, sampling, self._session.round)
-            self.steering.on_policy()
+            self.drafting.on_policy()
             result.append(from_round)
 
         await asyncio.wait([self._tasks.spawn(self._guard(post))])

@@ -12,10 +12,9 @@ from sdcp.protocol import log
 from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Contract, Resume, Sampling
 from sdcp.protocol.problems import Kind
-from sdcp.router import commit_log
-from sdcp.router import contract as terms
-from sdcp.router.epoch import Tenure
-from sdcp.router.owner_log import Standing, Superseded
+from sdcp.router import commit_log, contract
+from sdcp.router.epoch import Epoch
+from sdcp.router.owner_log import OwnerState, Superseded
 from sdcp.router.registry import Instance
 from sdcp.router.request import (
     BadRequest,
@@ -37,7 +36,7 @@ _PATIENCE_S = 5.0  # with the log store, where a client is waiting for its first
 class Generation:
     """Iterate over it for the output. Cancel it unless the iteration has run to its end."""
 
-    def __init__(self, session: Session, start: Instance | Standing) -> None:
+    def __init__(self, session: Session, start: Instance | OwnerState) -> None:
         """Starts from a first verifier, or from what an owner log says."""
         if isinstance(start, Instance):
             start.sessions += 1  # at once, so that requests arriving together spread out
@@ -48,7 +47,7 @@ class Generation:
         self._host = session.cluster.host
         self._refusal: SdcpError | None = None
         self._updating = asyncio.Lock()
-        self.tenure: Tenure | None = None
+        self.tenure: Epoch | None = None
 
     @property
     def id(self) -> str:
@@ -112,7 +111,7 @@ class Generation:
 
     async def update_sampling(self, sampling: Sampling) -> int:
         """Replaces the whole profile, and returns the first round that it governs."""
-        terms.check_update(self.contract, sampling)
+        contract.check_update(self.contract, sampling)
         async with self._updating:
             while not self._session.transcript.ended:
                 tenure = self.tenure
@@ -169,7 +168,7 @@ class Generation:
 
     def _fail(self, reason: str) -> None:
         if not self._session.transcript.ended:
-            self._cluster.journal.note("failed", self.id, reason)
+            self._cluster.incidents.note("failed", self.id, reason)
         self._session.fail(reason)
 
     def _refuse(self, refusal: SdcpError) -> None:
@@ -185,7 +184,7 @@ class Generation:
             return
         finally:
             first.sessions -= 1  # a tenure counts for itself
-        tenure = self.tenure = Tenure(session, first, epoch=1)
+        tenure = self.tenure = Epoch(session, first, epoch=1)
         await tenure.run(None)
         if tenure.refusal is not None and tenure.refusal.kind == Kind.BAD_CONTRACT:
             self._refuse(BadRequest(tenure.refusal.detail))
@@ -193,28 +192,30 @@ class Generation:
             self._refuse(Overloaded(tenure.refusal.detail))
         await self._carry_on(tenure)
 
-    async def _take_over(self, standing: Standing) -> None:
+    async def _take_over(self, owner_state: OwnerState) -> None:
         session = self._session
-        assert session.ownership is not None
+        assert session.owner_log is not None
 
         def choose() -> Instance | None:
             """The verifier that had it still has its KV."""
-            return max(session.successors(), key=lambda v: v.uri == standing.verifier, default=None)
+            return max(
+                session.successors(), key=lambda v: v.uri == owner_state.verifier, default=None
+            )
 
         try:
             history = await self._fence(1, choose(), self._host.now() + _PATIENCE_S)
         except Missing:
             self._refuse(UnknownSession())
             return
-        session.policies.updates = session.ownership.inherited
-        self._cluster.journal.note("adopted", self.id, f"at token {len(history.tokens)}")
+        session.policies.updates = session.owner_log.inherited
+        self._cluster.incidents.note("adopted", self.id, f"at token {len(history.tokens)}")
         self._adopted = True
         if (successor := await self._place(history, choose)) is not None:
             self.tenure, resume = successor
             await self.tenure.run(resume)
             await self._carry_on(self.tenure)
 
-    async def _carry_on(self, tenure: Tenure) -> None:
+    async def _carry_on(self, tenure: Epoch) -> None:
         """After a tenure has ended."""
         session = self._session
         fruitless = 0
@@ -222,12 +223,14 @@ class Generation:
         deadline = self._host.now() + self._cluster.options.recovery_s
         while not session.transcript.ended:
             tried[tenure.verifier.uri] += 1
-            self._cluster.journal.note("failover", self.id, f"{tenure.verifier.uri}: {tenure.lost}")
+            self._cluster.incidents.note(
+                "failover", self.id, f"{tenure.verifier.uri}: {tenure.lost}"
+            )
             committed = len(session.transcript.tokens)
             successor = await self._recover(tenure, tried)
             if successor is None:
                 return
-            successor[0].steering.succeed(tenure.steering)
+            successor[0].drafting.succeed(tenure.drafting)
             tenure, resume = successor
             self.tenure = tenure
             await tenure.run(resume)
@@ -240,7 +243,7 @@ class Generation:
             elif not session.transcript.ended:
                 await session.progress.wait(0.02 * 2 ** min(fruitless, _MOST_DOUBLINGS))
 
-    async def _recover(self, old: Tenure, tried: Counter[str]) -> tuple[Tenure, Resume] | None:
+    async def _recover(self, old: Epoch, tried: Counter[str]) -> tuple[Epoch, Resume] | None:
         def choose() -> Instance | None:
             return min(self._session.successors(), key=lambda v: tried[v.uri], default=None)
 
@@ -259,7 +262,7 @@ class Generation:
 
     async def _place(
         self, history: log.History, choose: Callable[[], Instance | None]
-    ) -> tuple[Tenure, Resume] | None:
+    ) -> tuple[Epoch, Resume] | None:
         session = self._session
         deadline = self._host.now() + self._cluster.options.recovery_s
         pauses = backoff()
@@ -285,7 +288,7 @@ class Generation:
             }
             if session.kv_page is not None:
                 resume["target_kv"] = session.kv_page
-            return Tenure(session, verifier, history.epoch), resume
+            return Epoch(session, verifier, history.epoch), resume
         return None
 
     async def _clean_up(self) -> None:
@@ -293,8 +296,8 @@ class Generation:
         session, tenure = self._session, self.tenure
         with contextlib.suppress(CacheError, log.BrokenLog, Superseded):
             if tenure is not None:
-                withdrawal = tenure.steering.dismiss()
-                suspend = session.ownership is not None and session.transcript.finish is None
+                withdrawal = tenure.drafting.dismiss()
+                suspend = session.owner_log is not None and session.transcript.finish is None
                 stopped = tenure.refusal is not None or await tenure.release(suspend)
                 if withdrawal is not None:
                     await withdrawal

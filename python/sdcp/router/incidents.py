@@ -24,7 +24,7 @@ class Incident(NamedTuple):
     detail: str
 
 
-class Journal:
+class Incidents:
     def __init__(self, metrics: CollectorRegistry) -> None:
         self.recent: deque[Incident] = deque(maxlen=200)
         self._count = 0

@@ -29,14 +29,14 @@ class Superseded(Exception):
     """Another router has taken the session over."""
 
 
-class Standing(NamedTuple):
+class OwnerState(NamedTuple):
     """What changes while a session runs."""
 
     verifier: str | None
     policies: list[tuple[int, Sampling]]
 
 
-class Ticket(NamedTuple):
+class SessionSpec(NamedTuple):
     """What a session was asked for. Other releases read its encoding, so the keys never change."""
 
     request: Request
@@ -70,8 +70,8 @@ class Ticket(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        ticket = cbor2.loads(data)
-        stored = ticket["request"]
+        spec = cbor2.loads(data)
+        stored = spec["request"]
         target, speculation = stored["target"], stored["speculation"]
         drafters, ladder = speculation["drafters"], speculation["ladder"]
         request = Request(
@@ -96,10 +96,10 @@ class Ticket(NamedTuple):
             scope=stored["scope"],
             note=stored["note"],
         )
-        return cls(request, ticket["contract"])
+        return cls(request, spec["contract"])
 
 
-class Ownership:
+class OwnerLog:
     """One router's hold on one session. The log is named by scope, so no other key finds it."""
 
     def __init__(self, host: Host, session: bytes, scope: bytes) -> None:
@@ -108,19 +108,19 @@ class Ownership:
         self._host = host
         self._claim = host.entropy(8)
         self._writing = asyncio.Lock()
-        self._ticket = b""
-        self._stored = 0  # bytes of the ticket that the log holds
+        self._spec = b""
+        self._stored = 0  # bytes of the spec that the log holds
         self._epoch = 0
         self._etag: str | None = None  # None: the log must be read before the next append
         self._held = True  # False while the session is being taken from another router
         # The last owner's policies, which it can add to until the moment that it loses the session.
         self.inherited: list[tuple[int, Sampling]] = []
 
-    def found(self, ticket: Ticket) -> None:
+    def found(self, spec: SessionSpec) -> None:
         """For a new session. Nothing is written before the first `record`."""
-        self._ticket = ticket.encode()
+        self._spec = spec.encode()
 
-    async def look_up(self) -> tuple[Ticket, Standing]:
+    async def look_up(self) -> tuple[SessionSpec, OwnerState]:
         """For a session of another router's. The next `record` takes it over."""
         try:
             entries = await self._read()
@@ -132,15 +132,15 @@ class Ownership:
             raise NotReady(f"the session is in format {entries[-1]['format']}, not {FORMAT}")
         if not entries or entries[-1]["to_come"]:
             raise UnknownSession
-        self._ticket = b"".join(entry["ticket"] for entry in entries)
+        self._spec = b"".join(entry["ticket"] for entry in entries)
         self._held = False
         self._inherit(entries[-1])
-        return Ticket.decode(self._ticket), Standing(entries[-1]["verifier"], self.inherited)
+        return SessionSpec.decode(self._spec), OwnerState(entries[-1]["verifier"], self.inherited)
 
     def _inherit(self, entry: dict[str, Any]) -> None:
         self.inherited = [(first, sampling) for first, sampling in entry["policies"]]
 
-    async def record(self, standing: Standing, deadline: float) -> None:
+    async def record(self, owner_state: OwnerState, deadline: float) -> None:
         """Returns once the log ends with this. Raises Superseded, or CacheError at the deadline."""
         pauses = backoff()
         async with self._writing:
@@ -148,7 +148,7 @@ class Ownership:
                 try:
                     if self._etag is None:
                         await self._catch_up()
-                    while await self._append(standing):
+                    while await self._append(owner_state):
                         pass
                     return
                 except (Conflict, Missing, Unavailable) as error:
@@ -182,16 +182,16 @@ class Ownership:
         self._epoch, self._etag = records[-1]["epoch"] if records else 1, etag
         return entries
 
-    async def _append(self, standing: Standing) -> int:
-        """Returns how much of the ticket is still to be written."""
+    async def _append(self, owner_state: OwnerState) -> int:
+        """Returns how much of the spec is still to be written."""
         assert self._etag is not None
         if not self._held:
-            standing = standing._replace(policies=self.inherited)
-        part = self._ticket[self._stored : self._stored + _PART_BYTES]
-        to_come = len(self._ticket) - self._stored - len(part)
+            owner_state = owner_state._replace(policies=self.inherited)
+        part = self._spec[self._stored : self._stored + _PART_BYTES]
+        to_come = len(self._spec) - self._stored - len(part)
         entry = {
-            "verifier": standing.verifier,
-            "policies": standing.policies,
+            "verifier": owner_state.verifier,
+            "policies": owner_state.policies,
             "format": FORMAT,
             "router": self._host.uri,
             "claim": self._claim,

@@ -91,7 +91,7 @@ class Instance:
         return poor and not self.has(Feature.NO_MODEL) and now < self.assigned_at + _RETRY_POOR_S
 
     @property
-    def burden(self) -> float:
+    def load_score(self) -> float:
         """Reports lag, so sessions placed since the last one count too."""
         return self.sessions + self.elsewhere + self.status["queue"] + self.status["load"] / 25
 
@@ -209,7 +209,7 @@ class Registry:
     def _ranked(self, alive: Iterable[Instance], target: Target) -> list[Instance]:
         serving = [verifier for verifier in alive if self.serves(verifier, target)]
         staying = [verifier for verifier in serving if not verifier.draining]
-        return sorted(staying or serving, key=lambda verifier: verifier.burden)
+        return sorted(staying or serving, key=lambda verifier: verifier.load_score)
 
     def choose_drafter(
         self,
@@ -224,7 +224,7 @@ class Registry:
         def rank(drafter: Instance) -> tuple[bool, bool, float]:
             same_model = leaving is not None and drafter.model == leaving.model
             acceptance = drafter.status.get("accept_milli", 500) / 1000
-            return same_model, drafter is leaving, (1 + drafter.burden) / (0.1 + acceptance)
+            return same_model, drafter is leaving, (1 + drafter.load_score) / (0.1 + acceptance)
 
         alive = self.drafters(contract["tokenizer"], now)
         if not insists:

@@ -11,11 +11,11 @@ from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Event, Output, Status, without_extensions
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.refs import base64url, parse_session, session_url
-from sdcp.router import contract as terms
+from sdcp.router import contract
 from sdcp.router.affinity import Affinity
 from sdcp.router.generation import Generation
-from sdcp.router.incidents import Journal
-from sdcp.router.owner_log import Ownership, Standing, Ticket
+from sdcp.router.incidents import Incidents
+from sdcp.router.owner_log import OwnerLog, OwnerState, SessionSpec
 from sdcp.router.registry import Instance, Registry
 from sdcp.router.request import BadRequest, NotReady, Overloaded, Request, Target, UnknownSession
 from sdcp.router.session import Cluster, RouterOptions, Session
@@ -33,10 +33,10 @@ class Router:
     def __init__(self, host: Host, options: RouterOptions) -> None:
         self.host = host
         self.metrics = CollectorRegistry()
-        self.journal = Journal(self.metrics)
+        self.incidents = Incidents(self.metrics)
         self.registry = Registry(options.peers, seed=host.uri)
         self.generations: dict[str, Generation] = {}  # by id, until cleaned up
-        self._cluster = Cluster(host, options, self.registry, self.journal)
+        self._cluster = Cluster(host, options, self.registry, self.incidents)
         self._affinity = Affinity()
         self._runs: dict[str, asyncio.Task[None]] = {}
         self._strays: set[bytes] = set()
@@ -71,10 +71,10 @@ class Router:
         verifiers = self.registry.shortlist(request.target, now, self._affinity.holders(request))
         if not verifiers:
             raise NotReady(f"no verifier is serving {request.target.name}")
-        able = [v for v in verifiers if terms.honours(v, request)]
-        terms.check_fit(request, (able or verifiers)[0])
+        able = [v for v in verifiers if contract.honours(v, request)]
+        contract.check_fit(request, (able or verifiers)[0])
         if request.max_tokens is None:
-            request = replace(request, max_tokens=terms.portable_room(request, able))
+            request = replace(request, max_tokens=contract.portable_room(request, able))
         while True:
             verifier = self._affinity.place(request, able)
             able.remove(verifier)
@@ -92,13 +92,13 @@ class Router:
         session_id = parse_session(label)
         if session_id is None:
             raise UnknownSession
-        ownership = Ownership(self.host, session_id, scope)
-        ticket, standing = await ownership.look_up()
+        owner_log = OwnerLog(self.host, session_id, scope)
+        spec, owner_state = await owner_log.look_up()
         while (earlier := self.generations.get(label)) is not None:
             earlier.supersede()
             await asyncio.wait([self._runs[label]])
         self._check_room()
-        return await self._admit(Session(self._cluster, session_id, ticket, ownership), standing)
+        return await self._admit(Session(self._cluster, session_id, spec, owner_log), owner_state)
 
     def _check_room(self) -> None:
         limit = self._cluster.options.max_sessions
@@ -107,16 +107,16 @@ class Router:
 
     async def _open(self, request: Request, verifier: Instance) -> Generation:
         drafters = self.registry.drafters(request.target.tokenizer, self.host.now())
-        ticket = Ticket(request, terms.draw_up(request, verifier, drafters, self.host.entropy))
-        session_id, ownership = self.host.entropy(16), None
+        spec = SessionSpec(request, contract.build(request, verifier, drafters, self.host.entropy))
+        session_id, owner_log = self.host.entropy(16), None
         if request.note is not None:
             if not self.host.extensions:
                 raise BadRequest("a router without extensions cannot make a response resumable")
-            ownership = Ownership(self.host, session_id, request.scope)
-            ownership.found(ticket)
-        return await self._admit(Session(self._cluster, session_id, ticket, ownership), verifier)
+            owner_log = OwnerLog(self.host, session_id, request.scope)
+            owner_log.found(spec)
+        return await self._admit(Session(self._cluster, session_id, spec, owner_log), verifier)
 
-    async def _admit(self, session: Session, start: Instance | Standing) -> Generation:
+    async def _admit(self, session: Session, start: Instance | OwnerState) -> Generation:
         generation = self.generations[session.label] = Generation(session, start)
         self._runs[session.label] = self._cluster.tasks.spawn(self._run(generation))
         try:
@@ -135,7 +135,7 @@ class Router:
     async def _review_forever(self) -> None:
         while True:
             for instance in self.registry.expire(self.host.now()):
-                self.journal.note_loss(instance, "its status lapsed")
+                self.incidents.note_loss(instance, "its status lapsed")
             for generation in self.generations.values():
                 generation.review()
             reviewed_at = self.host.now()
@@ -158,7 +158,7 @@ class Router:
         if instance is before:
             return
         if was_alive:
-            self.journal.note_loss(instance, "it restarted")
+            self.incidents.note_loss(instance, "it restarted")
         if instance.has(Feature.WATCH):
             self._cluster.tasks.spawn(self._watch(instance))
         self._cluster.changed.notify()

@@ -9,9 +9,9 @@ from sdcp.cache.base import CacheError
 from sdcp.protocol.messages import Output
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.refs import base64url, session_url
-from sdcp.router import contract as terms
-from sdcp.router.incidents import Journal
-from sdcp.router.owner_log import Ownership, Standing, Superseded, Ticket
+from sdcp.router import contract
+from sdcp.router.incidents import Incidents
+from sdcp.router.owner_log import OwnerLog, OwnerState, SessionSpec, Superseded
 from sdcp.router.registry import Instance, Peer, Registry
 from sdcp.router.transcript import Transcript
 from sdcp.service.host import Host
@@ -37,25 +37,25 @@ class Cluster:
     host: Host
     options: RouterOptions
     registry: Registry
-    journal: Journal
+    incidents: Incidents
     tasks: Tasks = field(default_factory=Tasks)
     changed: Signal = field(default_factory=Signal)  # an instance came or went
 
     def lose(self, instance: Instance, reason: str) -> None:
         if not instance.lost:
             instance.lost = True
-            self.journal.note_loss(instance, reason)
+            self.incidents.note_loss(instance, reason)
             self.changed.notify()
 
 
 class Session:
     def __init__(
-        self, cluster: Cluster, session_id: bytes, ticket: Ticket, ownership: Ownership | None
+        self, cluster: Cluster, session_id: bytes, spec: SessionSpec, owner_log: OwnerLog | None
     ) -> None:
-        request, contract = ticket
+        request, contract = spec
         self.cluster = cluster
         self.id = session_id
-        self.ownership = ownership  # None unless it can be resumed
+        self.owner_log = owner_log  # None unless it can be resumed
         self.superseded = False
         self.label = base64url(self.id)
         self.request = request
@@ -91,11 +91,11 @@ class Session:
 
     async def record(self, verifier: Instance | None, deadline: float) -> None:
         """Brings the owner log up to date, if there is one. Raises Superseded or CacheError."""
-        if self.ownership is None:
+        if self.owner_log is None:
             return
         try:
-            standing = Standing(verifier.uri if verifier else None, self.policies.updates)
-            await self.ownership.record(standing, deadline)
+            owner_state = OwnerState(verifier.uri if verifier else None, self.policies.updates)
+            await self.owner_log.record(owner_state, deadline)
         except Superseded:
             self.supersede()
             raise
@@ -103,7 +103,7 @@ class Session:
     def successors(self) -> list[Instance]:
         """The verifiers that could take it over, the least burdened first."""
         verifiers = self.cluster.registry.verifiers(self.request.target, self.cluster.host.now())
-        return [v for v in verifiers if terms.can_serve(v, self.request, self.contract)]
+        return [v for v in verifiers if contract.can_serve(v, self.request, self.contract)]
 
     def tokens_ref(self, epoch: int, count: int) -> str:
         """It has the epoch, so that a former owner's clean-up leaves a later one's alone."""

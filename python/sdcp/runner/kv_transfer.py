@@ -131,9 +131,9 @@ class KvExchange:
 
         Each hint is a reference to some page of the scope, on a cache that may hold the others.
         """
-        supplies: dict[bytes, memoryview] = {}
+        loaded_blocks: dict[bytes, memoryview] = {}
         if self._engine is None or scope is None:
-            return supplies
+            return loaded_blocks
         kv, scheduler, pages = self._engine
         chain, each = Chain(scope, scheduler.block_tokens), scheduler.page_blocks
         count = (len(tokens) - 1) // (each * scheduler.block_tokens)
@@ -145,7 +145,7 @@ class KvExchange:
         others = sorted(folder for folder in folders - {own} if folder.endswith(ending))
         names = [f"{self._kind}-{pages.address(page[-1])}" for page in wanted[:_PAGES_ASKED]]
         if not names:
-            return supplies
+            return loaded_blocks
         with contextlib.suppress(TimeoutError, CacheError):
             async with asyncio.timeout(self._options.kv_wait_s):
                 present = await self._host.cache.present([f"{own}/{name}" for name in names])
@@ -158,10 +158,10 @@ class KvExchange:
                     loads = [self._load(pages, places[i], wanted[i][-1]) for i in batch]
                     for i, payload in zip(batch, await asyncio.gather(*loads), strict=True):
                         if payload is None:
-                            return supplies
-                        supplies.update(zip(wanted[i], _blocks(payload, kv), strict=True))
+                            return loaded_blocks
+                        loaded_blocks.update(zip(wanted[i], _blocks(payload, kv), strict=True))
                         self._loaded += 1
-        return supplies
+        return loaded_blocks
 
     def _map(self, path: str) -> memoryview:
         """A mapping keeps a file descriptor until the engine takes it, and sockets need some."""

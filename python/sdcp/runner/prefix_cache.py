@@ -33,7 +33,7 @@ class Block:
 
 
 class PrefixIndex:
-    """A block that no stream uses is idle, and stays until its room is needed."""
+    """A block that no sequence uses is idle, and stays until its room is needed."""
 
     def __init__(self) -> None:
         self._keys = itertools.count(1)

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ _SHORTLIST_AT_LEAST = 32
 _CATCH_UP_TOKENS = 8  # this much unscored text rides along without waiting behind prefills
 
 
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def common_prefix(a: abc.Sequence[int], b: abc.Sequence[int]) -> int:
     length = 0
     for x, y in zip(a, b, strict=False):
         if x != y:
@@ -27,8 +28,8 @@ def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return length
 
 
-class Stream:
-    """Settled tokens, tentative ones after them, and how many of both have valid KV."""
+class Sequence:
+    """Committed tokens, tentative ones after them, and how many of both have valid KV."""
 
     def __init__(self, number: int, tokens: list[int], chain: Chain | None) -> None:
         self.number = number
@@ -40,60 +41,62 @@ class Stream:
         self.chain = chain  # None if it shares nothing
         self.shared: list[Block] = []
         self.offered = 0  # leading blocks that have been considered for sharing
-        self.supplies: dict[bytes, memoryview] = {}  # blocks from outside the engine, by digest
+        self.loaded_blocks: dict[
+            bytes, memoryview
+        ] = {}  # blocks from outside the engine, by digest
         self.reused = 0  # positions that it did not have to compute
 
-    def settle(self, tokens: Sequence[int]) -> None:
-        """Appends settled tokens. KV survives as far as they agree with the draft."""
-        self.redraft(list(tokens))
+    def commit(self, tokens: abc.Sequence[int]) -> None:
+        """Appends committed tokens. KV survives as far as they agree with the draft."""
+        self.set_draft(list(tokens))
         self.tokens += tokens
         self.draft = []
 
-    def redraft(self, draft: list[int]) -> None:
+    def set_draft(self, draft: list[int]) -> None:
         if self.cached > len(self.tokens):
             self.cached = min(self.cached, len(self.tokens) + common_prefix(self.draft, draft))
         self.draft = draft
 
     @property
     def prefilled(self) -> bool:
-        """The last settled token is always scored with the round that follows it."""
+        """The last committed token is always scored with the round that follows it."""
         return self.cached >= len(self.tokens) - 1
 
 
 class Step(NamedTuple):
-    chores: list[Callable[[], None]]  # calls on the engine that come before the pass
+    kv_ops: list[Callable[[], None]]  # calls on the engine that come before the pass
     jobs: list[Job]
-    streams: list[Stream]  # one for each job
-    starved: list[Stream]  # left out because no KV could be found for them
+    sequences: list[Sequence]  # one for each job
+    starved: list[Sequence]  # left out because no KV could be found for them
 
     @property
     def tokens(self) -> int:
         return sum(len(job.tokens) for job in self.jobs)
 
     def run(self, scorer: Scorer) -> Logits:
-        self.do_chores()
+        self.run_kv_ops()
         return scorer.score(self.jobs) if self.jobs else np.empty((0, scorer.vocab), np.float32)
 
-    def do_chores(self) -> None:
+    def run_kv_ops(self) -> None:
         """One that fails stays in the list, with those after it."""
-        for index, chore in enumerate(self.chores):
+        for index, kv_op in enumerate(self.kv_ops):
             try:
-                chore()
+                kv_op()
             except Exception:
-                del self.chores[:index]
+                del self.kv_ops[:index]
                 raise
-        self.chores.clear()
+        self.kv_ops.clear()
 
 
-def _attempt(chore: Callable[[], None]) -> None:
+def _attempt(kv_op: Callable[[], None]) -> None:
     with contextlib.suppress(Exception):
-        chore()
+        kv_op()
 
 
 class Scheduler:
     """Each planned step is run and then reported with `done` or `failed`, before the next plan.
 
-    `on_page(scope, digest, keys)` is called among the chores for each page that was computed here.
+    `on_page(scope, digest, keys)` is called among the kv_ops for each page that was computed here.
     """
 
     def __init__(self, scorer: Scorer, prefill_tokens: int, idle_tokens: int = 0) -> None:
@@ -112,63 +115,63 @@ class Scheduler:
         self._idle_blocks = idle_tokens // scorer.block_tokens
         self._max_rows = max(_ROWS_AT_LEAST, _LOGITS_BYTES // (4 * scorer.vocab))
         self._numbers = itertools.count(1)
-        self._holders: dict[int, Stream] = {}
+        self._holders: dict[int, Sequence] = {}
         self._private_blocks = 0
-        self._chores: list[Callable[[], None]] = []
+        self._kv_ops: list[Callable[[], None]] = []
 
     @property
     def used_blocks(self) -> int:
         return self._private_blocks + len(self.prefixes) - self.prefixes.idle
 
     @property
-    def has_chores(self) -> bool:
-        return bool(self._chores)
+    def has_kv_ops(self) -> bool:
+        return bool(self._kv_ops)
 
-    def open(self, tokens: list[int], scope: bytes | None = None) -> Stream:
-        """Streams share KV only within a scope."""
+    def open(self, tokens: list[int], scope: bytes | None = None) -> Sequence:
+        """Sequences share KV only within a scope."""
         chain = None if scope is None or self._kv is None else Chain(scope, self.block_tokens)
-        return Stream(next(self._numbers), tokens, chain)
+        return Sequence(next(self._numbers), tokens, chain)
 
-    def evict(self, stream: Stream) -> None:
-        """Frees a stream's KV with the next step. The stream may still be used afterwards."""
-        if self._holders.pop(stream.number, None) is not None:
-            self._chores.append(partial(self._scorer.release, stream.number))
-        self._private_blocks -= stream.blocks - len(stream.shared)
-        self.prefixes.leave(stream.shared)
-        stream.shared, stream.supplies = [], {}
-        stream.blocks = stream.cached = stream.offered = 0
+    def evict(self, sequence: Sequence) -> None:
+        """Frees a sequence's KV with the next step. The sequence may still be used afterwards."""
+        if self._holders.pop(sequence.number, None) is not None:
+            self._kv_ops.append(partial(self._scorer.release, sequence.number))
+        self._private_blocks -= sequence.blocks - len(sequence.shared)
+        self.prefixes.leave(sequence.shared)
+        sequence.shared, sequence.loaded_blocks = [], {}
+        sequence.blocks = sequence.cached = sequence.offered = 0
         self._trim()
 
     def done(self, step: Step) -> None:
-        for stream in step.streams:
-            if stream.chain is not None:
-                self._offer(stream, stream.chain)
+        for sequence in step.sequences:
+            if sequence.chain is not None:
+                self._offer(sequence, sequence.chain)
 
     def failed(self, step: Step) -> None:
-        """After a failed chore nobody knows what the engine holds, so all of its KV is dropped."""
-        for stream in list(self._holders.values()) if step.chores else step.streams:
-            self.evict(stream)
-        if step.chores:
+        """After a failed kv_op nobody knows what the engine holds, so all of its KV is dropped."""
+        for sequence in list(self._holders.values()) if step.kv_ops else step.sequences:
+            self.evict(sequence)
+        if step.kv_ops:
             while self._kv is not None and self.prefixes.idle:
-                self._chores.append(partial(self._kv.unpin, self.prefixes.drop_oldest().key))
-            self._chores = [partial(_attempt, chore) for chore in step.chores + self._chores]
+                self._kv_ops.append(partial(self._kv.unpin, self.prefixes.drop_oldest().key))
+            self._kv_ops = [partial(_attempt, kv_op) for kv_op in step.kv_ops + self._kv_ops]
 
-    def plan(self, wants: Iterable[tuple[Stream, int]]) -> Step:
-        """Serves wants in order: a stream, and for how many of its last tokens it needs logits.
+    def plan(self, wants: Iterable[tuple[Sequence, int]]) -> Step:
+        """Serves wants in order: a sequence, and for how many of its last tokens it needs logits.
 
         A want of 0 rows only prefills. A want is met when its job has rows; the rest ask again.
         """
         jobs: list[Job] = []
-        chosen: dict[int, Stream] = {}
-        starved: list[Stream] = []
+        chosen: dict[int, Sequence] = {}
+        starved: list[Sequence] = []
         prefill_left, rows_left = self._prefill_tokens, self._max_rows
-        for stream, rows in wants:
-            settled = len(stream.tokens)
-            total = settled + len(stream.draft)
-            if stream.chain is not None and not stream.prefilled:
-                self._adopt(stream, stream.chain, chosen)
-            first_row = total - rows if rows else settled - 1
-            start = min(stream.cached, first_row)
+        for sequence, rows in wants:
+            committed = len(sequence.tokens)
+            total = committed + len(sequence.draft)
+            if sequence.chain is not None and not sequence.prefilled:
+                self._adopt(sequence, sequence.chain, chosen)
+            first_row = total - rows if rows else committed - 1
+            start = min(sequence.cached, first_row)
             backlog = first_row - start
             end = first_row + rows
             is_prefill = backlog > _CATCH_UP_TOKENS
@@ -176,24 +179,24 @@ class Scheduler:
                 end, rows = start + prefill_left, 0
             if end == start or rows > rows_left:
                 continue
-            if not self._reserve(stream, total, chosen):
-                starved.append(stream)
+            if not self._reserve(sequence, total, chosen):
+                starved.append(sequence)
                 continue
             if is_prefill:
                 prefill_left -= min(backlog, prefill_left)
             rows_left -= rows
-            tokens = stream.tokens[start:end]
-            if end > settled:
-                tokens += stream.draft[max(0, start - settled) : end - settled]
-            jobs.append(Job(stream.number, start, tokens, rows))
-            chosen[stream.number] = stream
-            stream.cached = end
-        chores, self._chores = self._chores, []
-        return Step(chores, jobs, list(chosen.values()), starved)
+            tokens = sequence.tokens[start:end]
+            if end > committed:
+                tokens += sequence.draft[max(0, start - committed) : end - committed]
+            jobs.append(Job(sequence.number, start, tokens, rows))
+            chosen[sequence.number] = sequence
+            sequence.cached = end
+        kv_ops, self._kv_ops = self._kv_ops, []
+        return Step(kv_ops, jobs, list(chosen.values()), starved)
 
-    def _reserve(self, stream: Stream, tokens: int, chosen: dict[int, Stream]) -> bool:
-        """Only parked and younger streams make room, so the oldest always gets on."""
-        extra = -(-tokens // self.block_tokens) - stream.blocks
+    def _reserve(self, sequence: Sequence, tokens: int, chosen: dict[int, Sequence]) -> bool:
+        """Only parked and younger sequences make room, so the oldest always gets on."""
+        extra = -(-tokens // self.block_tokens) - sequence.blocks
         if extra <= 0:
             return True
         short = self.used_blocks + extra - self.blocks
@@ -201,7 +204,7 @@ class Scheduler:
             victims = [
                 other
                 for other in self._holders.values()
-                if (other.parked or other.number > stream.number) and other.number not in chosen
+                if (other.parked or other.number > sequence.number) and other.number not in chosen
             ]
             if sum(victim.blocks for victim in victims) < short:
                 return False
@@ -211,8 +214,8 @@ class Scheduler:
                     return False
                 self.evict(victims.pop())
                 self.preemptions += 1
-        self._holders[stream.number] = stream
-        stream.blocks += extra
+        self._holders[sequence.number] = sequence
+        sequence.blocks += extra
         self._private_blocks += extra
         self._trim()
         return True
@@ -221,62 +224,66 @@ class Scheduler:
         while self._kv is not None and self.prefixes.idle > min(
             self._idle_blocks, self.blocks - self.used_blocks
         ):
-            self._chores.append(partial(self._kv.unpin, self.prefixes.drop_oldest().key))
+            self._kv_ops.append(partial(self._kv.unpin, self.prefixes.drop_oldest().key))
 
-    def _share(self, stream: Stream, block: Block, index: int) -> None:
-        if index < stream.blocks:
+    def _share(self, sequence: Sequence, block: Block, index: int) -> None:
+        if index < sequence.blocks:
             self._private_blocks -= 1
         else:
-            stream.blocks += 1
+            sequence.blocks += 1
         self.prefixes.use(block)
-        stream.shared.append(block)
+        sequence.shared.append(block)
 
-    def _settled_blocks(self, stream: Stream) -> int:
+    def _committed_blocks(self, sequence: Sequence) -> int:
         """Those with valid KV that will never be scored again."""
-        return min(stream.cached, len(stream.tokens) - 1) // self.block_tokens
+        return min(sequence.cached, len(sequence.tokens) - 1) // self.block_tokens
 
-    def _offer(self, stream: Stream, chain: Chain) -> None:
+    def _offer(self, sequence: Sequence, chain: Chain) -> None:
         assert self._kv is not None
-        for index in range(stream.offered, self._settled_blocks(stream)):
-            stream.offered = index + 1
-            digest = chain.digest(stream.tokens, index)
+        for index in range(sequence.offered, self._committed_blocks(sequence)):
+            sequence.offered = index + 1
+            digest = chain.digest(sequence.tokens, index)
             if self.prefixes.find(digest) is not None:
                 continue
             block = self.prefixes.add(digest)
-            self._share(stream, block, index)
-            self._chores.append(partial(self._kv.pin, block.key, stream.number, index))
-            if self.on_page is not None and stream.offered % self.page_blocks == 0:
-                indices = range(stream.offered - self.page_blocks, stream.offered)
-                page = [self.prefixes.find(chain.digest(stream.tokens, i)) for i in indices]
+            self._share(sequence, block, index)
+            self._kv_ops.append(partial(self._kv.pin, block.key, sequence.number, index))
+            if self.on_page is not None and sequence.offered % self.page_blocks == 0:
+                indices = range(sequence.offered - self.page_blocks, sequence.offered)
+                page = [self.prefixes.find(chain.digest(sequence.tokens, i)) for i in indices]
                 keys = [block.key for block in page if block is not None]
                 if len(keys) == self.page_blocks:
-                    self._chores.append(partial(self.on_page, chain.scope, digest, keys))
+                    self._kv_ops.append(partial(self.on_page, chain.scope, digest, keys))
 
-    def _adopt(self, stream: Stream, chain: Chain, chosen: dict[int, Stream]) -> None:
-        """Continues a stream with blocks that others computed, here or elsewhere."""
+    def _adopt(self, sequence: Sequence, chain: Chain, chosen: dict[int, Sequence]) -> None:
+        """Continues a sequence with blocks that others computed, here or elsewhere."""
         assert self._kv is not None
-        self._offer(stream, chain)
-        may_write = bool(stream.supplies) and self._reserve(stream, len(stream.tokens), chosen)
-        first = self._settled_blocks(stream)
+        self._offer(sequence, chain)
+        may_write = bool(sequence.loaded_blocks) and self._reserve(
+            sequence, len(sequence.tokens), chosen
+        )
+        first = self._committed_blocks(sequence)
         keys, writes = [], []
-        for index in range(first, (len(stream.tokens) - 1) // self.block_tokens):
-            digest = chain.digest(stream.tokens, index)
+        for index in range(first, (len(sequence.tokens) - 1) // self.block_tokens):
+            digest = chain.digest(sequence.tokens, index)
             block = self.prefixes.find(digest)
-            if block is None and may_write and digest in stream.supplies:
+            if block is None and may_write and digest in sequence.loaded_blocks:
                 block = self.prefixes.add(digest)
-                writes.append(partial(self._kv.write_block, block.key, stream.supplies[digest]))
+                writes.append(
+                    partial(self._kv.write_block, block.key, sequence.loaded_blocks[digest])
+                )
             if block is None:
                 break
-            self._share(stream, block, index)
+            self._share(sequence, block, index)
             keys.append(block.key)
         if may_write:
-            stream.supplies = {}
+            sequence.loaded_blocks = {}
         if not keys:
             return
-        if writes and stream.cached:  # frees a partly filled block, whose room a write may need
-            self._chores.append(partial(self._kv.attach, stream.number, first, []))
-        self._chores += [*writes, partial(self._kv.attach, stream.number, first, keys)]
-        self._holders[stream.number] = stream
-        stream.offered = first + len(keys)
-        stream.reused += stream.offered * self.block_tokens - stream.cached
-        stream.cached = stream.offered * self.block_tokens
+        if writes and sequence.cached:  # frees a partly filled block, whose room a write may need
+            self._kv_ops.append(partial(self._kv.attach, sequence.number, first, []))
+        self._kv_ops += [*writes, partial(self._kv.attach, sequence.number, first, keys)]
+        self._holders[sequence.number] = sequence
+        sequence.offered = first + len(keys)
+        sequence.reused += sequence.offered * self.block_tokens - sequence.cached
+        sequence.cached = sequence.offered * self.block_tokens

@@ -7,7 +7,7 @@ from sdcp.runner.scheduler import Scheduler, Step
 from sdcp.verifier.session import Session
 
 
-class Turns:
+class WaitQueue:
     """Two kinds of session stand aside.
 
     One whose prefill found no room waits in a line, of which a pass sees only the oldest few.
@@ -40,10 +40,10 @@ class Turns:
             room -= session in queue
         sessions = self.out_of_line(queue)
         step = self._plan(sessions)
-        chosen = set(step.streams)
+        chosen = set(step.sequences)
         for session in sessions:
-            if not session.stream.prefilled and session.stream not in chosen:
-                heapq.heappush(self._line, (session.stream.number, session))
+            if not session.sequence.prefilled and session.sequence not in chosen:
+                heapq.heappush(self._line, (session.sequence.number, session))
                 self._in_line.add(session)
         return step, sessions
 
@@ -52,17 +52,17 @@ class Turns:
         suspects = [session for session in sessions if session in self._suspects]
         if not suspects:
             return self._plan_for(sessions)
-        groups = [[session] for session in sorted(suspects, key=lambda s: s.stream.number)]
+        groups = [[session] for session in sorted(suspects, key=lambda s: s.sequence.number)]
         self._suspect_first = not self._suspect_first
         others = [session for session in sessions if session not in self._suspects]
         groups.insert(int(self._suspect_first), others)
-        chores: list[Callable[[], None]] = []
+        kv_ops: list[Callable[[], None]] = []
         for group in groups:
             step = self._plan_for(group)
-            chores += step.chores
+            kv_ops += step.kv_ops
             if step.jobs:
                 break
-        return step._replace(chores=chores)
+        return step._replace(kv_ops=kv_ops)
 
     def _plan_for(self, sessions: list[Session]) -> Step:
-        return self._scheduler.plan((s.stream, self._rows_wanted(s)) for s in sessions)
+        return self._scheduler.plan((s.sequence, self._rows_wanted(s)) for s in sessions)

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp._native import sampling
-from sdcp.drafter.session import Draft, Seat
+from sdcp.drafter.session import Draft, DraftSession
 from sdcp.engine.base import DeviceLogits, Logits
 from sdcp.protocol.codes import Rule
 from sdcp.sampling import grammar as guiding
 
 
-def pick(seat: Seat, draft: Draft, logits: Logits, random: Random) -> float:
+def pick(seat: DraftSession, draft: Draft, logits: Logits, random: Random) -> float:
     """Appends the model's choice, and returns its confidence. Raises BadLogits."""
     rule = seat.contract["rule"]
     if not isinstance(logits, np.ndarray):
@@ -57,14 +57,14 @@ def _top_only(logits: DeviceLogits) -> NDArray[np.float32]:
     return row
 
 
-def certain(seat: Seat, tokens: list[int]) -> Draft:
+def certain(seat: DraftSession, tokens: list[int]) -> Draft:
     draft = Draft()
     for token in tokens:
         add_certain(seat, draft, token)
     return draft
 
 
-def add_certain(seat: Seat, draft: Draft, token: int) -> None:
+def add_certain(seat: DraftSession, draft: Draft, token: int) -> None:
     """Appends a token that was not sampled. Under rule 2 its row is one-hot."""
     draft.tokens.append(token)
     if seat.contract["rule"] != Rule.SPECULATIVE:

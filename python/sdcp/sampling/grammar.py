@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcp.drafter.session import Seat
+from sdcp.drafter.session import DraftSession
 from sdcp.grammar.constraint import GrammarFailed
 
 
-def allowed(seat: Seat, drafted: Sequence[int]) -> NDArray[np.bool_] | None:
+def allowed(seat: DraftSession, drafted: Sequence[int]) -> NDArray[np.bool_] | None:
     """None where the drafter knows of no constraint."""
     if seat.constraint is None:
         return None
@@ -20,7 +20,7 @@ def allowed(seat: Seat, drafted: Sequence[int]) -> NDArray[np.bool_] | None:
         return None
 
 
-def forced(seat: Seat, drafted: Sequence[int]) -> int | None:
+def forced(seat: DraftSession, drafted: Sequence[int]) -> int | None:
     """The next token, if the grammar leaves no choice and the proposal has room for it."""
     if _is_over(seat, drafted) or (mask := allowed(seat, drafted)) is None:
         return None
@@ -28,7 +28,7 @@ def forced(seat: Seat, drafted: Sequence[int]) -> int | None:
 
 
 def conform(
-    seat: Seat, guess: Sequence[int], chances: Sequence[float]
+    seat: DraftSession, guess: Sequence[int], chances: Sequence[float]
 ) -> tuple[list[int], list[float]]:
     """As much of a guess as the grammar allows, and then what it forces, with their chances."""
     if seat.constraint is None:
@@ -51,5 +51,5 @@ def conform(
     return tokens, revised
 
 
-def _is_over(seat: Seat, drafted: Sequence[int]) -> bool:
+def _is_over(seat: DraftSession, drafted: Sequence[int]) -> bool:
     return len(drafted) >= seat.limit or (bool(drafted) and drafted[-1] in seat.contract["stop"])

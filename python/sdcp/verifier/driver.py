@@ -62,7 +62,7 @@ class Rounds:
 
     def add(self, session: Session, self_decode: bool) -> None:
         if (older := self.live.get(session.id)) is not None:
-            self.depose(older)
+            self.fence(older)
         self._ended.pop(session.id, None)
         self._notifier.hear(session.router)
         self.live[session.id] = session
@@ -117,7 +117,7 @@ class Rounds:
         gone = self._notifier.give_up(now - options.orphan_s)
         for session in list(self.live.values()):
             if session.router in gone:
-                self.depose(session)
+                self.fence(session)
             if session.current is not None or not session.live:
                 continue
             idle_s = now - session.idle_since
@@ -126,7 +126,7 @@ class Rounds:
                     self._ask_for_drafter(session, f"no proposal came in {idle_s:.0f} s")
             elif (
                 idle_s > options.grace_s
-                and not (session.briefed and self.self_decode(session))
+                and not (session.policies_received and self.self_decode(session))
                 and idle_s > options.orphan_s
             ):
                 self.fail(session, f"no drafter was assigned in {idle_s:.0f} s")
@@ -174,7 +174,7 @@ class Rounds:
 
     def _on_scored(self, scored: Scored) -> None:
         load = self.batcher.load.percent
-        load_cap = self.batcher.pacing.load_cap(len(scored) + self.batcher.crowd, load)
+        load_cap = self.batcher.pacing.load_cap(len(scored) + self.batcher.batch_size, load)
         decisions = []
         for round_, outcome in scored:
             session = round_.session
@@ -196,7 +196,7 @@ class Rounds:
         reason = cause if isinstance(cause, str) else f"scoring failed: {cause!r}"
         if isinstance(cause, Exception) and session.round != session.resumed_round:
             self._notifier.event(session, Action.SWITCH, reason)  # the router then finds it gone
-            self.depose(session)
+            self.fence(session)
         else:
             round_.started = False
             session.reason = None
@@ -229,7 +229,7 @@ class Rounds:
         elif session.live and result == appends.Failure.NO_LOG:
             self._fail_unlogged(session, result.value)
         elif session.live:  # if the outcome is unknown, the router's fence will settle it
-            self.depose(session)
+            self.fence(session)
 
     def _publish(self, decision: Decision, etag: str, now: float) -> None:
         round_, action = decision.round, decision.action
@@ -277,7 +277,7 @@ class Rounds:
         self._retire(session)
         self._announce(session)
 
-    def depose(self, session: Session) -> None:
+    def fence(self, session: Session) -> None:
         """Says nothing final: the session lives on under a later epoch."""
         session.fenced = True
         self._discard_round(session, Problem(Kind.STALE_EPOCH, "the commit log was fenced"))

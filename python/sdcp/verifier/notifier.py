@@ -101,5 +101,5 @@ class Notifier:
         except NoResponse:
             return False
         except Problem as problem:
-            return not problem.passing
+            return not problem.retryable
         return True

@@ -56,11 +56,15 @@ class Opener:
         history = _history(opening, records, start_digest)
         check_tokens(history.tokens, self._vocab, "the commit log", Kind.BAD_CONTRACT)
         constraint = await self._constraint(opening, history.tokens)
-        stream = self._rounds.batcher.scheduler.open(prompt + history.tokens, contract.get("scope"))
+        sequence = self._rounds.batcher.scheduler.open(
+            prompt + history.tokens, contract.get("scope")
+        )
         hints = [opening.get("prompt_kv")]
         if "resume" in opening:
             hints.append(opening["resume"].get("target_kv"))
-        stream.supplies = await self._rounds.kv.fetch(contract.get("scope"), stream.tokens, hints)
+        sequence.loaded_blocks = await self._rounds.kv.fetch(
+            contract.get("scope"), sequence.tokens, hints
+        )
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         session = Session(
@@ -70,7 +74,7 @@ class Opener:
             start_digest,
             history,
             etag,
-            stream,
+            sequence,
             self._host.extensions,
             TokenBucket(self._options.session_rounds_per_s, self._host.now()),
             constraint,

@@ -9,7 +9,7 @@ from sdcp.runner.costs import CostCurve
 _BUSY_PERCENT = 50
 _LONGEST_CONSIDERED = 16
 _HOPEFUL_ALPHA = 0.75
-_CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_BATCH_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 # Evidence fades, so that speculation which was found not to pay is tried again later.
 _EVIDENCE_FADE_S = 30.0
 _EVIDENCE_NEEDED = 48.0
@@ -32,16 +32,16 @@ class Pacing:
         sample = min(seconds / proposed, 3 * self._draft_s + 0.002)
         self._draft_s += 0.05 * (sample - self._draft_s)
 
-    def _best(self, crowd: int, alpha: float, draft_s: float) -> tuple[int, float]:
+    def _best(self, batch_size: int, alpha: float, draft_s: float) -> tuple[int, float]:
         lengths = range(1, _LONGEST_CONSIDERED + 1)
-        round_s = [self.costs.estimate(crowd * (m + 1)) + m * draft_s for m in lengths]
+        round_s = [self.costs.estimate(batch_size * (m + 1)) + m * draft_s for m in lengths]
         return best_length([alpha] * _LONGEST_CONSIDERED, round_s)
 
-    def load_cap(self, crowd: int, load: int) -> int:
-        """The best M when `crowd` sessions share each pass. A lone drafter knows better."""
-        if crowd <= 1 or load < _BUSY_PERCENT or not self.costs:
+    def load_cap(self, batch_size: int, load: int) -> int:
+        """The best M when `batch_size` sessions share each pass. A lone drafter knows better."""
+        if batch_size <= 1 or load < _BUSY_PERCENT or not self.costs:
             return M_LIMIT
-        length, _ = self._best(crowd, self._acceptance.alpha, self._draft_s)
+        length, _ = self._best(batch_size, self._acceptance.alpha, self._draft_s)
         return M_LIMIT if length == _LONGEST_CONSIDERED else length
 
     def draft_limit(self, now: float) -> int | None:
@@ -53,13 +53,13 @@ class Pacing:
         informed = self._evidence >= _EVIDENCE_NEEDED
         alpha = self._acceptance.alpha if informed else _HOPEFUL_ALPHA
         limit = 0
-        for crowd in _CROWDS:
-            _, rate = self._best(crowd, alpha, self._draft_s if informed else 0.0)
-            alone_s = self.costs.estimate(crowd)
-            if rate * alone_s < gain_needed(alone_s, self.costs.estimate(2 * crowd)):
+        for batch_size in _BATCH_SIZES:
+            _, rate = self._best(batch_size, alpha, self._draft_s if informed else 0.0)
+            alone_s = self.costs.estimate(batch_size)
+            if rate * alone_s < gain_needed(alone_s, self.costs.estimate(2 * batch_size)):
                 # Only evidence may stop speculation altogether.
                 return limit if informed else max(limit, 1)
-            limit = crowd
+            limit = batch_size
         return None
 
     def window_s(self, ready_rows: int, expected_rows: int) -> float:

@@ -12,7 +12,7 @@ from sdcp.engine.base import EngineLost, Job, Logits, Scorer
 from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.messages import Sampling
 from sdcp.runner.scheduler import Scheduler, Step
-from sdcp.runner.wait_queue import Turns
+from sdcp.runner.wait_queue import WaitQueue
 from sdcp.sampling.judge import Outcome
 from sdcp.service.status import LoadMeter
 from sdcp.verifier.options import VerifierOptions
@@ -47,7 +47,7 @@ class Batcher:
         # Self-decoded sessions whose next logits are wanted, or are here, ahead of their round.
         self._ahead: dict[Session, Logits | None] = {}
         self._expected: dict[Session, int] = {}  # in the last pass, with so many rows
-        self._turns = Turns(self.scheduler, self._rows_wanted)
+        self._wait_queue = WaitQueue(self.scheduler, self._rows_wanted)
         self._due = False
         self._wake = Signal()
 
@@ -56,25 +56,25 @@ class Batcher:
         return len(self._queue)
 
     @property
-    def crowd(self) -> int:
+    def batch_size(self) -> int:
         return len(self._queue.keys() | self._ahead.keys())
 
     def score_ahead(self, session: Session, token: int) -> None:
         """Scores what follows a token whose record is on its way to the log. Nothing is drawn."""
-        session.stream.redraft([token])
+        session.sequence.set_draft([token])
         self._queue[session] = self._ahead[session] = None
         self._expected.pop(session, None)
         self._rouse()
 
     def prefill(self, session: Session) -> None:
-        if not session.stream.prefilled:
+        if not session.sequence.prefilled:
             self._queue.setdefault(session, None)
             self._rouse()
 
     def submit(self, round_: Round) -> None:
         session = round_.session
         room = session.contract["max_new"] - len(session.output)
-        session.stream.redraft(round_.tokens[: room - 1])
+        session.sequence.set_draft(round_.tokens[: room - 1])
         if round_.tokens or session in self._queue:
             self._ahead.pop(session, None)
         self._queue[session] = round_
@@ -85,7 +85,7 @@ class Batcher:
         """Takes back a round that has not started, and stops waiting for the next."""
         self._expected.pop(session, None)
         if self._queue.get(session) is not None:
-            session.stream.settle(())
+            session.sequence.commit(())
             self._queue[session] = None
         self._rouse()
 
@@ -93,8 +93,8 @@ class Batcher:
         self._expected.pop(session, None)
         self._queue.pop(session, None)
         self._ahead.pop(session, None)
-        self._turns.clear(session)
-        self.scheduler.evict(session.stream)
+        self._wait_queue.clear(session)
+        self.scheduler.evict(session.sequence)
         self._rouse()
 
     def _rouse(self) -> None:
@@ -132,7 +132,7 @@ class Batcher:
         """Sessions that fall out of step would each pay for reading the weights."""
         if not self._expected or not self._queue:
             return
-        ready = sum(map(self._rows_wanted, self._turns.out_of_line(self._queue))) or 1
+        ready = sum(map(self._rows_wanted, self._wait_queue.out_of_line(self._queue))) or 1
         window_s = self.pacing.window_s(ready, sum(self._expected.values()))
         deadline = self._now() + window_s
         while self._expected and (left_s := deadline - self._now()) >= _SHORTEST_WINDOW_S:
@@ -141,7 +141,7 @@ class Batcher:
     def _rows_wanted(self, session: Session) -> int:
         if self._queue[session] is None:
             return int(session in self._ahead)
-        return len(session.stream.draft) + 1
+        return len(session.sequence.draft) + 1
 
     def _start(self, session: Session) -> _Started | None:
         round_ = self._queue.pop(session)
@@ -164,22 +164,22 @@ class Batcher:
         return bool(rounds)
 
     async def _pass(self) -> None:
-        step, considered = self._turns.plan(self._queue)
-        by_stream = {session.stream: session for session in considered}
+        step, considered = self._wait_queue.plan(self._queue)
+        by_sequence = {session.sequence: session for session in considered}
         served = [
-            (by_stream[stream], job.rows)
-            for job, stream in zip(step.jobs, step.streams, strict=True)
+            (by_sequence[sequence], job.rows)
+            for job, sequence in zip(step.jobs, step.sequences, strict=True)
             if job.rows
         ]
         starts = [(self._start(session), rows) for session, rows in served]
         for session in considered:
             if (
                 session in self._queue
-                and session.stream.prefilled
+                and session.sequence.prefilled
                 and not self._rows_wanted(session)
             ):
                 del self._queue[session]
-        if not step.jobs and not step.chores:
+        if not step.jobs and not step.kv_ops:
             return
         loop = asyncio.get_running_loop()
         try:
@@ -195,16 +195,18 @@ class Batcher:
             for round_, _ in (started for started, _ in starts if started is not None):
                 if round_.session.current is round_:
                     self._queue[round_.session] = round_
-            scored = self._after_failure([by_stream[stream] for stream in step.streams], error)
+            scored = self._after_failure(
+                [by_sequence[sequence] for sequence in step.sequences], error
+            )
         else:
             self.scheduler.done(step)
             if step.jobs:
                 self.pacing.costs.observe(step.tokens, seconds)
             for (session, _), logits in zip(served, rows, strict=True):
-                self._turns.clear(session)
+                self._wait_queue.clear(session)
                 if session in self._ahead:
                     self._ahead[session] = logits
-        self._due = self._due or bool(self._queue) or self.scheduler.has_chores
+        self._due = self._due or bool(self._queue) or self.scheduler.has_kv_ops
         if step.jobs:
             self._expected = {s: rows for s, rows in served if s.live and s not in self._queue}
         if scored:
@@ -215,7 +217,7 @@ class Batcher:
         for session in sessions:
             self._ahead.pop(session, None)
             if session.live:
-                self._turns.suspect(session)
+                self._wait_queue.suspect(session)
         if len(sessions) != 1:
             return []
         # A prefill that has no round yet is not tried again until it has one.
@@ -226,7 +228,7 @@ class Batcher:
         self, step: Step, starts: list[tuple[_Started | None, int]]
     ) -> tuple[Scored, list[Logits], float]:
         """On the engine's thread. Also returns each job's logits, and the time of the pass."""
-        step.do_chores()
+        step.run_kv_ops()
         began = self._now()
         logits = step.run(self._scorer)
         seconds = self._now() - began

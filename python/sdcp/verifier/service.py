@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from sdcp.aio import Tasks
 from sdcp.engine.base import EngineLost, Scorer, Spread
-from sdcp.grammar.compiler import Compiler, Lexicon
+from sdcp.grammar.compiler import Compiler, GrammarTokenizer
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
@@ -37,7 +37,7 @@ _FEATURES = [
 
 
 class Verifier:
-    """`executor` must run one call at a time, in order. Grammars need a `lexicon`."""
+    """`executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Verifier:
         scorer: Scorer,
         executor: Executor,
         reporting: Reporting,
-        lexicon: Lexicon | None = None,
+        grammar_tokenizer: GrammarTokenizer | None = None,
     ) -> None:
         self._host = host
         self._options = options
@@ -59,7 +59,7 @@ class Verifier:
         self._polls = 0
         self._tasks = Tasks()
         self._rounds = Rounds(host, options, card.weights, scorer, executor, self._tasks)
-        self._compiler = None if lexicon is None else Compiler(lexicon)
+        self._compiler = None if grammar_tokenizer is None else Compiler(grammar_tokenizer)
         self._opener = Opener(host, options, card, scorer.vocab, self._rounds, self._compiler)
         self.reporter = Reporter(host, reporting, self._status, self._rounds.batcher.load)
         proposals = Proposals(host, options, scorer.vocab, self._rounds, self._tasks)
@@ -210,7 +210,7 @@ class Verifier:
         """Lets go of a session that a later epoch may continue, and says where its KV is."""
         session = self._find(call, call.number("epoch"))
         if session.live:
-            self._rounds.depose(session)
+            self._rounds.fence(session)
         await self._rounds.kv.flush()
         session.kv_page = self._rounds.kv.latest(session.contract.get("scope"))
         return session.output_from(len(session.output))
@@ -230,7 +230,7 @@ class Verifier:
         session = self._find(call)
         if call.peer.role == "drafter" and call.peer.uri != session.drafter:
             raise Problem(403, "only the session's drafter may read its output")
-        session.briefed = True
+        session.policies_received = True
         start = call.number("from") or 0
         if session.live and len(session.output) <= start:
             await self._wait_for_output(session, start)

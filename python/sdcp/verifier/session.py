@@ -21,7 +21,7 @@ from sdcp.protocol.messages import (
 )
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.problems import Kind, Problem
-from sdcp.runner.scheduler import Stream
+from sdcp.runner.scheduler import Sequence
 from sdcp.sampling.judge import Judge, Outcome
 from sdcp.service.rate import TokenBucket
 from sdcp.verifier.ladder import Control, after_round
@@ -65,7 +65,7 @@ class Session:
         start_digest: bytes,
         history: History,
         etag: str,
-        stream: Stream,
+        sequence: Sequence,
         extensions: bool,
         rate: TokenBucket,
         constraint: Constraint | None,
@@ -77,14 +77,14 @@ class Session:
         self.router = router
         self.start_digest = start_digest
         self.etag = etag
-        self.stream = stream
+        self.sequence = sequence
         self.rate = rate
         self._extensions = extensions
         features = opening.get("x_features", ())
         self.extended = Feature.CONTROL in features  # the router reads our keys
         self.pushed = Feature.PUSH in features
         # A plain router posts a resumed session's policies after opening it, and reads after that.
-        self.briefed = self.extended or "resume" not in opening
+        self.policies_received = self.extended or "resume" not in opening
         options = opening.get("x_options", {})
         self.judge = Judge(self.id, contract, prompt, options, constraint)
         self.policies = PolicySchedule(contract.get("sampling", {}))
@@ -246,14 +246,14 @@ class Session:
         round_, action = decision.round, decision.action
         accepted, emitted, logprobs = decision.outcome
         if round_.number == 1:
-            self._reused = min(self.stream.reused, len(self.stream.tokens) - 1)
+            self._reused = min(self.sequence.reused, len(self.sequence.tokens) - 1)
         self.round = round_.number
         self.digest = decision.record["digest"]
         self.output += emitted
         self._origins += decision.origins
         if self._logprobs is not None and logprobs is not None:
             self._logprobs += logprobs
-        self.stream.settle(emitted)
+        self.sequence.commit(emitted)
         self.control = decision.control
         self.current = None
         self.refusals = 0

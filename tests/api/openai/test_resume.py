@@ -223,7 +223,7 @@ async def test_the_client_moves_on_from_a_router_that_drains(apis):
             chunks.append(chunk)
             if len(chunks) == 3:
                 await apis[0].server.close()
-    assert apis[1].cluster.router.journal.recent[-1].kind == "adopted"
+    assert apis[1].cluster.router.incidents.recent[-1].kind == "adopted"
     assert seen(chunks) == await undisturbed(apis[1])
 
 

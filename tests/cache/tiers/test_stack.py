@@ -14,7 +14,7 @@ from sdcp.cache import files
 from sdcp.cache.base import Missing
 from sdcp.cache.daemon.main import CacheOptions
 from sdcp.cache.daemon.metrics import TierMetrics
-from sdcp.cache.tiers.disk import DiskShelf
+from sdcp.cache.tiers.disk import DiskBlobStore
 from sdcp.errors import SdcpError
 from tests.support.cache import until
 
@@ -65,8 +65,8 @@ async def test_leases_hold_against_promotion(new_host):
 
 
 async def test_the_queue_is_bounded_and_outlasts_eviction(new_host, monkeypatch):
-    release, write = threading.Event(), DiskShelf.write
-    monkeypatch.setattr(DiskShelf, "write", lambda *call: release.wait(30) and write(*call))
+    release, write = threading.Event(), DiskBlobStore.write
+    monkeypatch.setattr(DiskBlobStore, "write", lambda *call: release.wait(30) and write(*call))
     host = await new_host(memory_bytes=PAGE, disk_bytes=1 << 20, queue_bytes=2000)
     for number in range(5):
         await host.verifier.put(kv(host, number), bytes(1000), 0)

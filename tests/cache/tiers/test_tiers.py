@@ -12,7 +12,7 @@ from sdcp.cache.base import Denied, Missing, Unavailable
 from sdcp.cache.refs import parse_path
 from sdcp.cache.tiers import envelope
 from sdcp.cache.tiers.base import key
-from sdcp.cache.tiers.disk import DiskShelf
+from sdcp.cache.tiers.disk import DiskBlobStore
 from tests.support.cache import until
 
 NAME = "scopes/a/target_kv-1"
@@ -65,7 +65,7 @@ class Disk(Shelved):
     def freeze(self):
         self._frozen = True
         for name in ("has", "read"):
-            self._patch.setattr(DiskShelf, name, self._stalling(getattr(DiskShelf, name)))
+            self._patch.setattr(DiskBlobStore, name, self._stalling(getattr(DiskBlobStore, name)))
 
     def _stalling(self, method):
         def stall(*arguments):

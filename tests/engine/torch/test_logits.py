@@ -11,7 +11,7 @@ from sdcp._native import sampling
 from sdcp.drafter.session import Draft
 from sdcp.engine.base import Job
 from sdcp.engine.torch.logits import TOP_TOKENS, deliver
-from sdcp.grammar.compiler import Lexicon
+from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
@@ -104,12 +104,12 @@ def test_each_rule_gives_the_verdicts_of_the_full_rows(device, rule):
 @pytest.mark.parametrize("rule", [Rule.GREEDY, Rule.SPECULATIVE, Rule.COUPLED])
 def test_a_grammar_may_allow_only_tokens_outside_the_top(device, rule, tmp_path):
     save_tokenizer(tmp_path)
-    lexicon, profile = Lexicon(Tokenizer.load(tmp_path)), {"top_k": 3, "seed": 1}
+    grammar_tokenizer, profile = GrammarTokenizer(Tokenizer.load(tmp_path)), {"top_k": 3, "seed": 1}
     target = rows_like_a_model(0)
     target[:, :EOS] -= 20
 
     def digits():
-        return lexicon.constrain("start: /[0-9]{9}/", [EOS], VOCAB)
+        return grammar_tokenizer.constrain("start: /[0-9]{9}/", [EOS], VOCAB)
 
     seat, draft = seat_for(rule, profile, constraint=digits()), Draft()
     for position in range(DRAFTED):

@@ -9,7 +9,7 @@ from sdcp.api.openai.errors import ApiError
 from sdcp.api.openai.schema import ChatBody
 from sdcp.errors import SdcpError
 from sdcp.frontend.tools.formats import HERMES, LLAMA_3, SMOLLM2, format_of
-from sdcp.grammar.compiler import Lexicon
+from sdcp.grammar.compiler import GrammarTokenizer
 from tests.frontend.tools.families import TOOLS, WEATHER, tokenizer_of, tool
 from tests.support.tiny_tokenizer import EOS
 
@@ -153,7 +153,7 @@ def nested(depth, width):
 @FAMILIES
 def test_a_grammar_admits_what_was_asked_for_and_no_more(tokenizers, family):
     tokenizer = tokenizers[family]
-    lexicon = Lexicon(tokenizer)
+    grammar_tokenizer = GrammarTokenizer(tokenizer)
     texts = {
         "good": written(family, (OSLO,)),
         "bad": written(family, (OSLO.replace("2", "9"),)),
@@ -172,7 +172,7 @@ def test_a_grammar_admits_what_was_asked_for_and_no_more(tokenizers, family):
         names = set()
         for name, text in texts.items():
             tokens = tokenizer.encode(text, special=False)
-            constraint = lexicon.constrain(grammar, [EOS], tokenizer.size)
+            constraint = grammar_tokenizer.constrain(grammar, [EOS], tokenizer.size)
             if all(constraint.allowed(tokens[:at], ())[t] for at, t in enumerate([*tokens, EOS])):
                 names.add(name)
         return names

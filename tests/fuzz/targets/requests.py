@@ -15,7 +15,7 @@ from sdcp.api.openai.schema import ChatBody, Control, TextBody
 from sdcp.api.options import ApiOptions
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import ServedModel
-from sdcp.frontend.prepare import Intake
+from sdcp.frontend.prepare import Preparer
 from sdcp.models import Tokenizer
 from tests.support.rig import Rig
 from tests.support.tiny_tokenizer import TOKENIZER_SIZE, save_tokenizer
@@ -85,10 +85,10 @@ def target(folder):
         await rig.verifier(scorer, ttl_ms=3_600_000)
         model = ServedModel(rig.target, Tokenizer.load(folder))
         options = ApiOptions(max_choices=2)
-        app, intake = App(router, [model], options), Intake(router, [model], options)
+        app, preparer = App(router, [model], options), Preparer(router, [model], options)
         stack.callback(app.close)
-        stack.callback(intake.close)
-        return rig, scorer, intake, app.asgi(loopback=True)
+        stack.callback(preparer.close)
+        return rig, scorer, preparer, app.asgi(loopback=True)
 
     with asyncio.Runner() as runner:
 
@@ -100,11 +100,11 @@ def target(folder):
             path, body = body_of(data)
             # Serving costs a hundred times more than reading, so most raw bodies are only read.
             if path in _BODIES and not data[0] & _PAIRS and zlib.crc32(data) % 16:
-                return runner.run(check_reading(intake, _BODIES[path], body))
+                return runner.run(check_reading(preparer, _BODIES[path], body))
             return runner.run(check_request(app, path, body))
 
         try:
-            rig, scorer, intake, app = runner.run(start())
+            rig, scorer, preparer, app = runner.run(start())
             yield check
         finally:
             runner.run(stack.aclose())
@@ -142,9 +142,9 @@ def choices_in(documents):
     return [choice for document in documents for choice in document["choices"]]
 
 
-async def check_reading(intake, kind, body):
+async def check_reading(preparer, kind, body):
     try:
-        order = await intake.order(kind, body)
+        order = await preparer.order(kind, body)
     except SdcpError as error:
         response = ApiError.of(error).response()
         check_refusal(response.status_code, response.body)

@@ -25,7 +25,7 @@ _SAFETY_HEADERS = [
 ]
 
 
-class Guard:
+class Auth:
     """ASGI middleware. It leaves the number of the caller's key, or None, in `scope["auth"]`."""
 
     def __init__(

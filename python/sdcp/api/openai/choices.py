@@ -12,7 +12,7 @@ from sdcp.api.openai.errors import to_json
 from sdcp.api.openai.replies import ChatReply, Reply, TextReply
 from sdcp.api.openai.schema import ChatBody, Generate, TextBody
 from sdcp.frontend.completion import Completion, ServedModel
-from sdcp.frontend.prepare import Order
+from sdcp.frontend.prepare import PreparedRequest
 from sdcp.router.generation import Generation
 from sdcp.router.request import UnknownSession
 from sdcp.router.service import Router
@@ -45,7 +45,7 @@ class ResumeNote(NamedTuple):
         return cls(body, stored["created"], stored["others"])
 
 
-async def begin(router: Router, order: Order, scope: bytes, stack: ExitStack) -> Reply:
+async def begin(router: Router, order: PreparedRequest, scope: bytes, stack: ExitStack) -> Reply:
     """All the choices or none: the stack cancels those that began."""
     started: dict[int, Completion] = {}
     created = int(time.time())
@@ -91,7 +91,9 @@ async def take_over(
     await together(map(adopt, note.others))
     generations = [adopted[label] for label in (first, *note.others)]
     body, model = note.body, find_model(generations[0].request.target.name)
-    order = Order(body, model, [g.request.prompt for g in generations[:: body.n]], body.params())
+    order = PreparedRequest(
+        body, model, [g.request.prompt for g in generations[:: body.n]], body.params()
+    )
     completions = [Completion.resume(generation, model, order.params) for generation in generations]
     reply, cursor = _reply(order, completions, note.created), Cursor.at(event_id, len(adopted))
     for index, completion in enumerate(completions):
@@ -102,6 +104,6 @@ async def take_over(
     return reply, cursor
 
 
-def _reply(order: Order, completions: Sequence[Completion], created: int) -> Reply:
+def _reply(order: PreparedRequest, completions: Sequence[Completion], created: int) -> Reply:
     kind = ChatReply if isinstance(order.body, ChatBody) else TextReply
     return kind(order, completions, created)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from sdcp.frontend.completion import Completion, Delta, Logprob
-from sdcp.frontend.prepare import Order
+from sdcp.frontend.prepare import PreparedRequest
 
 Json = dict[str, Any]
 
@@ -18,7 +18,9 @@ class Reply:
     kind: ClassVar[str]
     event_kind: ClassVar[str]
 
-    def __init__(self, order: Order, completions: Sequence[Completion], created: int) -> None:
+    def __init__(
+        self, order: PreparedRequest, completions: Sequence[Completion], created: int
+    ) -> None:
         self.id = f"{self.prefix}-{completions[0].id}"
         self.order = order
         self.completions = completions
@@ -134,7 +136,9 @@ class Reply:
 class ChatReply(Reply):
     prefix, kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, order: Order, completions: Sequence[Completion], created: int) -> None:
+    def __init__(
+        self, order: PreparedRequest, completions: Sequence[Completion], created: int
+    ) -> None:
         super().__init__(order, completions, created)
         offer, tokenizer = order.body.offer(), order.model.tokenizer
         self._calls = [offer.calls(tokenizer, each.id) for each in completions if offer]
@@ -180,7 +184,9 @@ class ChatReply(Reply):
 class TextReply(Reply):
     prefix, kind, event_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, order: Order, completions: Sequence[Completion], created: int) -> None:
+    def __init__(
+        self, order: PreparedRequest, completions: Sequence[Completion], created: int
+    ) -> None:
         super().__init__(order, completions, created)
         self._offsets = [0] * len(completions)
 

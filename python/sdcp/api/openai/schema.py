@@ -15,7 +15,7 @@ from sdcp.api.openai.errors import ApiError
 from sdcp.api.openai.tools import AUTO, EarlierCall, ToolChoice, Tools
 from sdcp.frontend.params import BadParameter, Params, check_integer
 from sdcp.frontend.tools.formats import format_of
-from sdcp.frontend.tools.toolset import Offer
+from sdcp.frontend.tools.toolset import ToolSet
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import M_LIMIT, Action, Rule
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
@@ -188,8 +188,8 @@ class Generate(Body):
     def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
         raise NotImplementedError
 
-    def offer(self) -> Offer:
-        return Offer([], AUTO, parallel=True)
+    def offer(self) -> ToolSet:
+        return ToolSet([], AUTO, parallel=True)
 
     def _alternatives(self) -> int | None:
         raise NotImplementedError
@@ -302,8 +302,8 @@ class ChatBody(Generate):
             return [format_of(tokenizer).prompt(tokenizer, turns, tools)]
         return [tokenizer.encode_chat(turns)]
 
-    def offer(self) -> Offer:
-        return Offer(self.tools, self.tool_choice, self.parallel_tool_calls)
+    def offer(self) -> ToolSet:
+        return ToolSet(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def _alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:

@@ -26,7 +26,7 @@ _Context: TypeAlias = "grpc.aio.ServicerContext[pb.Calls, pb.Replies]"
 _logger = logging.getLogger(__name__)
 
 
-class Bridge:
+class GrpcServer:
     def __init__(self, service: Service, role: Role, memory: Path, welcome: pb.Welcome) -> None:
         self._service = service
         self._role: Role = role

@@ -22,7 +22,7 @@ class _Entry:
     kept_until: float = 0
 
 
-class Ledger:
+class LruBudget:
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         self._charged_bytes = 0

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import folders, rpc
 from sdcp.cache.base import Missing, Unavailable
-from sdcp.cache.daemon.grpc import Bridge
+from sdcp.cache.daemon.grpc import GrpcServer
 from sdcp.cache.daemon.http import Resources
 from sdcp.cache.daemon.logs import Logs
-from sdcp.cache.daemon.lru_budget import Ledger
+from sdcp.cache.daemon.lru_budget import LruBudget
 from sdcp.cache.daemon.memory import MemoryStore
 from sdcp.cache.daemon.objects import Objects
 from sdcp.cache.daemon.peers import Peers
@@ -46,13 +46,13 @@ class CacheDaemon:
     def __init__(
         self,
         resources: Resources,
-        ledger: Ledger,
+        budget: LruBudget,
         service: Service,
         notice: Path,
         stack: AsyncExitStack,
     ) -> None:
         self._resources = resources
-        self._ledger = ledger
+        self._budget = budget
         self._service = service
         self._notice = notice
         self._stack = stack
@@ -82,8 +82,8 @@ class CacheDaemon:
         )
         stack.push_async_callback(log_store.close)
 
-        ledger = Ledger(options.memory_bytes)
-        store = MemoryStore(memory, ledger, time.monotonic)
+        budget = LruBudget(options.memory_bytes)
+        store = MemoryStore(memory, budget, time.monotonic)
         peers = Peers(client, options.peer_timeout_s, extensions)
         tiers = await open_tiers(options, store, peers, stack)
         objects = Objects(store, tiers, peers, options.retention_s)
@@ -94,12 +94,12 @@ class CacheDaemon:
 
         welcome = pb.Welcome(uri=uri, max_object_bytes=options.memory_bytes)
         for role in rpc.SOCKET_ROLES:
-            bridge = Bridge(service, role, memory, welcome)
-            await stack.enter_async_context(bridge.listening(options.socket_dir))
+            grpc_server = GrpcServer(service, role, memory, welcome)
+            await stack.enter_async_context(grpc_server.listening(options.socket_dir))
         resources = Resources(service, options, extensions)
         notice = rpc.draining_path(options.socket_dir)
         notice.unlink(missing_ok=True)
-        return cls(resources, ledger, service, notice, stack.pop_all())
+        return cls(resources, budget, service, notice, stack.pop_all())
 
     async def handle(self, request: Request) -> Response:
         self._service.asked_at = time.monotonic()
@@ -124,9 +124,9 @@ class CacheDaemon:
         return None
 
     def stats(self) -> CacheStats:
-        ledger = self._ledger
-        leases = ledger.leases(time.monotonic())
-        return CacheStats(len(ledger), ledger.bytes, leases, len(self._service.logs.store))
+        budget = self._budget
+        leases = budget.leases(time.monotonic())
+        return CacheStats(len(budget), budget.bytes, leases, len(self._service.logs.store))
 
     def tier_stats(self) -> dict[str, TierStats]:
         """By tier: `memory`, `disk`, `redis`, `s3`, or a peer's URI."""

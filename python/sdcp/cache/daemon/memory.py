@@ -10,16 +10,16 @@ from pathlib import Path
 
 from sdcp.cache import files
 from sdcp.cache.base import Conflict, Unavailable
-from sdcp.cache.daemon.lru_budget import Ledger
+from sdcp.cache.daemon.lru_budget import LruBudget
 from sdcp.cache.errors import Full, Malformed
 from sdcp.cache.refs import Ref
 from sdcp.cache.stores import Stored, Terms
 
 
 class MemoryStore:
-    def __init__(self, folder: Path, ledger: Ledger, clock: Callable[[], float]) -> None:
+    def __init__(self, folder: Path, budget: LruBudget, clock: Callable[[], float]) -> None:
         self._folder = folder
-        self._ledger = ledger
+        self._budget = budget
         self._clock = clock
         # Neither a path nor a tag ever comes to mean other bytes, even after a restart.
         self._numbers = itertools.count()
@@ -28,16 +28,16 @@ class MemoryStore:
 
     @property
     def held_bytes(self) -> int:
-        return self._ledger.bytes
+        return self._budget.bytes
 
     def kept_for_s(self, ref: Ref) -> float:
-        return max(0, self._ledger.kept_until(ref) - self._clock())
+        return max(0, self._budget.kept_until(ref) - self._clock())
 
     def staging_path(self) -> str:
         return f"{self._folder}/staged-{next(self._numbers)}"
 
     async def find(self, ref: Ref) -> Stored | None:
-        return self._ledger.find(ref)
+        return self._budget.find(ref)
 
     async def stage(self, data: bytes) -> str:
         path = self.staging_path()
@@ -59,14 +59,14 @@ class MemoryStore:
         return stored
 
     async def _repeated(self, ref: Ref, staged: str, terms: Terms) -> Stored | None:
-        stored = self._ledger.find(ref)
+        stored = self._budget.find(ref)
         if stored is None or ref.shared:
             return stored
         if stored.writer != terms.writer or not await asyncio.to_thread(
             files.equal, stored.path, staged
         ):
             raise Conflict(f"{ref} exists with other content, and objects never change")
-        if self._ledger.find(ref) is not stored:
+        if self._budget.find(ref) is not stored:
             raise Unavailable(f"{ref} was removed during the put")
         return stored
 
@@ -74,39 +74,39 @@ class MemoryStore:
         status = os.lstat(staged)
         if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
             raise Malformed("a staged object must be a plain file with one name")
-        self._evict(self._ledger.room_for(status.st_size, self._clock()))
+        self._evict(self._budget.room_for(status.st_size, self._clock()))
         number = next(self._numbers)
         etag = terms.etag or f'"{self._nonce}-{number}"'
         stored = Stored(f"{self._folder}/{number}", status.st_size, etag, terms.writer)
         os.rename(staged, stored.path)
-        self._ledger.add(ref, stored)
+        self._budget.add(ref, stored)
         return stored
 
     def renew(self, ref: Ref, lease_s: float, keep_s: float = 0) -> None:
         now = self._clock()
-        self._ledger.renew(ref, now + lease_s, now + keep_s)
+        self._budget.renew(ref, now + lease_s, now + keep_s)
 
     def reclaim(self, size: int) -> None:
-        self._evict(self._ledger.evictable(size, self._clock()))
+        self._evict(self._budget.evictable(size, self._clock()))
 
     async def remove(self, ref: Ref, etag: str) -> None:
-        stored = self._ledger.find(ref)
+        stored = self._budget.find(ref)
         if stored and stored.etag == etag:
             self._drop([ref])
 
     async def remove_space(self, ref: Ref) -> None:
-        self._drop(self._ledger.in_space(ref))
+        self._drop(self._budget.in_space(ref))
 
     async def expire(self) -> None:
-        self._drop(self._ledger.expired(self._clock()))
+        self._drop(self._budget.expired(self._clock()))
 
     def _evict(self, refs: list[Ref]) -> None:
         for ref in refs:
-            if stored := self._ledger.find(ref):
+            if stored := self._budget.find(ref):
                 self.on_eviction(ref, stored)
         self._drop(refs)
 
     def _drop(self, refs: Iterable[Ref]) -> None:
         # Unlinked and never truncated, so that a reader's mapping stays valid.
         for ref in refs:
-            files.discard(self._ledger.remove(ref).path)
+            files.discard(self._budget.remove(ref).path)

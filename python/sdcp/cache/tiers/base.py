@@ -1,4 +1,4 @@
-"""What a tier is made of: a source to read from, and perhaps a shelf to write to."""
+"""What a tier is made of: a source to read from, and perhaps a store to write to."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +24,7 @@ class Item(NamedTuple):
     expires_unix_s: float
 
 
-class Shelf(Protocol):
+class BlobStore(Protocol):
     """Bytes by key. Calls block, come from several threads, and may raise anything."""
 
     def has(self, keys: Sequence[str]) -> list[bool]: ...

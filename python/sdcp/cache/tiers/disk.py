@@ -1,4 +1,4 @@
-"""A shelf in a local folder: one file for each key, whose modification time is its expiry."""
+"""A blob store in a local folder: one file for each key, whose modification time is its expiry."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ _RESERVE_BYTES = 256 << 20  # left free, since the commit log may be on the same
 _PARTIAL = "partial"
 
 
-class DiskShelf:
+class DiskBlobStore:
     def __init__(self, folder: Path, budget_bytes: int) -> None:
         self._folder = folder
         self._budget_bytes = budget_bytes

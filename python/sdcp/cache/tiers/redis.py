@@ -1,4 +1,4 @@
-"""A shelf in Valkey or Redis: one string for each key, which the server expires."""
+"""A blob store in Valkey or Redis: one string for each key, which the server expires."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _PREFIX = "sdcp/"
 _PAGE = 1000
 
 
-class RedisShelf:
+class RedisBlobStore:
     def __init__(self, url: str, options: CacheOptions) -> None:
         file = options.redis_password_file
         try:

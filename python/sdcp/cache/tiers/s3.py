@@ -1,4 +1,4 @@
-"""A shelf in S3-compatible storage. An object expires `retention_s` after it was uploaded."""
+"""A blob store in S3-compatible storage. An object expires `retention_s` after it was uploaded."""
 
 import configparser
 import re
@@ -26,7 +26,7 @@ _MAX_HEADS = 4 * _REQUESTS
 _PAGE = 1000
 
 
-class S3Shelf:
+class S3BlobStore:
     def __init__(self, url: str, options: CacheOptions) -> None:
         self._stores = Renewed([options.s3_credentials_file], lambda _: _open(url, options))
         self._stores.current()

@@ -7,11 +7,11 @@ from sdcp.cache import folders
 from sdcp.cache.daemon.memory import MemoryStore
 from sdcp.cache.daemon.peers import Peers
 from sdcp.cache.options import CacheOptions
-from sdcp.cache.tiers.disk import DiskShelf
+from sdcp.cache.tiers.disk import DiskBlobStore
 from sdcp.cache.tiers.peer import PeerTiers
 from sdcp.cache.tiers.stack import Tiers
 from sdcp.cache.tiers.tier import Tier
-from sdcp.cache.tiers.writable import ShelvedTier
+from sdcp.cache.tiers.writable import WritableTier
 from sdcp.errors import SdcpError
 
 
@@ -25,8 +25,8 @@ async def open_tiers(
         if options.disk_bytes:
             folder = options.disk_dir or options.folder / "objects"
             stack.enter_context(folders.exclusive(folder, "objects.lock"))
-            shelf = await asyncio.to_thread(DiskShelf, folder, options.disk_bytes)
-            disk = ShelvedTier("disk", shelf, options.disk_bytes, options)
+            store = await asyncio.to_thread(DiskBlobStore, folder, options.disk_bytes)
+            disk = WritableTier("disk", store, options.disk_bytes, options)
             unfinished.push_async_callback(disk.close)
         if options.redis_url:
             first.append(_redis(options.redis_url, options))
@@ -43,17 +43,17 @@ async def open_tiers(
 
 def _redis(url: str, options: CacheOptions) -> Tier:
     try:
-        from sdcp.cache.tiers.redis import RedisShelf
+        from sdcp.cache.tiers.redis import RedisBlobStore
     except ImportError:
         raise SdcpError(
             "the cache's redis_url needs the redis extra: pip install 'redis[hiredis]'"
         ) from None
-    return ShelvedTier("redis", RedisShelf(url, options), options.redis_bytes, options)
+    return WritableTier("redis", RedisBlobStore(url, options), options.redis_bytes, options)
 
 
 def _s3(url: str, options: CacheOptions) -> Tier:
     try:
-        from sdcp.cache.tiers.s3 import S3Shelf
+        from sdcp.cache.tiers.s3 import S3BlobStore
     except ImportError:
         raise SdcpError("the cache's s3_url needs the s3 extra: pip install obstore") from None
-    return ShelvedTier("s3", S3Shelf(url, options), options.s3_bytes, options)
+    return WritableTier("s3", S3BlobStore(url, options), options.s3_bytes, options)

@@ -14,7 +14,7 @@ from sdcp.cache.stores import Stored, Terms
 from sdcp.cache.tiers.base import TierStats
 from sdcp.cache.tiers.envelope import Label
 from sdcp.cache.tiers.tier import Tier
-from sdcp.cache.tiers.writable import ShelvedTier
+from sdcp.cache.tiers.writable import WritableTier
 
 _PROMOTION_LEASE_S = 1.0  # until whoever asked has taken a lease of their own
 _RECLAIM_BYTES = 128 << 20
@@ -27,14 +27,14 @@ class Tiers:
         self,
         memory: MemoryStore,
         max_bytes: int,
-        disk: ShelvedTier | None,
+        disk: WritableTier | None,
         network: Callable[[], Sequence[Tier]],  # in order; other daemons come and go
     ) -> None:
         self._memory = memory
         self._max_bytes = max_bytes
         self._disk = [disk] if disk else []
         self._network = network
-        self._shelved = [*self._disk, *(t for t in network() if isinstance(t, ShelvedTier))]
+        self._writable = [*self._disk, *(t for t in network() if isinstance(t, WritableTier))]
         self._promotions: dict[tuple[Ref, bool], asyncio.Task[Stored | None]] = {}
         self._removals = Counter[str]()  # those under way, by scope
         self._tasks = Tasks()
@@ -70,7 +70,7 @@ class Tiers:
     def write_through(self, ref: Ref, stored: Stored) -> None:
         if ref.shared:
             self._counts["written_bytes"] += stored.size
-            for tier in self._shelved:
+            for tier in self._writable:
                 tier.offer(ref, stored.path, self.label(ref, stored))
 
     def label(self, ref: Ref, stored: Stored) -> Label:
@@ -85,7 +85,7 @@ class Tiers:
                 task.cancel()
         self._removals[ref.space] += 1
         try:
-            removals = (tier.remove(ref) for tier in self._shelved)
+            removals = (tier.remove(ref) for tier in self._writable)
             failures = await asyncio.gather(*removals, return_exceptions=True)
         finally:
             self._removals -= Counter([ref.space])
@@ -99,7 +99,7 @@ class Tiers:
 
     async def close(self) -> None:
         await self._tasks.close()
-        await asyncio.gather(*(tier.close() for tier in self._shelved))
+        await asyncio.gather(*(tier.close() for tier in self._writable))
 
     def _demote(self, ref: Ref, stored: Stored) -> None:
         """The disk has it already, unless its queue was full or it has evicted it since."""

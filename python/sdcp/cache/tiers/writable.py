@@ -17,7 +17,7 @@ from sdcp.cache.base import Unavailable
 from sdcp.cache.options import CacheOptions
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers import envelope
-from sdcp.cache.tiers.base import ROOT, Shelf, key
+from sdcp.cache.tiers.base import ROOT, BlobStore, key
 from sdcp.cache.tiers.envelope import Damaged, Label
 from sdcp.cache.tiers.tier import AT_ONCE, TRANSFER_TIMEOUTS, Tier, describe
 
@@ -29,31 +29,33 @@ _logger = logging.getLogger(__name__)
 
 
 class _Reader:
-    def __init__(self, name: str, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, name: str, store: BlobStore) -> None:
+        self._store = store
         # Its own, so that a tier that hangs takes no thread from another.
         self.threads = ThreadPoolExecutor(2 * AT_ONCE, f"sdcp-{name}")
 
     async def has(self, refs: Sequence[Ref]) -> list[bool]:
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self.threads, lambda: self._shelf.has([*map(key, refs)]))
+        return await loop.run_in_executor(self.threads, lambda: self._store.has([*map(key, refs)]))
 
     async def load(self, ref: Ref, path: str, max_bytes: int) -> Label | None:
         return await files.create(path, lambda: self._load(ref, path, max_bytes), self.threads)
 
     def _load(self, ref: Ref, path: str, max_bytes: int) -> Label | None:
         try:
-            return envelope.unpack(ref, self._shelf.read(key(ref)), path, max_bytes)
+            return envelope.unpack(ref, self._store.read(key(ref)), path, max_bytes)
         except Damaged:
-            self._shelf.remove([key(ref)])
+            self._store.remove([key(ref)])
             raise
 
 
-class ShelvedTier(Tier):
-    def __init__(self, name: str, shelf: Shelf, budget_bytes: int, options: CacheOptions) -> None:
-        self._reader = _Reader(name, shelf)
+class WritableTier(Tier):
+    def __init__(
+        self, name: str, store: BlobStore, budget_bytes: int, options: CacheOptions
+    ) -> None:
+        self._reader = _Reader(name, store)
         super().__init__(name, self._reader, options.tier_timeout_s)
-        self._shelf = shelf
+        self._store = store
         self._budget_bytes = budget_bytes
         self._queue_bytes = options.queue_bytes
         # One thread makes every change, so that a removal cannot overtake a write.
@@ -88,8 +90,8 @@ class ShelvedTier(Tier):
             self._release(*self._queue.pop(queued))
 
         def remove() -> None:
-            items = () if ref.name else self._shelf.items(key(ref))
-            self._shelf.remove([key(ref)] if ref.name else [item.key for item in items])
+            items = () if ref.name else self._store.items(key(ref))
+            self._store.remove([key(ref)] if ref.name else [item.key for item in items])
 
         await self._change(remove)
 
@@ -99,7 +101,7 @@ class ShelvedTier(Tier):
         await super().close()
         for threads in (self._thread, self._lister, self._reader.threads):
             threads.shutdown(wait=False, cancel_futures=True)
-        self._shelf.close()
+        self._store.close()
 
     async def _change(self, work: Callable[[], _T]) -> _T:
         return await self._run(work, self._thread, TRANSFER_TIMEOUTS * self._timeout_s)
@@ -127,14 +129,14 @@ class ShelvedTier(Tier):
 
     async def _write(self, ref: Ref, link: str, label: Label) -> None:
         def write() -> int:
-            if self._shelf.has([key(ref)])[0]:
+            if self._store.has([key(ref)])[0]:
                 return 0
             with open(link, "rb") as file:
                 content = memoryview(
                     mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if label.size else b""
                 )
             header = envelope.header(ref, label, content)
-            self._shelf.write(key(ref), header, content, label.expires_unix_s)
+            self._store.write(key(ref), header, content, label.expires_unix_s)
             return len(header) + len(content)
 
         try:
@@ -170,14 +172,14 @@ class ShelvedTier(Tier):
         # A listing is a request for each thousand keys, so only those have a time limit.
         doomed, held_bytes = await self._run(self._survey, self._lister, None)
         for start in range(0, len(doomed), _REMOVALS):
-            await self._change(partial(self._shelf.remove, doomed[start : start + _REMOVALS]))
+            await self._change(partial(self._store.remove, doomed[start : start + _REMOVALS]))
         self.counts["bytes"] = held_bytes + self.counts["written_bytes"] - written_bytes
         if self.counts["bytes"] > self._budget_bytes:
             self._over_budget.set()
 
     def _survey(self) -> tuple[list[str], int]:
         """What has expired, then the oldest until the rest fits; and the bytes of that rest."""
-        items = sorted(self._shelf.items(ROOT), key=lambda item: item.expires_unix_s)
+        items = sorted(self._store.items(ROOT), key=lambda item: item.expires_unix_s)
         held_bytes, now, doomed = sum(item.size for item in items), time.time(), []
         for item in items:
             if item.expires_unix_s > now and held_bytes <= self._budget_bytes:

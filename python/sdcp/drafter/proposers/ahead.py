@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from sdcp._native import sampling
-from sdcp.drafter.proposers.model import Stepper, Work
-from sdcp.drafter.session import Draft, Seat
+from sdcp.drafter.proposers.model import ModelProposer, Work
+from sdcp.drafter.session import Draft, DraftSession
 from sdcp.engine.base import Logits
 from sdcp.protocol.codes import Rule
 
@@ -35,7 +35,7 @@ class Outlook:
     def exhausted(self) -> bool:
         return self._outcomes == []
 
-    def draft_for(self, seat: Seat, emitted: Sequence[int]) -> Work | None:
+    def draft_for(self, seat: DraftSession, emitted: Sequence[int]) -> Work | None:
         work = self._drafts.get(tuple(emitted))
         same_terms = seat.profile is self._seat.profile  # a new assignment or policy replaces it
         return work if work is not None and work.draft.tokens and same_terms else None
@@ -63,7 +63,7 @@ class Outlook:
         _, emitted = outcomes.pop()
         seat = copy.copy(self._seat)
         seat.output = seat.output + emitted
-        self._work.stream.redraft(list(emitted))
+        self._work.sequence.set_draft(list(emitted))
         work = self._drafts[tuple(emitted)] = replace(
             self._work, seat=seat, draft=Draft(), confidences=[], reaches=[1.0], rows=[]
         )
@@ -71,21 +71,21 @@ class Outlook:
 
     @staticmethod
     def advance(
-        outlooks: Sequence["Outlook"], stepper: Stepper, interrupted: Callable[[], bool]
+        outlooks: Sequence["Outlook"], stepper: ModelProposer, interrupted: Callable[[], bool]
     ) -> None:
         """Gives each its next piece of work: first the ranking, then one outcome at a time."""
         unranked = {o._work: o for o in outlooks if o._outcomes is None}
         if unranked:
-            rows = dict(stepper.step([w for w in unranked if stepper.has_room(w.stream)]))
+            rows = dict(stepper.step([w for w in unranked if stepper.has_room(w.sequence)]))
             for work, outlook in unranked.items():
                 outlook._rank(rows.get(work))
             return
         works = [outlook._branch(outlook._outcomes) for outlook in outlooks if outlook._outcomes]
-        stepper.run([work for work in works if stepper.has_room(work.stream)], interrupted)
+        stepper.run([work for work in works if stepper.has_room(work.sequence)], interrupted)
 
 
 def _likeliest(
-    seat: Seat, position: int, logits: Logits, excluded: list[int]
+    seat: DraftSession, position: int, logits: Logits, excluded: list[int]
 ) -> list[tuple[int, float]]:
     """The tokens that the verifier may put at a position, each with a rough chance."""
     row = np.asarray(logits)[: seat.vocab].copy()

@@ -1,25 +1,25 @@
 """Runs the draft model for many sessions, a token each a step, until each draft should stop."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from random import Random
 
 from sdcp._native.sampling import BadLogits
 from sdcp.drafter.length import Calibration, Plan
-from sdcp.drafter.session import Draft, Seat
+from sdcp.drafter.session import Draft, DraftSession
 from sdcp.engine.base import Logits, Scorer
-from sdcp.runner.scheduler import Scheduler, Stream
+from sdcp.runner.scheduler import Scheduler, Sequence
 from sdcp.sampling import draft as picking
 from sdcp.sampling import grammar as guiding
 
 
 @dataclass(eq=False)
 class Work:
-    """A draft in the making, which continues the stream and whatever tentative tokens it has."""
+    """A draft in the making, which continues the sequence and whatever tentative tokens it has."""
 
-    seat: Seat
-    stream: Stream
+    seat: DraftSession
+    sequence: Sequence
     plan: Plan
     draft: Draft = field(default_factory=Draft)
     confidences: list[float | None] = field(default_factory=list)  # None: the grammar forced it
@@ -28,7 +28,7 @@ class Work:
     stuck: bool = False  # the model cannot give it another token
 
 
-class Stepper:
+class ModelProposer:
     def __init__(
         self, scorer: Scorer, scheduler: Scheduler, now: Callable[[], float], random: Random
     ) -> None:
@@ -40,7 +40,9 @@ class Stepper:
         self._random = random
         self._timed = False
 
-    def run(self, works: Sequence[Work], interrupted: Callable[[], bool] = lambda: False) -> None:
+    def run(
+        self, works: abc.Sequence[Work], interrupted: Callable[[], bool] = lambda: False
+    ) -> None:
         """A work is left with no token, and not stuck, while its prefix is still being scored."""
         works = [work for work in works if self._goes_on(work)]
         while True:
@@ -60,12 +62,12 @@ class Stepper:
             if not works or interrupted():
                 return
 
-    def step(self, works: Sequence[Work]) -> Iterator[tuple[Work, Logits]]:
+    def step(self, works: abc.Sequence[Work]) -> Iterator[tuple[Work, Logits]]:
         """The next logits of each work that gets so far in one pass."""
-        by_stream = {work.stream: work for work in works}
-        step = self.scheduler.plan((stream, 1) for stream in by_stream)
+        by_sequence = {work.sequence: work for work in works}
+        step = self.scheduler.plan((sequence, 1) for sequence in by_sequence)
         try:
-            step.do_chores()
+            step.run_kv_ops()
             began = self._now()
             rows = step.run(self.scorer)
         except Exception:
@@ -75,18 +77,20 @@ class Stepper:
             self._time(self._now() - began)
         self.scheduler.done(step)
         # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
-        for stream in step.starved:
-            by_stream[stream].stuck = True
-        scored = [by_stream[s] for s, job in zip(step.streams, step.jobs, strict=True) if job.rows]
+        for sequence in step.starved:
+            by_sequence[sequence].stuck = True
+        scored = [
+            by_sequence[s] for s, job in zip(step.sequences, step.jobs, strict=True) if job.rows
+        ]
         return zip(scored, rows, strict=True)
 
-    def has_room(self, stream: Stream) -> bool:
-        return len(stream.tokens) + len(stream.draft) <= self.scheduler.longest
+    def has_room(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) + len(sequence.draft) <= self.scheduler.longest
 
     def _note(self, work: Work, confidence: float | None) -> None:
         calibration = self.confidence[work.seat.contract["rule"]]
         chance = 1.0 if confidence is None else calibration.chance(confidence)
-        work.stream.draft.append(work.draft.tokens[-1])
+        work.sequence.draft.append(work.draft.tokens[-1])
         work.confidences.append(confidence)
         work.reaches.append(work.reaches[-1] * chance)
 
@@ -98,7 +102,7 @@ class Stepper:
             self._note(work, None)
         return not tokens or (
             tokens[-1] not in seat.contract["stop"]
-            and self.has_room(work.stream)
+            and self.has_room(work.sequence)
             and work.plan.worth_more(len(work.confidences), work.reaches[-1])
         )
 

@@ -106,9 +106,9 @@ class Llama(ABC, Generic[M]):
     def _run(self, batch: Batch | Tiles) -> Tensor:
         weights = self._weights
         hidden = self._embed(batch.tokens)
-        turns = self._turns(batch.positions, hidden.dtype)
+        cos_sin = self._cos_sin(batch.positions, hidden.dtype)
         for layer, kv in zip(weights.layers, self._kv.layers, strict=True):
-            attended = self._attend(layer, kv, batch, hidden, turns)
+            attended = self._attend(layer, kv, batch, hidden, cos_sin)
             if layer is weights.layers[-1]:
                 hidden, attended = hidden[batch.wanted], attended[batch.wanted]
             hidden += self._join(self._project(attended, layer.output))
@@ -119,12 +119,12 @@ class Llama(ABC, Generic[M]):
     def _norm(self, rows: Tensor, weights: Tensor) -> Tensor:
         return rms_norm(rows, [len(weights)], weights, self._config.epsilon)
 
-    def _turns(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+    def _cos_sin(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """The factors of a head and of that head with its halves swapped: [2, tokens, 1, size]."""
         angles = positions[:, None, None] * self._frequencies
         cos, sin = angles.cos(), angles.sin()
-        turns = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
-        return (turns * self._config.rope_gain).to(dtype)
+        cos_sin = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+        return (cos_sin * self._config.rope_gain).to(dtype)
 
     def _attend(
         self,
@@ -132,7 +132,7 @@ class Llama(ABC, Generic[M]):
         kv: LayerKv,
         batch: Batch | Tiles,
         hidden: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
     ) -> Tensor:
         heads, kv_heads, size = self._config.heads, self._config.kv_heads, self._config.head_size
         qkv = self._project(self._norm(hidden, layer.attention_norm), layer.qkv).view(
@@ -142,7 +142,7 @@ class Llama(ABC, Generic[M]):
         if layer.query_norm is not None and layer.key_norm is not None:
             query = self._norm(both[:, :heads], layer.query_norm)
             both = torch.cat([query, self._norm(both[:, heads:], layer.key_norm)], 1)
-        both = torch.addcmul(both * turns[0], both.roll(size // 2, -1), turns[1])
+        both = torch.addcmul(both * cos_sin[0], both.roll(size // 2, -1), cos_sin[1])
         batch.store(kv, both[:, heads:], value)
         return batch.attend(kv, both[:, :heads], size**-0.5, layer.window).flatten(1)
 

@@ -15,7 +15,7 @@ from sdcp.models import Tokenizer
 _ANY_OBJECT = {"type": "object"}
 
 
-class Offer:
+class ToolSet:
     def __init__(self, tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> None:
         places = {tool.function.name: place for place, tool in enumerate(tools)}
         if len(places) < len(tools):

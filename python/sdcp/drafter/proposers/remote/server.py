@@ -11,7 +11,7 @@ from sdcp.aio import Tasks
 from sdcp.drafter.proposers.remote.address import Address, ServerOptions
 from sdcp.drafter.proposers.remote.dialect import PROBE_TOKENS, Dialect, discover
 from sdcp.drafter.proposers.remote.link import Failed, Link
-from sdcp.drafter.session import Draft, Errand, Seat
+from sdcp.drafter.session import Draft, DraftSession, Errand
 from sdcp.models import Tokenizer
 from sdcp.runner.costs import CostCurve
 from sdcp.sampling import grammar as guiding
@@ -58,7 +58,7 @@ class DraftServer:
         self._insist = insist
         self._link = Link(address, options)
         self._tasks = Tasks()
-        self._callers: WeakKeyDictionary[Seat, _Caller] = WeakKeyDictionary()
+        self._callers: WeakKeyDictionary[DraftSession, _Caller] = WeakKeyDictionary()
         self._dialect: Dialect | None = None
         self._doubted = asyncio.Event()
         self._latency = CostCurve(_LATENCY_MEMORY)
@@ -84,7 +84,9 @@ class DraftServer:
             Reading("draft_server_failures", "Calls for a draft that failed.", self._failures),
         ]
 
-    async def draft(self, compose: Callable[[Seat], Awaitable[Draft]], seat: Seat) -> Draft:
+    async def draft(
+        self, compose: Callable[[DraftSession], Awaitable[Draft]], seat: DraftSession
+    ) -> Draft:
         """`compose` makes a draft without the server, and says in the errand if one is wanted."""
         caller = self._callers.setdefault(seat, _Caller())
         errand = None
@@ -122,7 +124,9 @@ class DraftServer:
         times = (self._latency.estimate(count) for count in range(1, limit + 1))
         return [seconds if seconds < self._options.wait_s else math.inf for seconds in times]
 
-    def _call(self, caller: _Caller, seat: Seat, count: int) -> asyncio.Task[list[int] | None]:
+    def _call(
+        self, caller: _Caller, seat: DraftSession, count: int
+    ) -> asyncio.Task[list[int] | None]:
         assert self._dialect is not None
         caller.busy, self._called_at = True, self._now()
         self._calls += 1
@@ -198,7 +202,7 @@ class DraftServer:
             self._doubted.set()
 
 
-def _usable(seat: Seat, tokens: list[int]) -> list[int]:
+def _usable(seat: DraftSession, tokens: list[int]) -> list[int]:
     for index, token in enumerate(tokens):
         if token >= (seat.vocab or 2**32):
             return tokens[:index]
