@@ -3,15 +3,22 @@
 from collections.abc import Collection, Sequence
 
 from sdcp._native.sampling import Profile
-from sdcp.protocol.codes import Rule
+from sdcp.protocol.codes import Feature, Rule
 from sdcp.protocol.messages import Contract, Options, Sampling
 from sdcp.protocol.problems import Kind, Problem
 
 MAX_TOP_LOGPROBS = 20
+# Closed, since deployed peers advertise all of these with one feature.
+_BASE_OPTIONS = ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs")
 
 
 def rules_on_offer(extensions: bool) -> tuple[Rule, ...]:
     return tuple(Rule) if extensions else (Rule.GREEDY, Rule.SPECULATIVE)
+
+
+def feature_for(option: str) -> str:
+    """What a peer lists in `x_features` if it honours this key of `x_options`."""
+    return Feature.OPTIONS if option in _BASE_OPTIONS else option
 
 
 def check_contract(contract: Contract, tokenizer: bytes, rules: Collection[int]) -> None:
