@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sdcp.engine.base import Scorer
-from sdcp.runner.kv_transfer import KvOptions
+from sdcp.runner.options import KvOptions
 
 if TYPE_CHECKING:
     from sdcp.drafter.proposers.remote.server import DraftServer

@@ -7,7 +7,6 @@ import mmap
 import os
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from weakref import WeakSet
 
 import numpy as np
@@ -16,6 +15,7 @@ from sdcp.cache.base import CacheError
 from sdcp.engine.base import Scorer, SharedKv
 from sdcp.protocol.refs import base64url
 from sdcp.runner.kv_pages import PageFormat
+from sdcp.runner.options import KvOptions
 from sdcp.runner.prefix_cache import Chain
 from sdcp.runner.scheduler import Scheduler
 from sdcp.service.host import Host
@@ -28,13 +28,6 @@ _FLUSH_S = 3.0
 _PAGES_AT_ONCE = 4
 _PAGES_ASKED = 4096
 _SCOPES_REMEMBERED = 4096
-
-
-@dataclass(frozen=True)
-class KvOptions:
-    prefix_tokens: int = 4096  # KV of ended sessions that the engine keeps for reuse
-    publish_kv: bool = True
-    kv_wait_s: float = 10.0  # for stored KV; what has not come by then is computed
 
 
 class KvExchange:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sdcp.runner.kv_transfer import KvOptions
+from sdcp.runner.options import KvOptions
 
 
 @dataclass(frozen=True)
