@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from sdcp.grammar.constraint import Constraint, GrammarFailed
-from sdcp.grammar.precheck import cause
+from sdcp.grammar.errors import cause
 from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS
 from sdcp.models import Tokenizer
 from sdcp.protocol.problems import Kind, Problem

@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from sdcp.grammar.precheck import cause
+from sdcp.grammar.errors import cause
 
 _MASK_CPU_S = 0.25  # llguidance's own limits let a long run of forced text take about this
 _ROUND_CPU_S = 0.025

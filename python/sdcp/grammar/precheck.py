@@ -6,35 +6,20 @@ llguidance cannot be interrupted, and a long chain of references overflows its s
 import atexit
 import contextlib
 import json
-import re
 import signal
 import subprocess
 import sys
 import threading
 
 from sdcp.grammar import precheck_child
+from sdcp.grammar.errors import cause
 from sdcp.grammar.schemas import BadGrammar
 
-_CAUSE_CHARS = 300
-_PREAMBLE = re.compile(r"^at \d+\(\d+\): failed to compile JSON schema: ")
-_DUMP = re.compile(r"\n +\d+ \| |\n<state>|\n<non-verbose/>")
 _DEATHS = {
     -signal.SIGPROF: f"takes over {precheck_child.CPU_S:g} s to compile",
     -signal.SIGSEGV: "has references or rules that lead too deep to compile",
     -signal.SIGABRT: "needs too much memory to compile",
 }
-
-
-def cause(error: str) -> str:
-    """llguidance's complaint, without its copy of the grammar and its advice on options."""
-    text = " ".join(_DUMP.split(_PREAMBLE.sub("", error))[0].split())
-    if "coerce_one_of" in text:
-        return "the branches of a oneOf must plainly exclude each other; use anyOf"
-    if text.startswith("NoExtension"):
-        return "no text can satisfy it"
-    if len(text) > _CAUSE_CHARS:
-        return f"{text[: _CAUSE_CHARS // 2]} ... {text[-_CAUSE_CHARS // 2 :]}"
-    return text
 
 
 class _Vetter:
