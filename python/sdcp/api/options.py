@@ -4,19 +4,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sdcp.errors import SdcpError
+from sdcp.limits import PositiveFloat, PositiveInt, Text, UpToAnHour
 
 
 @dataclass(frozen=True)
 class ApiOptions:
-    api_keys: tuple[str, ...] = field(default=(), repr=False)  # none: anyone who can connect
+    api_keys: tuple[Text, ...] = field(default=(), repr=False)  # none: anyone who can connect
     tls_cert: Path | None = None
     tls_key: Path | None = None  # None if the certificate's file holds the key too
-    allowed_hosts: tuple[str, ...] = ()  # names besides localhost for a keyless loopback port
-    max_body_bytes: int = 8 << 20
-    buffered_bytes: int = 256 << 20  # of all the bodies that are arriving
-    max_choices: int = 128  # prompts times `n`, in one request
-    body_timeout_s: float = 60.0
-    drain_s: float = 5.0  # how long running requests may go on once the server is closing
+    allowed_hosts: tuple[Text, ...] = ()  # names besides localhost for a keyless loopback port
+    max_body_bytes: PositiveInt = 8 << 20
+    buffered_bytes: PositiveInt = 256 << 20  # of all the bodies that are arriving
+    max_choices: PositiveInt = 128  # prompts times `n`, in one request
+    body_timeout_s: PositiveFloat = 60.0
+    drain_s: UpToAnHour = 5.0  # how long running requests may go on once the server is closing
 
     def __post_init__(self) -> None:
         if isinstance(self.api_keys, str):

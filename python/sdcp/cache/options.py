@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 from sdcp.cache import folders
 from sdcp.cache.daemon.lru_budget import PAGE_BYTES
 from sdcp.errors import SdcpError
-from sdcp.transport.patterns import UriSet
+from sdcp.limits import NonNegativeInt, PositiveFloat, PositiveInt, Text
+from sdcp.transport.patterns import UriPattern, UriSet
 from sdcp.transport.uris import normalise
 
 _POSITIVE = (
@@ -29,33 +30,33 @@ class CacheOptions:
     folder: Path  # holds the commit logs
     socket_dir: Path
     shm_dir: Path = field(default_factory=folders.default_shm_dir)
-    memory_bytes: int = 1 << 30
-    peers: tuple[str, ...] = ()  # the caches that references may name: base URIs or patterns
-    trusted_caches: tuple[str, ...] | None = None  # if set, any other acts only as a drafter
-    retention_s: float = 3600  # from the last write of a log or an object
-    default_lease_ms: int = 60_000  # for an HTTP PUT
-    peer_timeout_s: float = 10
+    memory_bytes: PositiveInt = 1 << 30
+    peers: tuple[UriPattern, ...] = ()  # the caches that references may name: base URIs or patterns
+    trusted_caches: tuple[UriPattern, ...] | None = None  # if set, any other acts only as a drafter
+    retention_s: PositiveFloat = 3600  # from the last write of a log or an object
+    default_lease_ms: PositiveInt = 60_000  # for an HTTP PUT
+    peer_timeout_s: PositiveFloat = 10
 
-    tier_timeout_s: float = 2  # to answer a question; a transfer gets five times as long
-    queue_bytes: int = 1 << 30  # waiting to be written, for each tier
-    kv_peers: tuple[str, ...] | None = None  # the peers that are asked for KV; None is all
-    disk_bytes: int = 0  # 0: no disk tier
+    tier_timeout_s: PositiveFloat = 2  # to answer a question; a transfer gets five times as long
+    queue_bytes: PositiveInt = 1 << 30  # waiting to be written, for each tier
+    kv_peers: tuple[UriPattern, ...] | None = None  # the peers that are asked for KV; None is all
+    disk_bytes: NonNegativeInt = 0  # 0: no disk tier
     disk_dir: Path | None = None  # None is `objects` in `folder`
-    redis_url: str | None = None
+    redis_url: Text | None = None
     redis_password_file: Path | None = None
-    redis_bytes: int = 8 << 30
-    s3_url: str | None = None  # s3://BUCKET/PREFIX
-    s3_endpoint: str | None = None
-    s3_region: str | None = None
+    redis_bytes: PositiveInt = 8 << 30
+    s3_url: Text | None = None  # s3://BUCKET/PREFIX
+    s3_endpoint: Text | None = None
+    s3_region: Text | None = None
     s3_credentials_file: Path | None = None
-    s3_bytes: int = 256 << 30
+    s3_bytes: PositiveInt = 256 << 30
 
-    etcd_endpoints: tuple[str, ...] = ()  # none: the embedded log store
+    etcd_endpoints: tuple[Text, ...] = ()  # none: the embedded log store
     etcd_ca: Path | None = None
     etcd_cert: Path | None = None
     etcd_key: Path | None = None
-    etcd_prefix: str = "/sdcp"
-    etcd_timeout_s: float = 10
+    etcd_prefix: Text = "/sdcp"
+    etcd_timeout_s: PositiveFloat = 10
     etcd_compact: bool = True
     etcd_any_uri: bool = False  # a log's reference may name a cache that is not in `peers`
 

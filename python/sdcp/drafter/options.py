@@ -3,9 +3,10 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from sdcp.engine.base import Scorer
+from sdcp.limits import PositiveFloat, PositiveInt, between
 from sdcp.runner.options import KvOptions
 
 if TYPE_CHECKING:
@@ -17,13 +18,13 @@ Propose = Callable[[Sequence[int], int], Sequence[int]]
 
 @dataclass(frozen=True)
 class DrafterOptions(KvOptions):
-    max_sessions: int = 1024
-    prefill_tokens: int = 512
+    max_sessions: PositiveInt = 1024
+    prefill_tokens: PositiveInt = 512
     suffix: bool = True  # beside a model, copy from earlier text in rounds where that is better
     ahead: bool = False  # draft while a verdict is awaited; for a drafter with cores of its own
-    sparse_top: int = 64  # tokens in a sparse q row; 0 sends dense rows to every verifier
-    target_vocab: int | None = None  # the target's logit width, where an assignment lacks it
-    proposal_timeout_s: float = 30.0  # after this long a proposal is sent again
+    sparse_top: Annotated[int, between(0, 4096)] = 64  # tokens in a q row; 0 sends dense rows
+    target_vocab: PositiveInt | None = None  # the target's logit width, if an assignment lacks it
+    proposal_timeout_s: PositiveFloat = 30.0  # after this long a proposal is sent again
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Annotated, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdcp.errors import SdcpError
+from sdcp.limits import NonNegativeInt, PositiveInt, between
 
 
 class UnsupportedModel(SdcpError):
@@ -27,9 +28,9 @@ class EngineOptions:
     # auto, float32, bfloat16, float16 or int8. Only int8 may lose what the checkpoint holds,
     # unless a narrower float is named; where an engine has no int8 it treats that as auto.
     dtype: str = "auto"
-    threads: int = 0  # 0: every core that the process may use
-    kv_tokens: int = 0  # 0: what a share of the free memory holds
-    tensor_parallel: int = 1  # processes, and on CUDA devices, that share the model
+    threads: Annotated[int, between(0, 1024)] = 0  # 0: every core that the process may use
+    kv_tokens: NonNegativeInt = 0  # 0: what a share of the free memory holds
+    tensor_parallel: PositiveInt = 1  # processes, and on CUDA devices, that share the model
     # These apply on CUDA.
     device_logits: bool = True  # `score` returns `DeviceLogits`
     cuda_graphs: bool = False

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from random import Random
 
+from sdcp.limits import Digest, Text
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.messages import Contract, Status
 from sdcp.protocol.problems import Problem
 from sdcp.router.request import Target
 from sdcp.transport.base import Identity
-from sdcp.transport.patterns import UriSet
+from sdcp.transport.patterns import UriPattern, UriSet
 
 MAX_INSTANCES = 10_000
 _POOR_ACCEPT_MILLI = 100
@@ -26,10 +27,10 @@ _KIND_KEYS = ("x_tokenizer", "x_vocab", "x_context", "x_rules", "x_features", "x
 class Peer:
     """What the operator says of an instance."""
 
-    uri: str  # a base URI or a pattern
+    uri: UriPattern  # a base URI or a pattern
     trusted: bool = False  # a drafter that may take rule 2 sessions (section 9)
-    model: bytes | None = None  # for an instance whose status does not carry it
-    name: str | None = None
+    model: Digest | None = None  # for an instance whose status does not carry it
+    name: Text | None = None
 
 
 @dataclass(eq=False)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+from sdcp.limits import Check, Text
 from sdcp.transport.uris import address, normalise, split
 
 _PATTERN = re.compile(r"(https://[\w-]*)\*(\.[^*]+)", re.ASCII | re.IGNORECASE)
@@ -57,6 +58,9 @@ def parse(entry: str) -> Pattern | str:
 
 def canonical(entry: str) -> str:
     return str(parse(entry))
+
+
+UriPattern = Annotated[Text, Check(canonical)]  # an option that is a base URI or a pattern
 
 
 class UriSet:

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from sdcp.errors import SdcpError
+from sdcp.limits import PositiveFloat, PositiveInt, Text
 
 _PRINTABLE = re.compile(r"[!-~]+")
 _KEY_BYTES = 8192
@@ -14,13 +15,13 @@ _KEY_BYTES = 8192
 
 @dataclass(frozen=True)
 class ServerOptions:
-    model: str | None = None  # None: the first that the server lists
-    api_key: str | None = field(default=None, repr=False)
+    model: Text | None = None  # None: the first that the server lists
+    api_key: Text | None = field(default=None, repr=False)
     api_key_file: Path | None = None
     ca: Path | None = None  # None: the system's authorities
-    wait_s: float = 1.0  # the longest that a round waits
-    timeout_s: float = 15.0  # a late call goes on for this long, so that a prefill is not wasted
-    max_calls: int = 64
+    wait_s: PositiveFloat = 1.0  # the longest that a round waits
+    timeout_s: PositiveFloat = 15.0  # a late call goes on this long, so its prefill is not wasted
+    max_calls: PositiveInt = 64
 
     def __post_init__(self) -> None:
         if self.api_key is not None and self.api_key_file is not None:
