@@ -19,8 +19,8 @@ from sdcp.cache.logstore.log_file import MAX_LOGS
 from sdcp.cache.options import CacheOptions
 from sdcp.protocol.capacity import Costs, Curve, Forecast, forecast
 from sdcp.protocol.codes import DEFAULT_M_MAX
+from sdcp.router.options import RouterOptions
 from sdcp.router.registry import MAX_INSTANCES
-from sdcp.router.session import RouterOptions
 from sdcp.transport.h2.limits import Limits
 
 _LOADED_VERIFIERS = 8

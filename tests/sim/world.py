@@ -10,10 +10,10 @@ from random import Random
 
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.service import Drafter
+from sdcp.router.options import RouterOptions
 from sdcp.router.registry import Peer
 from sdcp.router.request import Target
 from sdcp.router.service import Router
-from sdcp.router.session import RouterOptions
 from sdcp.service.host import Host
 from sdcp.service.status import Reporting
 from sdcp.transport.base import Identity

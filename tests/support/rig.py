@@ -19,10 +19,10 @@ from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.service import Drafter
 from sdcp.grammar.compiler import load_grammar_tokenizer
+from sdcp.router.options import RouterOptions
 from sdcp.router.registry import Peer
 from sdcp.router.request import Request, Target
 from sdcp.router.service import Router
-from sdcp.router.session import RouterOptions
 from sdcp.service.host import Host
 from sdcp.service.status import Reporting
 from sdcp.transport.base import Response

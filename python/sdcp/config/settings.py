@@ -10,7 +10,7 @@ from sdcp.drafter.options import DrafterOptions
 from sdcp.drafter.proposers.remote.address import ServerOptions, shown
 from sdcp.engine.base import EngineOptions
 from sdcp.errors import SdcpError
-from sdcp.router.session import RouterOptions
+from sdcp.router.options import RouterOptions
 from sdcp.transport.h2.limits import Limits
 from sdcp.verifier.options import VerifierOptions
 

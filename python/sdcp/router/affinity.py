@@ -1,12 +1,13 @@
 """Which verifiers have seen the beginning of a prompt, and so may still hold its KV. No I/O."""
 
+import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+from sdcp._native import wire
 from sdcp.router.registry import Instance
 from sdcp.router.request import Request
-from sdcp.runner.prefix_cache import Chain
 
 _STRIDE_TOKENS = 64
 _STRIDES_REMEMBERED = 512
@@ -49,6 +50,9 @@ class Affinity:
 
 
 def _digests(request: Request) -> list[bytes]:
-    chain = Chain(request.scope, _STRIDE_TOKENS)
-    count = min(len(request.prompt) // _STRIDE_TOKENS, _STRIDES_REMEMBERED)
-    return [chain.digest(request.prompt, index) for index in range(count)]
+    """A digest of the scope and the prompt up to the end of each whole stride."""
+    digests = [hashlib.sha256(request.scope).digest()]
+    last = min(len(request.prompt), _STRIDES_REMEMBERED * _STRIDE_TOKENS)
+    for end in range(_STRIDE_TOKENS, last + 1, _STRIDE_TOKENS):
+        digests.append(wire.chain_extend(digests[-1], request.prompt[end - _STRIDE_TOKENS : end]))
+    return digests[1:]

@@ -15,10 +15,11 @@ from sdcp.router import contract
 from sdcp.router.affinity import Affinity
 from sdcp.router.generation import Generation
 from sdcp.router.incidents import Incidents
+from sdcp.router.options import RouterOptions
 from sdcp.router.owner_log import OwnerLog, OwnerState, SessionSpec
 from sdcp.router.registry import Instance, Registry
 from sdcp.router.request import BadRequest, NotReady, Overloaded, Request, Target, UnknownSession
-from sdcp.router.session import Cluster, RouterOptions, Session
+from sdcp.router.session import Cluster, Session
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, Route, Routes
 from sdcp.service.status import WATCH_S

@@ -6,29 +6,18 @@ from dataclasses import dataclass, field
 from sdcp._native import wire
 from sdcp.aio import Signal, Tasks
 from sdcp.cache.base import CacheError
-from sdcp.limits import PositiveFloat, PositiveInt
 from sdcp.protocol.messages import Output
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.refs import base64url, session_url
 from sdcp.router import contract
 from sdcp.router.incidents import Incidents
+from sdcp.router.options import RouterOptions
 from sdcp.router.owner_log import OwnerLog, OwnerState, SessionSpec, Superseded
-from sdcp.router.registry import Instance, Peer, Registry
+from sdcp.router.registry import Instance, Registry
 from sdcp.router.transcript import Transcript
 from sdcp.service.host import Host
 
 _TOKENS_LEASE_MS = 120_000
-
-
-@dataclass(frozen=True)
-class RouterOptions:
-    peers: tuple[Peer, ...] = ()
-    max_sessions: PositiveInt = 1024
-    always_speculate: bool = False  # even where the verifier finds that it does not pay
-    admission_s: PositiveFloat = 30.0  # how long a new request waits for the log store
-    recovery_s: PositiveFloat = 120.0  # how long a session waits for a verifier or for its log
-    stall_s: PositiveFloat = 45.0  # without a token for this long, a session gets a drafter afresh
-    give_up_s: PositiveFloat = 1800.0  # without a token for this long, it fails
 
 
 @dataclass
