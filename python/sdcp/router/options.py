@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sdcp.limits import PositiveFloat, PositiveInt
 from sdcp.router.registry import Peer
 
 
