@@ -1,5 +1,3 @@
-import typing
-
 import cbor2
 import pycddl
 import pytest
@@ -8,7 +6,6 @@ from hypothesis import strategies as st
 
 from sdcp._native import wire
 from sdcp._native.wire import ContractError, DecodeError
-from sdcp.protocol import messages
 from tests.support import cddl
 from tests.support.samples import ABSENT, CONTRACT, MESSAGES, changed, paths
 
@@ -123,17 +120,6 @@ def test_the_cddl_check_refuses_stray_members_and_bytes(kind):
     for bad in (wire.encode(stray), data + b"\0", data[:-1]):
         with pytest.raises(pycddl.ValidationError):
             cddl.validate(kind, bad)
-
-
-@pytest.mark.parametrize("shape", [*filter(typing.is_typeddict, vars(messages).values())])
-def test_every_typed_member_has_a_sample_that_survives_decoding(shape):
-    def maps(value):
-        items = value.values() if isinstance(value, dict) else value
-        found = [set(value)] if isinstance(value, dict) else []
-        return found + [keys for x in items if isinstance(x, dict | list) for keys in maps(x)]
-
-    decoded = [wire.decode(kind, wire.encode(message)) for kind, message in MESSAGES.items()]
-    assert set(shape.__annotations__) in maps(decoded)
 
 
 @seeded

@@ -1,4 +1,4 @@
-//! proto/sdcp.cddl as a table. A new member is one line here and one there.
+//! The decoder's table of messages. tests/protocol/test_wire_keys.py holds it to proto/sdcp.cddl.
 
 use Type::{Array, Bool, Bytes, Contract, Int, Ladder, Map, NonEmpty, Prompt, Reply, Sized, Text};
 
