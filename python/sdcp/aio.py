@@ -1,8 +1,9 @@
-"""Background work that ends with its owner, and ways to wait."""
+"""asyncio helpers: background tasks, wake-ups, retry pauses and a bounded thread pool."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -10,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class Tasks:
-    """Unlike a TaskGroup, one task's failure is logged and leaves the others running."""
+    """Background tasks that `close` cancels. One that fails is logged, and the others go on."""
 
     def __init__(self) -> None:
         self._running: dict[asyncio.Task[Any], None] = {}
@@ -34,7 +35,7 @@ class Tasks:
 
 
 class Signal:
-    """Wakes those who are waiting now, and remembers nothing."""
+    """Wakes the tasks that are waiting on it. Unlike an Event, it does not stay set."""
 
     __slots__ = ("_waiters",)
 
@@ -46,7 +47,7 @@ class Signal:
             _wake(waiter)
 
     async def wait(self, timeout_s: float | None = None) -> None:
-        """Returns when notified or when the time is up; the caller looks at its state again."""
+        """Returns when notified or when the time is up, without saying which."""
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
         timer = None if timeout_s is None else loop.call_later(timeout_s, _wake, waiter)
@@ -75,10 +76,34 @@ def _wake(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
+class BoundedExecutor:
+    """A thread pool that raises `refusal()` while `max_calls` calls are running or queued."""
+
+    def __init__(
+        self, name: str, threads: int, max_calls: int, refusal: Callable[[], Exception]
+    ) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._room = max_calls
+        self._refusal = refusal
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if not self._room:
+            raise self._refusal()
+        self._room -= 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._room += 1
+
+    def close(self) -> None:
+        """Cancels the queued calls, and does not wait for the running ones."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
 async def together(
     works: Iterable[Coroutine[Any, Any, None]], until: str = asyncio.FIRST_EXCEPTION
 ) -> None:
-    """Like a TaskGroup, but it raises the first failure bare, and can stop at the first return."""
+    """Runs coroutines until `until` holds, cancels the rest, and raises any failure unwrapped."""
     tasks = [asyncio.create_task(work) for work in works]
     if not tasks:
         return
@@ -94,7 +119,7 @@ async def together(
 
 
 def backoff(first_s: float = 0.02, most_s: float = 1.0) -> Iterator[float]:
-    """Pauses that double. The caller decides when to give up."""
+    """Yields pauses between retries, doubling up to `most_s`. It never ends."""
     pause_s = first_s
     while True:
         yield pause_s

@@ -1,19 +1,49 @@
-"""Runs the work of a whole process, and ends it in good order on a signal."""
+"""Starts child processes, runs a process's event loop, and shuts it down on a signal."""
 
+import ctypes
 import gc
 import os
 import resource
 import signal
+import subprocess
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 STOP_S = 15  # for cleaning up; then the kernel ends the process
+_PR_SET_PDEATHSIG = 1
+
+
+def spawn(
+    module: str, arguments: Sequence[str], stdin: int, pass_fds: Sequence[int], quiet: bool = False
+) -> subprocess.Popen[bytes]:
+    """Starts a Python child that runs `module.main()`, with our import path but no API keys.
+
+    A `quiet` child has no stdout. Raises OSError.
+    """
+    environ = {name: text for name, text in os.environ.items() if name != "SDCP_API_KEYS"}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {module} import main; main()", *arguments],
+        stdin=stdin,
+        stdout=subprocess.DEVNULL if quiet else None,
+        pass_fds=pass_fds,
+        env=environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        process_group=0,  # Ctrl-C goes only to the parent, which stops its children in order
+    )
+
+
+def wake_when_orphaned() -> None:
+    """Has the kernel resume this process, if it is stopped, so that it sees its parent's death."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
 
 def run(work: Coroutine[Any, Any, None], drain_s: float = 0) -> int | None:
-    """Returns the signal that stopped the work, if one did. End the process with `leave`."""
+    """Runs `work` until it ends or a signal cancels it, and returns that signal's number.
+
+    End the process with `leave` afterwards.
+    """
     import asyncio  # here, because the command line imports this module before it knows its task
 
     import uvloop
@@ -48,7 +78,7 @@ def run(work: Coroutine[Any, Any, None], drain_s: float = 0) -> int | None:
 
 
 def leave(status: int) -> NoReturn:
-    """A normal exit would wait for a thread that is downloading or loading a model."""
+    """Exits at once. A normal exit would wait for a thread that downloads or loads a model."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()

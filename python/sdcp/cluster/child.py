@@ -5,12 +5,10 @@ is ready, it also sends a PULSE from its event loop now and then.
 """
 
 import asyncio
-import ctypes
 import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 from contextlib import suppress
 from typing import NamedTuple
@@ -23,7 +21,6 @@ from sdcp.errors import SdcpError
 
 READY = "ready"
 PULSE = b"\0"
-_PR_SET_PDEATHSIG = 1
 
 
 class Orders(NamedTuple):
@@ -34,8 +31,7 @@ class Orders(NamedTuple):
 
 
 def main() -> None:
-    if sys.platform == "linux":  # a stopped child must wake to notice that its parent is gone
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+    process.wake_when_orphaned()
     parent = socket.socket(fileno=0)
     try:
         orders: Orders = pickle.load(parent.makefile("rb"))

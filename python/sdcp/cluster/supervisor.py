@@ -2,12 +2,9 @@
 
 import asyncio
 import logging
-import os
 import pickle
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,7 +15,7 @@ from sdcp.cluster import ports
 from sdcp.cluster.child import PULSE, READY, Orders
 from sdcp.cluster.layout import Slot
 from sdcp.errors import SdcpError
-from sdcp.process import STOP_S
+from sdcp.process import STOP_S, spawn
 from sdcp.transport.uris import address
 
 log = logging.getLogger(__name__)
@@ -52,20 +49,13 @@ class Child:
             api = replace(member.settings.api, api_keys=())
             member = replace(member, settings=replace(member.settings, api=api))
         public = None if self._public is None else self._public.fileno()
-        environ = {name: text for name, text in os.environ.items() if name != "SDCP_API_KEYS"}
-        # The last argument is only for those who read a list of processes.
-        command = [sys.executable, "-P", "-c", "from sdcp.cluster.child import main; main()"]
+        passed = [reserved.fileno(), *([] if public is None else [public])]
         link, far_end = socket.socketpair()
         with reserved, far_end:
             self._orders = Orders(member, reserved.fileno(), public, self._awaited)
             try:
-                self._process = subprocess.Popen(
-                    [*command, self.role],
-                    stdin=far_end.fileno(),
-                    pass_fds=[reserved.fileno(), *([] if public is None else [public])],
-                    env=environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                    process_group=0,  # Ctrl-C goes to the parent, which stops them in order
-                )
+                # The argument is only for those who read a list of processes.
+                self._process = spawn("sdcp.cluster.child", [self.role], far_end.fileno(), passed)
             except OSError as error:
                 link.close()
                 raise SdcpError(f"cannot start a process for the {self.role}: {error}") from None

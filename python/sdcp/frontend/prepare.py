@@ -1,11 +1,10 @@
 """From the bytes of a request to prompts and parameters, without stalling the running streams."""
 
-import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from sdcp.aio import BoundedExecutor
 from sdcp.api.http.uploads import Uploads
 from sdcp.api.openai.errors import ApiError
 from sdcp.api.openai.schema import ChatBody, Generate
@@ -15,8 +14,6 @@ from sdcp.frontend.params import BadParameter, Params
 from sdcp.models import Tokenizer
 from sdcp.router.request import Overloaded
 from sdcp.router.service import Router
-
-T = TypeVar("T")
 
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
 _LARGE_BYTES = 256 << 10
@@ -30,22 +27,8 @@ class PreparedRequest(NamedTuple):
     params: Params
 
 
-class _Lane:
-    """One thread, and a bounded line for it."""
-
-    def __init__(self, most_waiting: int, refusal: str) -> None:
-        self.thread = ThreadPoolExecutor(1, "sdcp-preparer")
-        self._room = most_waiting
-        self._refusal = refusal
-
-    async def run(self, work: Callable[[], T]) -> T:
-        if not self._room:
-            raise Overloaded(self._refusal)
-        self._room -= 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self.thread, work)
-        finally:
-            self._room += 1
+def _lane(max_calls: int, refusal: str) -> BoundedExecutor:
+    return BoundedExecutor("sdcp-preparer", 1, max_calls, lambda: Overloaded(refusal))
 
 
 class Preparer:
@@ -56,12 +39,12 @@ class Preparer:
         self.read = Uploads(options).read
         # Two, so that an ordinary prompt never waits behind a huge one.
         crowded = "too many long prompts are waiting to be tokenized"
-        self._ordinary, self._large = _Lane(1024, crowded), _Lane(32, crowded)
-        self._grammars = _Lane(256, "too many schemas are waiting to be checked")
+        self._ordinary, self._large = _lane(1024, crowded), _lane(32, crowded)
+        self._grammars = _lane(256, "too many schemas are waiting to be checked")
 
     def close(self) -> None:
         for lane in (self._ordinary, self._large, self._grammars):
-            lane.thread.shutdown(wait=False, cancel_futures=True)
+            lane.close()
 
     def model(self, name: str) -> ServedModel:
         """No name means the first."""

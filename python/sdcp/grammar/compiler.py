@@ -1,14 +1,14 @@
 """A tokenizer as llguidance sees it, and the threads that compile grammars for it."""
 
-import asyncio
 import threading
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from sdcp.aio import BoundedExecutor
 from sdcp.grammar.constraint import Constraint, GrammarFailed
 from sdcp.grammar.errors import cause
 from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS
@@ -105,24 +105,19 @@ class Compiler:
 
     def __init__(self, grammar_tokenizer: GrammarTokenizer) -> None:
         self.grammar_tokenizer = grammar_tokenizer
-        self._threads = ThreadPoolExecutor(2, "sdcp-grammar")
-        self._room = _MOST_WAITING
+        refusal = partial(Problem, 429, f"{_MOST_WAITING} grammars are waiting to be compiled")
+        self._threads = BoundedExecutor("sdcp-grammar", 2, _MOST_WAITING, refusal)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     async def constrain(
         self, grammar: str, stop: Collection[int], vocab: int, output: Sequence[int]
     ) -> Constraint:
         """Raises Problem."""
-        if not self._room:
-            raise Problem(429, f"{_MOST_WAITING} grammars are waiting to be compiled")
-        self._room -= 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._threads, self.grammar_tokenizer.constrain, grammar, stop, vocab, output
+            return await self._threads.run(
+                lambda: self.grammar_tokenizer.constrain(grammar, stop, vocab, output)
             )
         except GrammarFailed as error:
             raise Problem(Kind.BAD_CONTRACT, str(error)) from None
-        finally:
-            self._room += 1

@@ -4,7 +4,6 @@ Each has two sockets to it: one for calls, and one on which it sends a zero byte
 at last the cause of its failure. When either side closes that one, the other knows of a death.
 """
 
-import ctypes
 import os
 import selectors
 import signal
@@ -21,12 +20,12 @@ from typing import Any, NoReturn
 
 from sdcp.engine.base import EngineLost
 from sdcp.errors import SdcpError
+from sdcp.process import spawn, wake_when_orphaned
 
 SILENCE_S = 5.0
 _STARTING_SILENCE_S = 120.0  # importing torch can hold the GIL for long
 _PULSE_S = 0.25
 _CLOSE_S = 5.0  # a device that hangs may not let go
-_PR_SET_PDEATHSIG = 1
 
 Arguments = tuple[Any, ...]
 
@@ -107,23 +106,11 @@ class Ranks:
             self.lost.set_result(cause)
 
     def _spawn(self, rank: int) -> _Follower:
-        environ = {name: text for name, text in os.environ.items() if name != "SDCP_API_KEYS"}
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            "from sdcp.engine.parallel.ranks import main; main()",
-        ]
         (calls, far_calls), (pulse, far_pulse) = Pipe(), socket.socketpair()
         with far_calls, far_pulse:
-            process = subprocess.Popen(
-                [*command, str(far_calls.fileno()), f"rank-{rank}"],
-                stdin=far_pulse.fileno(),
-                stdout=subprocess.DEVNULL,
-                pass_fds=[far_calls.fileno(), self.store],
-                env=environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                process_group=0,
-            )
+            arguments = [str(far_calls.fileno()), f"rank-{rank}"]
+            passed = [far_calls.fileno(), self.store]
+            process = spawn(__name__, arguments, far_pulse.fileno(), passed, quiet=True)
         return _Follower(rank, process, calls, pulse)
 
     def _watch(self) -> None:
@@ -167,8 +154,7 @@ def _cause(error: BaseException) -> str:
 
 def main() -> NoReturn:
     """A rank other than 0. It outlasts a signal to all processes, so that rank 0 can drain."""
-    # A stopped rank must wake to notice that rank 0 is gone.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+    wake_when_orphaned()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     pulse, calls = socket.socket(fileno=0), Connection(int(sys.argv[1]))
