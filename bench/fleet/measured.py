@@ -19,7 +19,7 @@ from sdcp._native import wire
 from sdcp.cache.base import CacheError
 from sdcp.cache.logstore.etcd.logs import EtcdLogs
 from sdcp.cache.options import CacheOptions
-from sdcp.cache.records import Extension, mark_one
+from sdcp.cache.records import LogWrite, inspect
 from sdcp.engine.base import EngineOptions, Job
 from sdcp.service.host import Host
 from sdcp.transport.h2.client import Http2Client
@@ -105,12 +105,12 @@ async def etcd_records_per_s() -> float:
             written = 0
             while time.perf_counter() < began + _SECONDS:
                 pairs = zip(spaces, tags, strict=True)
-                results = await logs.extend([Extension(*each, record, marks) for each in pairs])
+                results = await logs.extend([LogWrite(*each, record, infos) for each in pairs])
                 tags = [_tag(result) for result in results]
                 written += len(tags)
             return written
 
-        marks, began = mark_one(record), time.perf_counter()
+        infos, began = inspect(record), time.perf_counter()
         try:
             counts = await asyncio.gather(*map(verifier, range(_ETCD_LOGS // STREAMS)))
             return sum(counts) / (time.perf_counter() - began)

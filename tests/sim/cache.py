@@ -8,7 +8,7 @@ from sdcp.cache.daemon import permissions
 from sdcp.cache.daemon.logs import Logs
 from sdcp.cache.logstore.embedded import EmbeddedLogs
 from sdcp.cache.logstore.log_file import LogFile
-from sdcp.cache.refs import LOG, Directory
+from sdcp.cache.refs import LOG, Resolver
 from sdcp.transport.base import NoResponse
 
 NAME = "cache"
@@ -29,7 +29,7 @@ class Store:
     """What outlives the calls. Logs also outlive a crash of the cache."""
 
     def __init__(self):
-        self.resolve = Directory(URI, ()).resolve
+        self.resolve = Resolver(URI, ()).resolve
         self.file = LogFile(_InMemory())
         self.logs = Logs(EmbeddedLogs(self.file), None, self.resolve, replicated=True)
         self.objects = {}  # bytes and their writer's role, by reference

@@ -1,7 +1,7 @@
 import pytest
 
 from sdcp.cache.base import Denied
-from sdcp.cache.refs import Directory, Ref
+from sdcp.cache.refs import Ref, Resolver
 from sdcp.config import load as config
 from sdcp.errors import SdcpError
 from sdcp.transport.patterns import UriSet, canonical
@@ -72,7 +72,7 @@ def test_kv_peers_lie_within_peers(asked, allowed):
 
 def test_a_reference_may_name_any_cache_of_a_pool():
     own, other = POOL.replace("*", "0"), POOL.replace("*", "1")
-    resolve = Directory(own, [POOL]).resolve
+    resolve = Resolver(own, [POOL]).resolve
     assert resolve(f"{own}/sessions/s/q") == Ref("", "sessions/s", "q")
     assert resolve(f"{other}/sessions/s/q") == Ref(other, "sessions/s", "q")
     for stranger in (POOL, POOL.replace("*", "1.evil"), other.replace("7000", "22")):

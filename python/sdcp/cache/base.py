@@ -1,4 +1,4 @@
-"""What a role asks of its host's cache daemon.
+"""The `Cache` interface, through which a role uses its host's cache daemon, and its errors.
 
 A reference is `{cache uri}/sessions/{id}/{name}`. It may name another host's cache, if the daemon
 lists that one as a peer; the daemon then fetches or forwards. For an object in one of its own
@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 
 class CacheError(Exception):
-    pass
+    """A call to the cache failed."""
 
 
 class Missing(CacheError):
@@ -29,19 +29,38 @@ class Unavailable(CacheError):
     """The daemon or what is behind it is down or full. A write may still have happened."""
 
 
+class Malformed(Denied):
+    """A reference, a record or a request cannot be parsed. A role sees only Denied."""
+
+
+class Stale(Conflict):
+    """An entity tag or another precondition did not match. A role sees only Conflict."""
+
+
+class Full(Unavailable):
+    """There is no room, and nothing was written. A role sees only Unavailable."""
+
+
 class Log(NamedTuple):
+    """A commit log as it was read, with the entity tag that the next append must quote."""
+
     records: bytes  # a CBOR sequence
     etag: str
 
 
 class Append(NamedTuple):
+    """A record to add to the log at `ref`, provided that its entity tag is still `etag`."""
+
     ref: str
     record: bytes
     etag: str
 
 
 class Cache(Protocol):
-    """Calls made in one turn of the event loop travel together. Every call ends in bounded time."""
+    """Immutable objects, such as KV pages and draft rows, and append-only commit logs.
+
+    Calls made in one turn of the event loop travel together. Every call ends in bounded time.
+    """
 
     @property
     def uri(self) -> str:

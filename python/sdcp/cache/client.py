@@ -10,9 +10,8 @@ from pathlib import Path
 
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import files, rpc
-from sdcp.cache.base import Append, CacheError, Log, Missing, Unavailable
+from sdcp.cache.base import Append, CacheError, Full, Log, Missing, Unavailable
 from sdcp.cache.connection import Connection
-from sdcp.cache.errors import Full
 from sdcp.transport.base import Role
 
 _RETRY_S = 0.05
@@ -24,7 +23,7 @@ _SMOOTHING = 0.2
 
 
 class GrpcCache:
-    """Implements `Cache`. Make one with `connect`."""
+    """The `Cache` that talks to the daemon over a Unix socket. Make one with `connect`."""
 
     def __init__(self, path: Path, call_timeout_s: float) -> None:
         self._path = path
@@ -121,7 +120,7 @@ class GrpcCache:
         return (await self._call(pb.Call(locate=locate))).path
 
     async def delete(self, ref: str) -> None:
-        """Succeeds if it is gone already, so that clean-up can be repeated."""
+        """Removes what `ref` names. A missing one is no error, so clean-up can be repeated."""
         with suppress(Missing):
             await self._call(pb.Call(delete=ref))
 

@@ -1,4 +1,4 @@
-"""One gRPC stream from a role to the daemon. Once broken it stays so."""
+"""One gRPC stream from a role to the cache daemon."""
 
 import asyncio
 import itertools
@@ -16,6 +16,8 @@ _Stream: TypeAlias = "grpc.aio.StreamStreamCall[pb.Calls, pb.Replies]"
 
 
 class Connection:
+    """Sends calls in batches and matches replies to them. Once broken, it must be replaced."""
+
     def __init__(self, path: Path, timeout_s: float) -> None:
         self._path = path
         self._timeout_s = timeout_s
@@ -24,15 +26,15 @@ class Connection:
         # A call that timed out stays until its reply, which bounds what a stalled daemon is sent.
         self._unanswered: dict[int, asyncio.Future[pb.Reply]] = {}
         self._welcome: pb.Welcome | None = None
-        self._settled = asyncio.Event()
+        self._greeted = asyncio.Event()
         self.broken = False
         self.refusal = ""  # why a daemon that did answer would not serve
         self.task = asyncio.create_task(self._run())
 
     async def welcome(self) -> pb.Welcome:
         """Waits until the daemon has answered."""
-        if not self._settled.is_set():
-            await self._settled.wait()
+        if not self._greeted.is_set():
+            await self._greeted.wait()
         if self._welcome is None or self.broken:
             raise Unavailable(self.refusal or f"no cache daemon answers at {self._path}")
         return self._welcome
@@ -74,7 +76,7 @@ class Connection:
 
     def _break(self) -> None:
         self.broken = True
-        self._settled.set()
+        self._greeted.set()
         for future in self._unanswered.values():
             if not future.done():
                 future.set_exception(self._lost())
@@ -116,7 +118,7 @@ class Connection:
         if not isinstance(first, pb.Replies):
             return
         self._welcome = first.welcome
-        self._settled.set()
+        self._greeted.set()
         while isinstance(message := await stream.read(), pb.Replies):
             for reply in message.replies:
                 future = self._unanswered.pop(reply.id)

@@ -8,8 +8,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from sdcp.cache.base import Missing, Unavailable
-from sdcp.cache.errors import Full
+from sdcp.cache.base import Full, Missing, Unavailable
 
 # Up to this size, a copy takes less time than a hop to a thread and back.
 _INLINE_BYTES = 1 << 20
@@ -23,11 +22,11 @@ def discard(path: str) -> None:
 
 
 async def write(path: str, data: bytes | memoryview) -> None:
-    """Leaves a complete read-only file, or none."""
+    """Writes a read-only file. If that fails or is cancelled, no file is left."""
     if len(data) <= _INLINE_BYTES:
-        _write(path, data)
-        return
-    await create(path, lambda: _write(path, data))
+        write_chunks(path, [data])
+    else:
+        await create(path, lambda: write_chunks(path, [data]))
 
 
 async def create(path: str, work: Callable[[], _T], threads: Executor | None = None) -> _T:
@@ -36,19 +35,15 @@ async def create(path: str, work: Callable[[], _T], threads: Executor | None = N
     try:
         return await asyncio.shield(writing)
     except asyncio.CancelledError:
-        # The thread cannot be stopped, so its file goes when it is done.
+        # The thread cannot be stopped, so its file is removed when it is done.
         writing.add_done_callback(
             lambda done: None if done.cancelled() or done.exception() else discard(path)
         )
         raise
 
 
-def _write(path: str, data: bytes | memoryview) -> None:
-    write_chunks(path, [data])
-
-
 def write_chunks(path: str, chunks: Iterable[bytes | memoryview]) -> None:
-    """Blocks. What `chunks` raises passes through, and leaves no file either."""
+    """Writes a read-only file, blocking. Any error, even one from `chunks`, leaves no file."""
     # write(2) reports a full tmpfs as an error, where a store through a mapping raises SIGBUS.
     with _failures(path):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400)

@@ -1,4 +1,4 @@
-"""Ownership of folders. The kernel drops a killed daemon's locks, which marks what it left."""
+"""Locks a daemon's folders. A folder whose lock is free was left by a daemon that has died."""
 
 import fcntl
 import os
@@ -29,7 +29,7 @@ def exclusive(folder: Path, lock_name: str) -> Iterator[None]:
 
 @contextmanager
 def shared_memory(shm_dir: Path) -> Iterator[Path]:
-    """A private folder that goes on exit, or else when the next daemon starts."""
+    """Makes a private folder, removed on exit or, after a crash, when the next daemon starts."""
     shm_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     for folder in shm_dir.glob(f"{_PREFIX}*"):
         with suppress(OSError), _opened(folder) as descriptor:

@@ -1,4 +1,4 @@
-"""What an operator sets on a cache daemon. A secret is always in a file, never in an option."""
+"""The cache daemon's options, and their checks."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,8 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 @dataclass(frozen=True)
 class CacheOptions:
+    """The `cache` section of the configuration. A secret is given in a file, never as a value."""
+
     uri: str
     folder: Path  # holds the commit logs
     socket_dir: Path
@@ -37,7 +39,7 @@ class CacheOptions:
     default_lease_ms: PositiveInt = 60_000  # for an HTTP PUT
     peer_timeout_s: PositiveFloat = 10
 
-    tier_timeout_s: PositiveFloat = 2  # to answer a question; a transfer gets five times as long
+    tier_timeout_s: PositiveFloat = 2  # for a lookup; a transfer gets five times as long
     queue_bytes: PositiveInt = 1 << 30  # waiting to be written, for each tier
     kv_peers: tuple[UriPattern, ...] | None = None  # the peers that are asked for KV; None is all
     disk_bytes: NonNegativeInt = 0  # 0: no disk tier
@@ -94,7 +96,7 @@ class CacheOptions:
 
 
 def _check_url(name: str, url: str | None, *schemes: str) -> None:
-    """No message repeats the URL, in case it holds a secret."""
+    """Checks a URL's scheme and host. No message repeats the URL, in case it holds a secret."""
     if url is None:
         return
     try:

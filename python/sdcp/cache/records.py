@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sdcp._native import wire
-from sdcp.cache.base import Conflict
-from sdcp.cache.errors import Malformed
+from sdcp.cache.base import Conflict, Malformed
 from sdcp.protocol.messages import Record
 
 MAX_LOG_BYTES = 32 << 20
@@ -14,33 +13,30 @@ EMPTY_EPOCH = -1  # the highest epoch of a log without records
 _COMMIT_KEYS = frozenset(("epoch", "round", "emitted", "committed", "digest"))
 
 # A record's epoch, and whether it is a fence. A plain tuple, as there is one for every round.
-Mark = tuple[int, bool]
+RecordInfo = tuple[int, bool]
 
 
-class Extension(NamedTuple):
+class LogWrite(NamedTuple):
     """Records for the end of a log, to be written only while its tag is `etag`."""
 
     space: str
     etag: str
     data: bytes
-    marks: Sequence[Mark]
+    infos: Sequence[RecordInfo]
 
 
-def mark_one(data: bytes) -> list[Mark]:
+def inspect(data: bytes, *, many: bool = False) -> list[RecordInfo]:
+    """Checks the form of one record, or with `many` of a sequence of them."""
     try:
-        return [_mark(wire.decode("record", data))]
+        if many:
+            return [_inspect(record) for record in wire.decode_sequence("record", data)]
+        return [_inspect(wire.decode("record", data))]
     except wire.DecodeError as error:
-        raise Malformed(f"not a log record: {error}") from None
+        wanted = "a sequence of log records" if many else "a log record"
+        raise Malformed(f"not {wanted}: {error}") from None
 
 
-def mark_sequence(data: bytes) -> list[Mark]:
-    try:
-        return [_mark(record) for record in wire.decode_sequence("record", data)]
-    except wire.DecodeError as error:
-        raise Malformed(f"not a sequence of log records: {error}") from None
-
-
-def _mark(record: Record) -> Mark:
+def _inspect(record: Record) -> RecordInfo:
     fence = len(record) == 1 + ("x_owner" in record)
     if not fence and not record.keys() >= _COMMIT_KEYS:
         lacking = ", ".join(sorted(_COMMIT_KEYS - record.keys()))
@@ -48,9 +44,9 @@ def _mark(record: Record) -> Mark:
     return record["epoch"], fence
 
 
-def admit(highest: int, marks: Sequence[Mark]) -> int:
-    """The log's highest epoch after these records, or Conflict."""
-    for epoch, fence in marks:
+def admit(highest: int, infos: Sequence[RecordInfo]) -> int:
+    """Returns the log's highest epoch after these records. Raises Conflict if one is fenced."""
+    for epoch, fence in infos:
         # Two fences with one epoch would give two verifiers the same authority.
         if fence and epoch <= highest:
             raise Conflict(f"a fence must exceed the log's epoch {highest}, and {epoch} does not")

@@ -1,12 +1,11 @@
-"""Parses references, and admits only those of listed caches (section 9)."""
+"""Parses cache references, and admits only those of listed caches (section 9)."""
 
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from sdcp.cache.base import Denied
-from sdcp.cache.errors import Malformed
+from sdcp.cache.base import Denied, Malformed
 from sdcp.transport.patterns import UriSet
 from sdcp.transport.uris import below
 
@@ -21,6 +20,8 @@ _ANY_LOG = re.compile(rf"https://[^#\s]+/(sessions/{_SEGMENT}/{LOG})")
 
 
 class Ref(NamedTuple):
+    """A parsed reference to an object, a log, or a whole *space*: all of one session or scope."""
+
     peer: str  # the base URI of another cache; empty for this one
     space: str  # `sessions/{id}` or `scopes/{scope}`
     name: str  # empty for the space as a whole
@@ -44,8 +45,8 @@ def parse_path(path: str, peer: str = "") -> Ref:
     return ref
 
 
-class Directory:
-    """The caches that a daemon may name: itself and its peers, by base URI or by pattern."""
+class Resolver:
+    """Parses references to this cache and its listed peers, and denies all others."""
 
     def __init__(self, uri: str, peers: Sequence[str], any_log: bool = False) -> None:
         """With `any_log`, a log under any base URI is taken for this cache's own."""

@@ -47,13 +47,13 @@ def socket_path(socket_dir: Path, role: Role) -> Path:
 
 
 def draining_path(socket_dir: Path) -> Path:
-    """An empty file, so that the roles can still see it when the daemon has gone."""
+    """The file whose presence says that the daemon is draining. It outlives the daemon."""
     return socket_dir.absolute() / "draining"
 
 
 @contextmanager
 def address(path: Path) -> Iterator[str]:
-    """A gRPC address for the socket, good until exit."""
+    """Gives a gRPC address for the socket, valid inside the `with` block."""
     if len(bytes(path)) <= _MAX_SOCKET_PATH_BYTES:
         yield f"unix:{quote(bytes(path))}"
         return

@@ -1,69 +1,46 @@
-"""What the daemon asks of the places where it keeps objects and logs. They check no permissions."""
+"""The `LogStore` interface, and the records that describe an object in shared memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from sdcp.cache.base import CacheError, Log
-from sdcp.cache.records import Extension
-from sdcp.cache.refs import Ref
+from sdcp.cache.records import LogWrite
 from sdcp.transport.base import Role
 
 
 class Stored(NamedTuple):
+    """An object that is in shared memory."""
+
     path: str  # a file in shared memory that never changes
     size: int
     etag: str
     writer: Role
 
 
-class Terms(NamedTuple):
+class PutOptions(NamedTuple):
+    """Who publishes an object, and how long it is kept."""
+
     writer: Role
     lease_s: float  # safe from eviction for this long
     keep_s: float  # dropped after this long, leased or not
     etag: str | None = None  # set for a copy of a peer's object
 
 
-class ObjectStore(Protocol):
-    """Immutable objects in shared memory. `tiers.base` has what lies below it."""
-
-    async def find(self, ref: Ref) -> Stored | None: ...
-
-    async def stage(self, data: bytes) -> str:
-        """Writes a file for `publish` and returns its path."""
-
-    async def publish(self, ref: Ref, staged: str, terms: Terms) -> Stored:
-        """Takes over the file, whatever the outcome.
-
-        The same bytes from the same writer renew the terms; anything else there is a Conflict,
-        except in a scope, where the first writer wins.
-        """
-
-    def renew(self, ref: Ref, lease_s: float, keep_s: float = 0) -> None:
-        """Never shortens either time."""
-
-    def reclaim(self, size: int) -> None:
-        """Frees this many bytes of shared memory, or as many as leases allow."""
-
-    async def remove(self, ref: Ref, etag: str) -> None:
-        """Does nothing unless the object has this tag."""
-
-    async def remove_space(self, ref: Ref) -> None: ...
-
-    async def expire(self) -> None: ...
-
-
 class LogStore(Protocol):
-    """One log for each session's space. Calls are linearisable, and durable once they return."""
+    """Keeps one commit log for each session, and checks no permissions.
+
+    Calls are linearisable, and durable once they return.
+    """
 
     def __len__(self) -> int: ...
 
     async def create(self, space: str) -> str:
-        """Stale if the log exists. No tag is ever given out twice."""
+        """Returns a new log's entity tag, never used before. Raises Stale if the log exists."""
 
     async def read(self, space: str) -> Log: ...
 
-    async def extend(self, extensions: Sequence[Extension]) -> list[str | CacheError]:
-        """Each succeeds or fails alone, under its precondition and `records.admit`."""
+    async def extend(self, writes: Sequence[LogWrite]) -> list[str | CacheError]:
+        """Appends to logs. Each write succeeds or fails alone, by its tag and `records.admit`."""
 
     async def delete(self, space: str, etag: str | None = None) -> None: ...
 

@@ -1,7 +1,7 @@
 import pytest
 
+from sdcp.cache.base import Full
 from sdcp.cache.daemon.lru_budget import PAGE_BYTES, LruBudget
-from sdcp.cache.errors import Full
 from sdcp.cache.refs import Ref
 from sdcp.cache.stores import Stored
 

@@ -7,7 +7,7 @@ import pytest
 
 from sdcp.cache.base import Conflict, Missing, Unavailable
 from sdcp.cache.client import GrpcCache
-from sdcp.cache.daemon import grpc as bridge
+from sdcp.cache.daemon import grpc as daemon_grpc
 from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
 from sdcp.errors import SdcpError
 from tests.support.cache import append, commit, fence, until
@@ -174,7 +174,7 @@ async def main():
 
 
 async def test_a_client_too_many_is_told_so(new_host, monkeypatch):
-    monkeypatch.setattr(bridge, "_MAX_CLIENTS", 1)
+    monkeypatch.setattr(daemon_grpc, "_MAX_CLIENTS", 1)
     host = await new_host()
     with pytest.raises(Unavailable, match="too many router clients"):
         await host.connect("router", timeout_s=1.5)

@@ -9,7 +9,7 @@ from sdcp.cache.base import Conflict, Unavailable
 from sdcp.cache.logstore import log_file
 from sdcp.cache.logstore.embedded import EmbeddedLogs
 from sdcp.cache.logstore.log_file import LogFile
-from sdcp.cache.records import Extension, mark_one
+from sdcp.cache.records import LogWrite, inspect
 from sdcp.errors import SdcpError
 from tests.support.cache import commit, fence
 
@@ -22,7 +22,7 @@ def path(tmp_path):
 
 
 def add(file, space, record):
-    (result,) = file.extend([Extension(space, file.read(space).etag, record, mark_one(record))])
+    (result,) = file.extend([LogWrite(space, file.read(space).etag, record, inspect(record))])
     return result
 
 

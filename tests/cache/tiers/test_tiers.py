@@ -19,7 +19,7 @@ NAME = "scopes/a/target_kv-1"
 DATA = random.Random(0).randbytes((2 << 20) + 17)
 
 
-class Shelved:
+class StoreTier:
     def __init__(self, new_host, monkeypatch, server):
         self._new_host, self._patch, self._server = new_host, monkeypatch, server
         self._options = server.options if server else {"disk_bytes": 1 << 30}
@@ -49,7 +49,7 @@ class Shelved:
         self._server.processes[0].thaw()
 
 
-class Disk(Shelved):
+class Disk(StoreTier):
     name = "disk"
 
     def contents(self):
@@ -79,7 +79,7 @@ class Disk(Shelved):
         self._frozen = False
 
 
-class Redis(Shelved):
+class Redis(StoreTier):
     name = "redis"
 
     def contents(self):
@@ -91,7 +91,7 @@ class Redis(Shelved):
             client.set(f"sdcp/{key}", data, keepttl=True)
 
 
-class S3(Shelved):
+class S3(StoreTier):
     name = "s3"
 
     def contents(self):
@@ -106,7 +106,7 @@ class S3(Shelved):
         self._server.client().put(f"kv/{key}", data)
 
 
-class Peer(Shelved):
+class Peer(StoreTier):
     async def open(self, **options):
         self.writer = await self._new_host("writer", **options)
         self.name, self._change, self._running = self.writer.uri, bytes, asyncio.Event()
@@ -140,11 +140,11 @@ def full(name):
     return pytest.param(name, marks=pytest.mark.full)
 
 
-SHELVES = ["disk", full("redis"), full("s3")]
-shelves_only = pytest.mark.parametrize("tier", SHELVES, indirect=True)
+STORES = ["disk", full("redis"), full("s3")]
+stores_only = pytest.mark.parametrize("tier", STORES, indirect=True)
 
 
-@pytest.fixture(params=[*SHELVES, "peer"])
+@pytest.fixture(params=[*STORES, "peer"])
 def tier(request, new_host, monkeypatch):
     kind = {"disk": Disk, "redis": Redis, "s3": S3, "peer": Peer}[request.param]
     server = request.getfixturevalue(request.param) if kind in (Redis, S3) else None
@@ -191,8 +191,8 @@ async def test_the_writer_is_remembered(tier):
 
 
 def forged(name, writer, keep_s=60):
-    label = envelope.Label(writer, time.time() + keep_s, len(DATA))
-    return envelope.header(parse_path(name), label, DATA) + DATA
+    meta = envelope.Metadata(writer, time.time() + keep_s, len(DATA))
+    return envelope.header(parse_path(name), meta, DATA) + DATA
 
 
 DAMAGE = {
@@ -253,11 +253,11 @@ async def test_promotion_does_not_lengthen_retention(tier, tmp_path):
     response = await host.request(
         "cache", "GET", f"{host.uri}/{NAME}", b"", {"accept": envelope.MEDIA_TYPE}
     )
-    label = envelope.unpack(parse_path(NAME), [response.body], str(tmp_path / "content"), 2)
-    assert label.expires_unix_s < time.time() + 101
+    meta = envelope.unpack(parse_path(NAME), [response.body], str(tmp_path / "content"), 2)
+    assert meta.expires_unix_s < time.time() + 101
 
 
-@shelves_only
+@stores_only
 async def test_objects_go_after_the_retention(tier):
     await tier.open(retention_s=0.5)
     await tier.put(NAME, b"kv")
@@ -265,7 +265,7 @@ async def test_objects_go_after_the_retention(tier):
     await until(lambda: not getattr(tier, "keys", tier.contents)())
 
 
-@shelves_only
+@stores_only
 async def test_a_tier_keeps_to_its_budget(tier):
     await tier.open(**{f"{tier.name}_bytes": 5 << 20})
     for number in range(5):
@@ -274,7 +274,7 @@ async def test_a_tier_keeps_to_its_budget(tier):
     assert len(tier.contents()) == 2
 
 
-@shelves_only
+@stores_only
 async def test_deleting_reaches_the_tier(tier):
     await tier.open()
     names = [NAME, "scopes/b/target_kv-1", "scopes/b/target_kv-2", "scopes/c/target_kv-1"]
@@ -287,7 +287,7 @@ async def test_deleting_reaches_the_tier(tier):
     assert await host.verifier.present([f"{host.uri}/{n}" for n in names]) == [False] * 3 + [True]
 
 
-@shelves_only
+@stores_only
 async def test_a_tier_keeps_the_first_writers_bytes(tier):
     await tier.open()
     await tier.put(NAME, b"first")

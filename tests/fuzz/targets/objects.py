@@ -34,7 +34,7 @@ def seeds():
     for number, ref in enumerate(REFS):
         for writer in ("router", "verifier", "drafter", "cache"):
             for content in (b"", b"content", bytes(MAX_BYTES + 1)):
-                header = envelope.header(ref, envelope.Label(writer, 2**40, 0), content)
+                header = envelope.header(ref, envelope.Metadata(writer, 2**40, 0), content)
                 for mended in (2, 3):
                     yield bytes([4 * number + mended, 7]) + header + content
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from sdcp._native import wire
 from sdcp.cache import records
-from sdcp.cache.base import CacheError, Conflict, Missing
-from sdcp.cache.errors import Malformed, Stale
+from sdcp.cache.base import CacheError, Conflict, Malformed, Missing, Stale
 from sdcp.cache.logstore.embedded import EmbeddedLogs
 from sdcp.cache.logstore.log_file import LogFile
 from sdcp.errors import SdcpError
@@ -67,14 +66,14 @@ def fresh(path):
 
 
 def extension(space, etag, data):
-    return records.Extension(space, etag, data, records.mark_one(data))
+    return records.LogWrite(space, etag, data, records.inspect(data))
 
 
 def check_records(data):
     with contextlib.suppress(Malformed, Conflict):
-        marks = records.mark_sequence(data)
-        records.admit(records.EMPTY_EPOCH, marks)
-        assert marks == sorted(marks, key=lambda mark: (mark[0], not mark[1]))
+        infos = records.inspect(data, many=True)
+        records.admit(records.EMPTY_EPOCH, infos)
+        assert infos == sorted(infos, key=lambda info: (info[0], not info[1]))
     with contextlib.suppress(log.BrokenLog):
         unlinked = log.replay(data, None)
         assert unlinked.round == 0 or unlinked.last_commit["committed"] == len(unlinked.tokens)
@@ -84,7 +83,7 @@ def check_records(data):
         return False
     assert history.digest == wire.chain_extend(START, history.tokens)
     assert history.tokens == unlinked.tokens
-    # A deposed verifier's commit changes nothing.
+    # A fenced verifier's commit changes nothing.
     if history.epoch:
         late = {"round": history.round + 1, "emitted": [1], "committed": len(history.tokens) + 1}
         late |= {"epoch": history.epoch - 1, "digest": wire.chain_extend(history.digest, [1])}

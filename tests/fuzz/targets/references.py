@@ -5,9 +5,8 @@ import ipaddress
 import posixpath
 from urllib.parse import unquote, urlsplit
 
-from sdcp.cache.base import Denied
-from sdcp.cache.errors import Malformed
-from sdcp.cache.refs import Directory
+from sdcp.cache.base import Denied, Malformed
+from sdcp.cache.refs import Resolver
 from sdcp.protocol.refs import base64url, belongs_to, parse_session
 from sdcp.transport import uris
 
@@ -27,7 +26,7 @@ def seeds():
 
 @contextlib.contextmanager
 def target(_folder):
-    strict, lenient = Directory(OWN, PEERS), Directory(OWN, PEERS, any_log=True)
+    strict, lenient = Resolver(OWN, PEERS), Resolver(OWN, PEERS, any_log=True)
 
     def check(data):
         text = data.decode(errors="surrogateescape")
@@ -43,9 +42,9 @@ def target(_folder):
     yield check
 
 
-def resolved(directory, text):
+def resolved(resolver, text):
     with contextlib.suppress(Denied, Malformed):
-        return directory.resolve(text)
+        return resolver.resolve(text)
 
 
 def place(url):
@@ -65,12 +64,12 @@ def check_url(text):
     assert not {".", ".."} & set(unquote(place(text)[2]).replace("\\", "/").split("/"))
 
 
-def check_reference(directory, text, ref):
+def check_reference(resolver, text, ref):
     path = f"{ref.space}/{ref.name}".rstrip("/")
     assert posixpath.normpath(unquote(path)) == path
     canonical = f"{ref.peer or OWN}/{path}"
     assert ref.peer in ("", *PEERS) and place(canonical) == place(text)
-    assert directory.resolve(canonical) == ref
+    assert resolver.resolve(canonical) == ref
     # What a role takes for its session's, the daemon does not look up elsewhere.
     if belongs_to(text, SESSION, SCOPE):
         assert ref.space in SPACES

@@ -1,4 +1,4 @@
-"""Two resources of ours that take many references in one request. Bodies are CBOR arrays.
+"""The format of batched requests between cache daemons, an extension. Bodies are CBOR arrays.
 
     POST x_appends   [[path, record, tag], ...]   gives   [new tag or [status, detail], ...]
     POST x_present   [path, ...]                  gives   [boolean, ...]
@@ -11,7 +11,7 @@ from typing import Any
 
 import cbor2
 
-from sdcp.cache.errors import Malformed
+from sdcp.cache.base import Malformed
 
 HEADER = "sdcp-cache-extensions"
 OFFER = "batch-1"
@@ -20,9 +20,7 @@ PRESENT = "x_present"
 MAX_ITEMS = 4096
 MAX_BYTES = 8 << 20
 
-
-def encode(items: list[Any]) -> bytes:
-    return cbor2.dumps(items)
+encode = cbor2.dumps
 
 
 def decode(body: bytes) -> list[Any]:

@@ -14,9 +14,8 @@ import grpc
 
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import files, rpc
-from sdcp.cache.base import CacheError, Unavailable
+from sdcp.cache.base import CacheError, Malformed, Unavailable
 from sdcp.cache.daemon.service import Service
-from sdcp.cache.errors import Malformed
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Role
 
@@ -27,6 +26,8 @@ _logger = logging.getLogger(__name__)
 
 
 class GrpcServer:
+    """Serves one role's Unix socket. Whoever connects to it acts with that role's permissions."""
+
     def __init__(self, service: Service, role: Role, memory: Path, welcome: pb.Welcome) -> None:
         self._service = service
         self._role: Role = role
@@ -94,7 +95,7 @@ class _Stream:
             # A client keeps to this limit itself, so one that passes it is cut off.
             if len(self.running) + len(self._outbox) + len(message.calls) > 2 * rpc.MAX_CALLS:
                 return
-            self._service.asked_at = time.monotonic()
+            self._service.last_call_at = time.monotonic()
             for call in message.calls:
                 # A task each, so that a slow peer or sync delays only the calls that need it.
                 task = asyncio.create_task(self._answer(call))

@@ -1,4 +1,4 @@
-"""The daemon's HTTP resources. They serve only what this host holds, so nothing is relayed."""
+"""The daemon's HTTP front end, for other hosts' caches and for roles that have no socket."""
 
 import asyncio
 import re
@@ -7,11 +7,10 @@ from functools import lru_cache, partial
 from typing import Any, cast, get_args
 
 from sdcp.cache import files
-from sdcp.cache.base import CacheError, Conflict, Denied, Missing
+from sdcp.cache.base import CacheError, Conflict, Denied, Full, Malformed, Missing, Stale
 from sdcp.cache.daemon import batches, permissions
 from sdcp.cache.daemon.peers import LEASE_HEADER, ROLE_HEADER
 from sdcp.cache.daemon.service import Service
-from sdcp.cache.errors import Full, Malformed, Stale
 from sdcp.cache.options import CacheOptions
 from sdcp.cache.refs import LOG, Ref, parse_path
 from sdcp.cache.tiers import envelope
@@ -33,6 +32,8 @@ _parse_log_path = lru_cache(maxsize=16384)(parse_path)  # every round names the 
 
 
 class Resources:
+    """Answers HTTP requests for the objects and logs that this host holds. It relays nothing."""
+
     def __init__(self, service: Service, options: CacheOptions, extensions: bool) -> None:
         self._extensions = extensions
         self._service = service
@@ -90,11 +91,11 @@ class Resources:
         precondition = partial(_check_preconditions, request.headers)
         match request.method:
             case "GET":
-                found = await objects.locate(role, ref, 0, far=False)
+                found = await objects.locate(role, ref, 0, remote=False)
                 if self._extensions and request.headers.get("accept") == envelope.MEDIA_TYPE:
-                    label, data = objects.tiers.label(ref, found), await files.read(found.path)
+                    meta, data = objects.tiers.metadata(ref, found), await files.read(found.path)
                     body = await asyncio.to_thread(
-                        lambda: b"".join((envelope.header(ref, label, data), memoryview(data)))
+                        lambda: b"".join((envelope.header(ref, meta, data), memoryview(data)))
                     )
                     return Response(200, {"content-type": envelope.MEDIA_TYPE}, body)
                 return _not_modified(request, found.etag) or _content(
@@ -173,7 +174,7 @@ def _status(error: CacheError) -> int:
 
 
 def _acting_role(request: Request, trusted: UriSet | None) -> Role:
-    """A cache may say for whom it forwards. From anyone else the header means nothing."""
+    """The role whose permissions apply: the caller's, or the one that a trusted cache acts for."""
     if request.peer.role != "cache":
         return request.peer.role
     if trusted is not None and request.peer.uri not in trusted:

@@ -1,20 +1,21 @@
-"""Calls on logs, from a socket or over HTTP: authorised, then served here or by a peer."""
+"""The daemon's operations on commit logs, for both of its front ends."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
-from sdcp.cache.base import CacheError, Log
+from sdcp.cache.base import CacheError, Log, Malformed
 from sdcp.cache.daemon import permissions
 from sdcp.cache.daemon.peers import Forward, Peers
-from sdcp.cache.errors import Malformed
-from sdcp.cache.records import Extension, Mark, mark_one, mark_sequence
+from sdcp.cache.records import LogWrite, RecordInfo, inspect
 from sdcp.cache.refs import LOG, Ref
 from sdcp.cache.stores import LogStore
 from sdcp.transport.base import Role
 
 
 class Logs:
+    """Checks the caller's permission, then uses the local log store or forwards to a peer."""
+
     def __init__(
         self, store: LogStore, peers: Peers, resolve: Callable[[str], Ref], replicated: bool
     ) -> None:
@@ -24,7 +25,7 @@ class Logs:
         self._replicated = replicated
 
     def is_here(self, ref: Ref) -> bool:
-        """A replicated store has every cache's logs, so none needs the daemon that it names."""
+        """Whether the local store has the log. A replicated store has every cache's logs."""
         return self._replicated or not ref.peer
 
     async def create(self, role: Role, ref: Ref) -> str:
@@ -52,22 +53,22 @@ class Logs:
         appends: Iterable[tuple[str, bytes, str]],
         resolve: Callable[[str], Ref] | None = None,
     ) -> list[str | CacheError]:
-        """Takes (reference, record, tag). Local logs share a sync while the rest are forwarded."""
+        """Appends each (reference, record, tag): local ones in one sync, the rest at peers."""
         results: list[str | CacheError] = []
-        local: dict[int, Extension] = {}
+        local: dict[int, LogWrite] = {}
         forwarded: dict[str, dict[int, Forward]] = {}
         resolve = resolve or self._resolve
         for index, (text, record, etag) in enumerate(appends):
             try:
                 ref = resolve(text)
-                marks = mark_one(record)
-                _check_marks(role, ref, marks)
+                infos = inspect(record)
+                _check_records(role, ref, infos)
             except CacheError as error:
                 results.append(error)
                 continue
             results.append("")
             if self.is_here(ref):
-                local[index] = Extension(ref.space, etag, record, marks)
+                local[index] = LogWrite(ref.space, etag, record, infos)
             else:
                 forwarded.setdefault(ref.peer, {})[index] = Forward(ref, record, etag)
         async with asyncio.TaskGroup() as group:
@@ -83,9 +84,9 @@ class Logs:
 
     async def extend(self, role: Role, ref: Ref, data: bytes, etag: str, *, many: bool) -> str:
         """Adds one record, or with `many` a sequence of them, to a local log: all or none."""
-        marks = mark_sequence(data) if many else mark_one(data)
-        _check_marks(role, ref, marks)
-        (result,) = await self.store.extend([Extension(ref.space, etag, data, marks)])
+        infos = inspect(data, many=many)
+        _check_records(role, ref, infos)
+        (result,) = await self.store.extend([LogWrite(ref.space, etag, data, infos)])
         if isinstance(result, CacheError):
             raise result
         return result
@@ -97,6 +98,6 @@ def _check(role: Role, action: permissions.Action, ref: Ref) -> None:
     permissions.check(role, action)
 
 
-def _check_marks(role: Role, ref: Ref, marks: Sequence[Mark]) -> None:
-    for _, fence in marks:
+def _check_records(role: Role, ref: Ref, infos: Sequence[RecordInfo]) -> None:
+    for _, fence in infos:
         _check(role, "fence a log" if fence else "commit to a log", ref)

@@ -1,9 +1,9 @@
-"""The byte budget, leases and the order of eviction. No I/O: the caller removes the files."""
+"""The byte budget, leases and eviction order of shared memory. The caller removes the files."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from sdcp.cache.errors import Full
+from sdcp.cache.base import Full
 from sdcp.cache.refs import Ref
 from sdcp.cache.stores import Stored
 
@@ -11,7 +11,7 @@ PAGE_BYTES = 4096
 
 
 def charge(size: int) -> int:
-    """Whole pages, as tmpfs counts, and at least one, which bounds the number of objects."""
+    """The bytes that an object counts for: whole pages, and at least one, to bound their number."""
     return max(1, -(-size // PAGE_BYTES)) * PAGE_BYTES
 
 
@@ -23,6 +23,8 @@ class _Entry:
 
 
 class LruBudget:
+    """An index of the objects in memory, which evicts the least recently used without a lease."""
+
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         self._charged_bytes = 0
@@ -45,7 +47,7 @@ class LruBudget:
         return entry.kept_until if entry else 0
 
     def room_for(self, size: int, now: float) -> list[Ref]:
-        """What must go before `add`. Raises Full if evicting all that may go is not enough."""
+        """The objects to evict before `add`. Raises Full if leases leave too little room."""
         excess = self._charged_bytes + charge(size) - self._budget_bytes
         victims = self.evictable(excess, now)
         if sum(charge(self._entries[ref].stored.size) for ref in victims) < excess:

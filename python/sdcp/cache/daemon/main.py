@@ -3,9 +3,11 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from sdcp.aio import Tasks
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import folders, rpc
 from sdcp.cache.base import Missing, Unavailable
@@ -20,7 +22,7 @@ from sdcp.cache.daemon.service import Service
 from sdcp.cache.logstore.embedded import EmbeddedLogs
 from sdcp.cache.logstore.etcd.logs import EtcdLogs
 from sdcp.cache.options import CacheOptions as CacheOptions
-from sdcp.cache.refs import Directory
+from sdcp.cache.refs import Resolver
 from sdcp.cache.stores import LogStore
 from sdcp.cache.tiers.base import TierStats
 from sdcp.cache.tiers.setup import open_tiers
@@ -34,28 +36,23 @@ _QUIET_S = 1.0
 
 
 class CacheStats(NamedTuple):
+    """How many objects, bytes, leases and logs a daemon holds."""
+
     objects: int
     bytes: int
     leases: int
     logs: int
 
 
+@dataclass(eq=False)
 class CacheDaemon:
-    """Make one with `start`. The caller serves `handle` over HTTP/2, and owns the client."""
+    """A running daemon, made by `start`. The caller serves `handle`, and owns the HTTP client."""
 
-    def __init__(
-        self,
-        resources: Resources,
-        budget: LruBudget,
-        service: Service,
-        notice: Path,
-        stack: AsyncExitStack,
-    ) -> None:
-        self._resources = resources
-        self._budget = budget
-        self._service = service
-        self._notice = notice
-        self._stack = stack
+    _resources: Resources
+    _budget: LruBudget
+    _service: Service
+    _draining_file: Path
+    _stack: AsyncExitStack
 
     @classmethod
     async def start(
@@ -72,7 +69,7 @@ class CacheDaemon:
         cls, options: CacheOptions, client: Client, extensions: bool, stack: AsyncExitStack
     ) -> "CacheDaemon":
         uri = normalise(options.uri)
-        directory = Directory(uri, options.peers, options.etcd_any_uri)
+        resolver = Resolver(uri, options.peers, options.etcd_any_uri)
         stack.enter_context(folders.exclusive(options.folder, "commit-log.lock"))
         stack.enter_context(folders.exclusive(options.socket_dir, "sockets.lock"))
         memory = stack.enter_context(folders.shared_memory(options.shm_dir))
@@ -87,34 +84,35 @@ class CacheDaemon:
         peers = Peers(client, options.peer_timeout_s, extensions)
         tiers = await open_tiers(options, store, peers, stack)
         objects = Objects(store, tiers, peers, options.retention_s)
-        logs = Logs(log_store, peers, directory.resolve, replicated)
-        service = Service(directory, objects, logs, peers, options.retention_s)
-        sweeper = asyncio.create_task(_sweep(service, min(_SWEEP_S, options.retention_s / 4)))
-        stack.push_async_callback(_cancel, sweeper)
+        logs = Logs(log_store, peers, resolver.resolve, replicated)
+        service = Service(resolver, objects, logs, peers, options.retention_s)
+        tasks = Tasks()
+        tasks.spawn(_sweep(service, min(_SWEEP_S, options.retention_s / 4)))
+        stack.push_async_callback(tasks.close)
 
         welcome = pb.Welcome(uri=uri, max_object_bytes=options.memory_bytes)
         for role in rpc.SOCKET_ROLES:
             grpc_server = GrpcServer(service, role, memory, welcome)
             await stack.enter_async_context(grpc_server.listening(options.socket_dir))
         resources = Resources(service, options, extensions)
-        notice = rpc.draining_path(options.socket_dir)
-        notice.unlink(missing_ok=True)
-        return cls(resources, budget, service, notice, stack.pop_all())
+        draining_file = rpc.draining_path(options.socket_dir)
+        draining_file.unlink(missing_ok=True)
+        return cls(resources, budget, service, draining_file, stack.pop_all())
 
     async def handle(self, request: Request) -> Response:
-        self._service.asked_at = time.monotonic()
+        self._service.last_call_at = time.monotonic()
         return await self._resources.handle(request)
 
     async def drain(self) -> None:
-        """Has this host's roles give up their sessions, and waits until their KV is fetched."""
+        """Tells this host's roles to give up their sessions, and waits until calls stop coming."""
         with suppress(OSError):
-            self._notice.touch()
-        while (quiet_s := time.monotonic() - self._service.asked_at) < _QUIET_S:
+            self._draining_file.touch()
+        while (quiet_s := time.monotonic() - self._service.last_call_at) < _QUIET_S:
             await asyncio.sleep(_QUIET_S - quiet_s)
 
     async def trouble(self) -> str | None:
         """Why this host should get no sessions now, if there is a reason."""
-        if self._notice.exists():
+        if self._draining_file.exists():
             return "it is draining"
         try:
             with suppress(Missing):
@@ -129,7 +127,7 @@ class CacheDaemon:
         return CacheStats(len(budget), budget.bytes, leases, len(self._service.logs.store))
 
     def tier_stats(self) -> dict[str, TierStats]:
-        """By tier: `memory`, `disk`, `redis`, `s3`, or a peer's URI."""
+        """The counts of each tier: `memory`, `disk`, `redis`, `s3`, or a peer's URI."""
         return self._service.objects.tiers.stats()
 
     async def close(self) -> None:
@@ -142,8 +140,3 @@ async def _sweep(service: Service, interval_s: float) -> None:
         with suppress(Unavailable):  # The store has reported it, and the next sweep tries again.
             await service.expire()
         await asyncio.sleep(interval_s)
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])

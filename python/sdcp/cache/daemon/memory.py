@@ -1,4 +1,4 @@
-"""The object store in shared memory: one read-only file for each object."""
+"""The cache's top tier: shared memory, from which roles map objects without a copy."""
 
 import asyncio
 import itertools
@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from sdcp.cache import files
-from sdcp.cache.base import Conflict, Unavailable
+from sdcp.cache.base import Conflict, Full, Malformed, Unavailable
 from sdcp.cache.daemon.lru_budget import LruBudget
-from sdcp.cache.errors import Full, Malformed
 from sdcp.cache.refs import Ref
-from sdcp.cache.stores import Stored, Terms
+from sdcp.cache.stores import PutOptions, Stored
 
 
 class MemoryStore:
+    """Keeps immutable objects, one read-only file each. It checks no permissions."""
+
     def __init__(self, folder: Path, budget: LruBudget, clock: Callable[[], float]) -> None:
         self._folder = folder
         self._budget = budget
@@ -40,6 +41,7 @@ class MemoryStore:
         return self._budget.find(ref)
 
     async def stage(self, data: bytes) -> str:
+        """Writes a file for `publish` and returns its path."""
         path = self.staging_path()
         try:
             await files.write(path, data)
@@ -48,21 +50,26 @@ class MemoryStore:
             await files.write(path, data)
         return path
 
-    async def publish(self, ref: Ref, staged: str, terms: Terms) -> Stored:
+    async def publish(self, ref: Ref, staged: str, put: PutOptions) -> Stored:
+        """Makes a staged file the object at `ref`. The file is used up, whatever the outcome.
+
+        The same bytes from the same writer renew the lease; anything else there is a Conflict,
+        except in a scope, where the first writer wins.
+        """
         try:
-            stored = await self._repeated(ref, staged, terms) or self._adopt(ref, staged, terms)
+            stored = await self._repeated(ref, staged, put) or self._adopt(ref, staged, put)
         except OSError as error:
             raise Unavailable(f"cannot publish {ref}: {error.strerror}") from None
         finally:
             files.discard(staged)
-        self.renew(ref, terms.lease_s, terms.keep_s)
+        self.renew(ref, put.lease_s, put.keep_s)
         return stored
 
-    async def _repeated(self, ref: Ref, staged: str, terms: Terms) -> Stored | None:
+    async def _repeated(self, ref: Ref, staged: str, put: PutOptions) -> Stored | None:
         stored = self._budget.find(ref)
         if stored is None or ref.shared:
             return stored
-        if stored.writer != terms.writer or not await asyncio.to_thread(
+        if stored.writer != put.writer or not await asyncio.to_thread(
             files.equal, stored.path, staged
         ):
             raise Conflict(f"{ref} exists with other content, and objects never change")
@@ -70,26 +77,29 @@ class MemoryStore:
             raise Unavailable(f"{ref} was removed during the put")
         return stored
 
-    def _adopt(self, ref: Ref, staged: str, terms: Terms) -> Stored:
+    def _adopt(self, ref: Ref, staged: str, put: PutOptions) -> Stored:
         status = os.lstat(staged)
         if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
             raise Malformed("a staged object must be a plain file with one name")
         self._evict(self._budget.room_for(status.st_size, self._clock()))
         number = next(self._numbers)
-        etag = terms.etag or f'"{self._nonce}-{number}"'
-        stored = Stored(f"{self._folder}/{number}", status.st_size, etag, terms.writer)
+        etag = put.etag or f'"{self._nonce}-{number}"'
+        stored = Stored(f"{self._folder}/{number}", status.st_size, etag, put.writer)
         os.rename(staged, stored.path)
         self._budget.add(ref, stored)
         return stored
 
     def renew(self, ref: Ref, lease_s: float, keep_s: float = 0) -> None:
+        """Extends an object's lease and retention. It never shortens either."""
         now = self._clock()
         self._budget.renew(ref, now + lease_s, now + keep_s)
 
     def reclaim(self, size: int) -> None:
+        """Frees this many bytes of shared memory, or as many as leases allow."""
         self._evict(self._budget.evictable(size, self._clock()))
 
     async def remove(self, ref: Ref, etag: str) -> None:
+        """Removes the object if it still has this entity tag."""
         stored = self._budget.find(ref)
         if stored and stored.etag == etag:
             self._drop([ref])

@@ -25,6 +25,8 @@ _GAUGES = {
 
 
 class TierMetrics(Collector):
+    """A Prometheus collector that reads the tiers' counts at each scrape."""
+
     def __init__(self, read: Callable[[], Mapping[str, TierStats]]) -> None:
         self._read = read
 

@@ -1,14 +1,14 @@
-"""Calls on objects, from a socket or over HTTP: authorised, then served here or by a peer."""
+"""The daemon's operations on objects, for both of its front ends."""
 
 from collections.abc import Callable, Sequence
 
 from sdcp.cache import files
-from sdcp.cache.base import Conflict, Missing
+from sdcp.cache.base import Conflict, Malformed, Missing
 from sdcp.cache.daemon import batches, permissions
+from sdcp.cache.daemon.memory import MemoryStore
 from sdcp.cache.daemon.peers import Peers
-from sdcp.cache.errors import Malformed
 from sdcp.cache.refs import LOG, Ref
-from sdcp.cache.stores import ObjectStore, Stored, Terms
+from sdcp.cache.stores import PutOptions, Stored
 from sdcp.cache.tiers.stack import Tiers
 from sdcp.transport.base import Role
 
@@ -22,7 +22,9 @@ Precondition = Callable[[str | None], None]
 
 
 class Objects:
-    def __init__(self, store: ObjectStore, tiers: Tiers, peers: Peers, retention_s: float) -> None:
+    """Checks the caller's permission, then uses the local tiers or forwards to a peer."""
+
+    def __init__(self, store: MemoryStore, tiers: Tiers, peers: Peers, retention_s: float) -> None:
         self.store = store
         self.tiers = tiers
         self._peers = peers
@@ -36,40 +38,40 @@ class Objects:
         lease_ms: int,
         precondition: Precondition | None = None,
     ) -> tuple[Stored | None, bool]:
-        """`content` is the bytes or a staged file. Gives the local object and whether it is new."""
+        """Publishes bytes or a staged file. Returns the local object and whether it is new."""
         before = await self._find(ref)
         permissions.check_write(role, ref.name, before.writer if before else None)
         if ref.peer:
             data = await files.read(content) if isinstance(content, str) else content
             await self._peers.put(role, ref, data, lease_ms)
             return None, False
-        if before is None and ref.shared and await self.tiers.present([ref], far=False):
+        if before is None and ref.shared and await self.tiers.present([ref], remote=False):
             if isinstance(content, str) and not lease_ms:
                 return None, False  # The first writer wins, and this one needs nothing in memory.
-            before = await self.tiers.find(ref, far=False)
+            before = await self.tiers.find(ref, remote=False)
             permissions.check_write(role, ref.name, before.writer if before else None)
         if precondition:
             precondition(before.etag if before else None)
         staged = content if isinstance(content, str) else await self.store.stage(content)
-        terms = Terms(role, lease_ms / 1000, self._retention_s)
-        stored = await self.store.publish(ref, staged, terms)
+        put = PutOptions(role, lease_ms / 1000, self._retention_s)
+        stored = await self.store.publish(ref, staged, put)
         if before is None:
             self.tiers.write_through(ref, stored)
         return stored, before is None
 
-    async def locate(self, role: Role, ref: Ref, lease_ms: int, far: bool = True) -> Stored:
+    async def locate(self, role: Role, ref: Ref, lease_ms: int, remote: bool = True) -> Stored:
         _check_names_object(ref)
         permissions.check_read(role, ref.name, None)
         if ref.peer:
             return await self._copy(role, ref, max(lease_ms / 1000, _COPY_LEASE_S))
-        stored = await self.tiers.find(ref, far)
+        stored = await self.tiers.find(ref, remote)
         permissions.check_read(role, ref.name, stored.writer if stored else None)
         if stored is None:
             raise Missing(f"no object {ref}")
         self.store.renew(ref, lease_ms / 1000)
         return stored
 
-    async def present(self, role: Role, refs: Sequence[Ref], far: bool = True) -> list[bool]:
+    async def present(self, role: Role, refs: Sequence[Ref], remote: bool = True) -> list[bool]:
         if len(refs) > batches.MAX_ITEMS:
             raise Malformed(f"one call asks after at most {batches.MAX_ITEMS} objects")
         found = []
@@ -80,13 +82,13 @@ class Objects:
             permissions.check_read(role, ref.name, stored.writer if stored else None)
             found.append(stored is not None)
         absent = [ref for ref, held in zip(refs, found, strict=True) if not held]
-        below = await self.tiers.present(absent, far)
+        below = await self.tiers.present(absent, remote)
         return [held or ref in below for ref, held in zip(refs, found, strict=True)]
 
     async def delete(self, role: Role, ref: Ref, precondition: Precondition | None = None) -> None:
         stored = await self._find(ref)
         if stored is None and ref.shared:
-            stored = await self.tiers.find(ref, far=True)  # Only the object says who wrote it.
+            stored = await self.tiers.find(ref, remote=True)  # Only the object says who wrote it.
         permissions.check_delete(role, ref.name, stored.writer if stored else None)
         if ref.peer:
             await self._peers.delete(role, ref)
@@ -102,7 +104,7 @@ class Objects:
             await self.tiers.remove(ref)
 
     async def _find(self, ref: Ref) -> Stored | None:
-        """This cache's own object. Who wrote a peer's is for the peer to know."""
+        """Looks in this cache's memory. A peer's object gives None: the peer checks its writer."""
         _check_names_object(ref)
         return None if ref.peer else await self.store.find(ref)
 
@@ -119,12 +121,12 @@ class Objects:
         fetched = fetched or await self._peers.fetch(role, ref, None)
         assert fetched is not None
         data, etag = fetched
-        terms = Terms("cache", lease_s, keep_s, etag)
+        put = PutOptions("cache", lease_s, keep_s, etag)
         try:
-            return await self.store.publish(ref, await self.store.stage(data), terms)
+            return await self.store.publish(ref, await self.store.stage(data), put)
         except Conflict:
             await self._remove_copy(ref)
-            return await self.store.publish(ref, await self.store.stage(data), terms)
+            return await self.store.publish(ref, await self.store.stage(data), put)
 
     async def _remove_copy(self, ref: Ref) -> None:
         if copy := await self.store.find(ref):

@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sdcp.cache.base import CacheError, Conflict, Denied, Log, Missing, Unavailable
+from sdcp.cache.base import CacheError, Conflict, Denied, Log, Missing, Stale, Unavailable
 from sdcp.cache.daemon import batches
-from sdcp.cache.errors import Malformed, Stale
 from sdcp.cache.refs import LOG, Ref
 from sdcp.transport.base import Client, NoResponse, Response, Role
 
@@ -29,13 +28,15 @@ _FAILURES: dict[int, type[CacheError]] = {
 
 
 class Forward(NamedTuple):
+    """An append to a log that a peer holds."""
+
     ref: Ref
     record: bytes
     etag: str
 
 
 class Peers:
-    """Every reference given here has passed the allow-list and the permission table."""
+    """An HTTP client of other caches. Callers have checked each reference and permission."""
 
     def __init__(self, client: Client, timeout_s: float, extensions: bool) -> None:
         self.extensions = extensions
@@ -54,7 +55,7 @@ class Peers:
         return response.body, _strong_etag(response)
 
     async def fetch_as(self, ref: Ref, media_type: str) -> bytes:
-        """The object in that form, or nothing if the peer lacks either."""
+        """Fetches the object as that media type. Empty if the peer lacks it, or the type."""
         response = await self._send("cache", "GET", ref, {"accept": media_type})
         if response.status == 404:
             return b""
@@ -62,7 +63,7 @@ class Peers:
         return response.body if response.headers.get("content-type") == media_type else b""
 
     async def present(self, refs: Sequence[Ref]) -> list[bool]:
-        """Which of these objects their one peer holds. One that offers no batches shares none."""
+        """Which of these objects their one peer holds: none, if it offers no batches."""
         if refs[0].peer not in self._batching:
             await self._send("cache", "GET", refs[0], {"if-none-match": "*"})  # to hear the offer
         answers = await self._batch("cache", refs[0].peer, batches.PRESENT, [*map(_path, refs)])
@@ -116,7 +117,7 @@ class Peers:
         _expect(ref, response, 200)
         try:
             answers = batches.decode(response.body)
-        except Malformed:
+        except CacheError:
             answers = []
         if len(answers) != len(items):
             raise Unavailable(f"{ref} did not answer for each item of a batch")
@@ -170,7 +171,7 @@ def _outcome(ref: Ref, answer: Any) -> str | CacheError:
 
 
 def _expect(ref: Ref, response: Response, *statuses: int) -> None:
-    """Any other status is a failure, a redirect included (section 9)."""
+    """Raises a CacheError for any other status, a redirect included (section 9)."""
     if response.status in statuses:
         return
     try:

@@ -1,4 +1,4 @@
-"""All that the daemon's two front ends can ask for."""
+"""What the daemon's gRPC and HTTP front ends share."""
 
 import math
 from contextlib import suppress
@@ -8,23 +8,20 @@ from sdcp.cache.daemon import permissions
 from sdcp.cache.daemon.logs import Logs
 from sdcp.cache.daemon.objects import Objects
 from sdcp.cache.daemon.peers import Peers
-from sdcp.cache.refs import LOG, Directory, Ref
+from sdcp.cache.refs import LOG, Ref, Resolver
 from sdcp.transport.base import Role
 
 
 class Service:
+    """The daemon's objects and logs, and the operations that span both."""
+
     def __init__(
-        self,
-        directory: Directory,
-        objects: Objects,
-        logs: Logs,
-        peers: Peers,
-        retention_s: float,
+        self, resolver: Resolver, objects: Objects, logs: Logs, peers: Peers, retention_s: float
     ) -> None:
-        self.resolve = directory.resolve
+        self.resolve = resolver.resolve
         self.objects = objects
         self.logs = logs
-        self.asked_at = -math.inf  # the latest call, by the monotonic clock
+        self.last_call_at = -math.inf  # by the monotonic clock
         self._peers = peers
         self._retention_s = retention_s
 

@@ -1,4 +1,4 @@
-"""The embedded log store: calls that arrive during one sync share the next."""
+"""The default log store, for a cache that has no etcd."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from sdcp.cache.base import CacheError, Log, Unavailable
 from sdcp.cache.logstore.log_file import LogFile
-from sdcp.cache.records import Extension
+from sdcp.cache.records import LogWrite
 from sdcp.errors import SdcpError
 
 _MAX_WAITING = 16384
@@ -19,6 +19,8 @@ _logger = logging.getLogger(__name__)
 
 
 class EmbeddedLogs:
+    """The `LogStore` in a local SQLite file. Calls that arrive during one sync share the next."""
+
     def __init__(self, file: LogFile) -> None:
         self._file = file
         # A thread of its own, so that commits never queue behind bulk copies.
@@ -45,11 +47,11 @@ class EmbeddedLogs:
     async def read(self, space: str) -> Log:
         return await self._submit(lambda: self._file.read(space))
 
-    async def extend(self, extensions: Sequence[Extension]) -> list[str | CacheError]:
+    async def extend(self, writes: Sequence[LogWrite]) -> list[str | CacheError]:
         try:
-            return await self._submit(lambda: self._file.extend(extensions))
+            return await self._submit(lambda: self._file.extend(writes))
         except CacheError as error:
-            return [error] * len(extensions)
+            return [error] * len(writes)
 
     async def delete(self, space: str, etag: str | None = None) -> None:
         await self._submit(lambda: self._file.delete(space, etag))

@@ -14,9 +14,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sdcp.cache.base import CacheError, Log, Missing
-from sdcp.cache.errors import Full, Stale
-from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, Extension, admit
+from sdcp.cache.base import CacheError, Full, Log, Missing, Stale
+from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, LogWrite, admit
 from sdcp.errors import SdcpError
 
 SCHEMA_VERSION = 1
@@ -78,7 +77,7 @@ class _Head:
 
 
 class LogFile:
-    """All methods but `close` and `len` are called inside `transaction`."""
+    """The open database. All methods but `close` and `len` are called inside `transaction`."""
 
     def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
@@ -124,7 +123,7 @@ class LogFile:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Syncs once on exit. After a failure, the next one takes its heads from the file."""
+        """Commits and syncs once on exit. After a failure, the next one reloads the logs' heads."""
         if not self._in_step:
             self._db.rollback()
             self._load()
@@ -161,14 +160,14 @@ class LogFile:
         data = bytes.fromhex("".join(row[16:] for row in sorted((joined or "").split())))
         return Log(data, head.etag)
 
-    def extend(self, extensions: Sequence[Extension]) -> list[str | CacheError]:
+    def extend(self, writes: Sequence[LogWrite]) -> list[str | CacheError]:
         results: list[str | CacheError] = []
         values: list[object] = []
         now = time.time()
-        for space, etag, data, marks in extensions:
+        for space, etag, data, infos in writes:
             try:
                 head = self._head(space, etag)
-                epoch = admit(head.epoch, marks)
+                epoch = admit(head.epoch, infos)
                 if head.size + len(data) > MAX_LOG_BYTES:
                     raise Full(f"the log of {space} is at its limit of {MAX_LOG_BYTES} bytes")
             except CacheError as error:

@@ -1,1 +1,1 @@
-"""The places below shared memory where the objects of scopes are kept."""
+"""Storage below shared memory for the objects of scopes, such as KV: disk, Redis, peers and S3."""

@@ -1,4 +1,4 @@
-"""A blob store in a local folder: one file for each key, whose modification time is its expiry."""
+"""The disk tier's store."""
 
 import errno
 import os
@@ -20,6 +20,8 @@ _PARTIAL = "partial"
 
 
 class DiskBlobStore:
+    """A `BlobStore` in a folder: one file for each key, whose modification time is its expiry."""
+
     def __init__(self, folder: Path, budget_bytes: int) -> None:
         self._folder = folder
         self._budget_bytes = budget_bytes
@@ -100,7 +102,7 @@ class DiskBlobStore:
                 item = self._items.pop(key, None)
                 self._charged_bytes -= charge(item.size) if item else 0
             if item:
-                with suppress(OSError):  # It goes with its last file.
+                with suppress(OSError):  # The folder is removed with its last file.
                     path.parent.rmdir()
 
     def items(self, folder: str) -> list[Item]:

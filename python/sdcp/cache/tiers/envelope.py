@@ -37,24 +37,26 @@ Chunk = bytes | memoryview
 
 
 class Damaged(Exception):
-    """What a tier holds under this reference must not be used, and should go."""
+    """A tier's copy of an object is corrupt, expired or forbidden, and should be removed."""
 
 
-class Label(NamedTuple):
+class Metadata(NamedTuple):
+    """What an object's header says of it."""
+
     writer: Role
     expires_unix_s: float
     size: int
 
 
-def header(ref: Ref, label: Label, content: Chunk) -> bytes:
-    writer, expires_ms = _WRITERS.index(label.writer), int(label.expires_unix_s * 1000)
+def header(ref: Ref, meta: Metadata, content: Chunk) -> bytes:
+    writer, expires_ms = _WRITERS.index(meta.writer), int(meta.expires_unix_s * 1000)
     digest = xxhash.xxh3_128_digest(content)
     fields = _FIELDS.pack(_MAGIC, VERSION, writer, expires_ms, len(content), digest)
     return fields + _header_digest(ref, fields)
 
 
-def unpack(ref: Ref, chunks: Iterable[Chunk], path: str, max_bytes: int) -> Label | None:
-    """Writes the content to a new file, which exists afterwards only if a label is returned.
+def unpack(ref: Ref, chunks: Iterable[Chunk], path: str, max_bytes: int) -> Metadata | None:
+    """Writes the content to a new file, which exists afterwards only if this returns metadata.
 
     Gives None if there are no chunks, or the content is over `max_bytes`.
     """
@@ -64,39 +66,39 @@ def unpack(ref: Ref, chunks: Iterable[Chunk], path: str, max_bytes: int) -> Labe
         return None
     while len(start) < HEADER_BYTES and (more := next(rest, None)) is not None:
         start = memoryview(bytes(start) + more)
-    label, digest = _parse(ref, bytes(start[:HEADER_BYTES]))
-    if label.size > max_bytes:
+    meta, digest = _parse(ref, bytes(start[:HEADER_BYTES]))
+    if meta.size > max_bytes:
         return None
 
     def checked() -> Iterator[Chunk]:
         hasher, size = xxhash.xxh3_128(), 0
         chunk: Chunk | None = start[HEADER_BYTES:]
-        while chunk is not None and (size := size + len(chunk)) <= label.size:
+        while chunk is not None and (size := size + len(chunk)) <= meta.size:
             hasher.update(chunk)
             yield chunk
             chunk = next(rest, None)
-        if size != label.size or hasher.digest() != digest:
+        if size != meta.size or hasher.digest() != digest:
             raise Damaged("its content does not match its checksum")
 
     files.write_chunks(path, checked())
-    return label
+    return meta
 
 
-def _parse(ref: Ref, data: bytes) -> tuple[Label, bytes]:
+def _parse(ref: Ref, data: bytes) -> tuple[Metadata, bytes]:
     fields = data[: _FIELDS.size]
     if data[_FIELDS.size :] != _header_digest(ref, fields):
         raise Damaged("its header does not match its checksum")
     magic, version, writer, expires_ms, size, digest = _FIELDS.unpack(fields)
     if (magic, version) != (_MAGIC, VERSION) or writer >= len(_WRITERS):
         raise Damaged(f"it is not in object format {VERSION}")
-    label = Label(_WRITERS[writer], expires_ms / 1000, size)
+    meta = Metadata(_WRITERS[writer], expires_ms / 1000, size)
     try:
-        permissions.check_write(label.writer, ref.name, None)
+        permissions.check_write(meta.writer, ref.name, None)
     except Denied as error:
         raise Damaged(str(error)) from None
-    if label.expires_unix_s <= time.time():
+    if meta.expires_unix_s <= time.time():
         raise Damaged("its retention has ended")
-    return label, digest
+    return meta, digest
 
 
 def _header_digest(ref: Ref, fields: bytes) -> bytes:

@@ -15,6 +15,8 @@ from sdcp.transport.uris import normalise
 
 
 class PeerSource:
+    """The `Source` that fetches objects from one other daemon."""
+
     def __init__(self, peers: Peers, uri: str) -> None:
         self._peers = peers
         self._uri = uri
@@ -22,7 +24,7 @@ class PeerSource:
     async def has(self, refs: Sequence[Ref]) -> list[bool]:
         return await self._peers.present([ref._replace(peer=self._uri) for ref in refs])
 
-    async def load(self, ref: Ref, path: str, max_bytes: int) -> envelope.Label | None:
+    async def load(self, ref: Ref, path: str, max_bytes: int) -> envelope.Metadata | None:
         body = await self._peers.fetch_as(ref._replace(peer=self._uri), envelope.MEDIA_TYPE)
         return await files.create(path, lambda: envelope.unpack(ref, [body], path, max_bytes))
 

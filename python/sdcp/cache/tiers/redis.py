@@ -1,4 +1,4 @@
-"""A blob store in Valkey or Redis: one string for each key, which the server expires."""
+"""The Redis tier's store."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,15 @@ _PAGE = 1000
 
 
 class RedisBlobStore:
+    """A `BlobStore` in Valkey or Redis: one string for each key, which the server expires."""
+
     def __init__(self, url: str, options: CacheOptions) -> None:
         file = options.redis_password_file
         try:
             self._client = redis.Redis.from_url(
                 url,
                 password=read_file("redis_password_file", file).strip() if file else None,
-                # It bounds the sending of a whole value. The tier times questions itself.
+                # It bounds the sending of a whole value. The tier times lookups itself.
                 socket_timeout=TRANSFER_TIMEOUTS * options.tier_timeout_s,
                 socket_connect_timeout=options.tier_timeout_s,
                 socket_read_size=CHUNK_BYTES,

@@ -1,4 +1,4 @@
-"""A blob store in S3-compatible storage. An object expires `retention_s` after it was uploaded."""
+"""The S3 tier's store."""
 
 import configparser
 import re
@@ -27,6 +27,8 @@ _PAGE = 1000
 
 
 class S3BlobStore:
+    """A `BlobStore` in S3-compatible storage. An object expires `retention_s` after its upload."""
+
     def __init__(self, url: str, options: CacheOptions) -> None:
         self._stores = Renewed([options.s3_credentials_file], lambda _: _open(url, options))
         self._stores.current()

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 from sdcp.aio import Tasks
 from sdcp.cache import files
+from sdcp.cache.base import Full
 from sdcp.cache.daemon.memory import MemoryStore
-from sdcp.cache.errors import Full
 from sdcp.cache.refs import Ref
-from sdcp.cache.stores import Stored, Terms
+from sdcp.cache.stores import PutOptions, Stored
 from sdcp.cache.tiers.base import TierStats
-from sdcp.cache.tiers.envelope import Label
+from sdcp.cache.tiers.envelope import Metadata
 from sdcp.cache.tiers.tier import Tier
 from sdcp.cache.tiers.writable import WritableTier
 
@@ -21,7 +21,10 @@ _RECLAIM_BYTES = 128 << 20
 
 
 class Tiers:
-    """Calls take `far=False` to stay on this host. Objects of sessions never leave memory."""
+    """Loads a scope's objects into memory from the tiers below, and writes new ones to them.
+
+    With `remote=False` a call stays on this host. Objects of sessions never leave memory.
+    """
 
     def __init__(
         self,
@@ -41,26 +44,26 @@ class Tiers:
         self._counts = Counter[str]()
         memory.on_eviction = self._demote
 
-    async def find(self, ref: Ref, far: bool) -> Stored | None:
+    async def find(self, ref: Ref, remote: bool) -> Stored | None:
         """The object in shared memory, brought there if need be."""
         stored = await self._memory.find(ref)
         if not ref.shared:
             return stored
         self._counts["hits" if stored else "misses"] += 1
         if stored is None and ref.space not in self._removals:
-            task = self._promotions.get((ref, far))
+            task = self._promotions.get((ref, remote))
             if task is None:
-                task = self._promotions[ref, far] = self._tasks.spawn(self._promote(ref, far))
-                task.add_done_callback(lambda _: self._promotions.pop((ref, far)))
+                task = self._promotions[ref, remote] = self._tasks.spawn(self._promote(ref, remote))
+                task.add_done_callback(lambda _: self._promotions.pop((ref, remote)))
             await asyncio.wait([task])  # One caller's cancellation does not stop it for others.
             stored = None if task.cancelled() else task.result()
         self._counts["read_bytes"] += stored.size if stored else 0
         return stored
 
-    async def present(self, refs: Sequence[Ref], far: bool) -> set[Ref]:
+    async def present(self, refs: Sequence[Ref], remote: bool) -> set[Ref]:
         """Which of these a tier below memory holds."""
         found: set[Ref] = set()
-        for group in (self._disk, self._network() if far else ()):
+        for group in (self._disk, self._network() if remote else ()):
             wanted = [ref for ref in refs if ref.shared and ref not in found]
             if wanted and group:
                 for answers in await asyncio.gather(*(tier.has(wanted) for tier in group)):
@@ -71,13 +74,13 @@ class Tiers:
         if ref.shared:
             self._counts["written_bytes"] += stored.size
             for tier in self._writable:
-                tier.offer(ref, stored.path, self.label(ref, stored))
+                tier.offer(ref, stored.path, self.metadata(ref, stored))
 
-    def label(self, ref: Ref, stored: Stored) -> Label:
-        return Label(stored.writer, time.time() + self._memory.kept_for_s(ref), stored.size)
+    def metadata(self, ref: Ref, stored: Stored) -> Metadata:
+        return Metadata(stored.writer, time.time() + self._memory.kept_for_s(ref), stored.size)
 
     async def remove(self, ref: Ref) -> None:
-        """An object or a scope, from all tiers but peers. Unavailable if one could not be told."""
+        """Removes an object or a scope from all tiers but peers. Unavailable if one is down."""
         if not ref.shared:
             return
         for (promoted, _), task in self._promotions.items():
@@ -102,17 +105,17 @@ class Tiers:
         await asyncio.gather(*(tier.close() for tier in self._writable))
 
     def _demote(self, ref: Ref, stored: Stored) -> None:
-        """The disk has it already, unless its queue was full or it has evicted it since."""
+        """Offers the object to the disk, which skips the write if it has it already."""
         if ref.shared:
             for tier in self._disk:
-                tier.offer(ref, stored.path, self.label(ref, stored))
+                tier.offer(ref, stored.path, self.metadata(ref, stored))
 
-    async def _promote(self, ref: Ref, far: bool) -> Stored | None:
+    async def _promote(self, ref: Ref, remote: bool) -> Stored | None:
         for tier in self._disk:
             if stored := await self._load(tier, ref):
                 return stored
         # All are asked at once, so that a miss costs one wait however many are slow.
-        asked = {tier: asyncio.create_task(tier.has([ref])) for tier in self._network() if far}
+        asked = {tier: asyncio.create_task(tier.has([ref])) for tier in self._network() if remote}
         try:
             for source, answer in asked.items():
                 if not (await answer)[0]:
@@ -129,16 +132,16 @@ class Tiers:
         path = self._memory.staging_path()
         try:
             try:
-                label = await tier.load(ref, path, self._max_bytes)
+                meta = await tier.load(ref, path, self._max_bytes)
             except Full:
                 self._memory.reclaim(_RECLAIM_BYTES)
-                label = await tier.load(ref, path, self._max_bytes)
-            tier.counts["hits" if label else "misses"] += 1
-            if label:
+                meta = await tier.load(ref, path, self._max_bytes)
+            tier.counts["hits" if meta else "misses"] += 1
+            if meta:
                 # Moving between tiers never lengthens an object's retention.
-                keep_s = label.expires_unix_s - time.time()
-                terms = Terms(label.writer, _PROMOTION_LEASE_S, keep_s)
-                return await self._memory.publish(ref, path, terms)
+                keep_s = meta.expires_unix_s - time.time()
+                put = PutOptions(meta.writer, _PROMOTION_LEASE_S, keep_s)
+                return await self._memory.publish(ref, path, put)
         except Full:
             # With no room to bring it up it is as good as absent, and the role computes it.
             self._counts["dropped_writes"] += 1

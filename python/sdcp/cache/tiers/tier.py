@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from sdcp.aio import Tasks, backoff
-from sdcp.cache.errors import Full
+from sdcp.cache.base import Full
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers.base import Source, TierStats
-from sdcp.cache.tiers.envelope import Damaged, Label
+from sdcp.cache.tiers.envelope import Damaged, Metadata
 
-TRANSFER_TIMEOUTS = 5  # how much longer than a question a transfer may take
-AT_ONCE = 4  # questions, and as many loads
+TRANSFER_TIMEOUTS = 5  # how much longer than a lookup a transfer may take
+AT_ONCE = 4  # lookups, and as many loads
 _MEASURED_BYTES = 128 << 10
 _DECAY = 0.9
 _PROBE = Ref("", "scopes/probe", "probe")
@@ -23,7 +23,7 @@ _logger = logging.getLogger(__name__)
 
 
 class Tier:
-    """A failure reads as a miss. Only a background probe finds out when the tier is back."""
+    """Reads from a `Source`. A failure is a miss, and marks the tier down until a probe works."""
 
     def __init__(self, name: str, source: Source, timeout_s: float) -> None:
         self.name = name
@@ -32,36 +32,36 @@ class Tier:
         self.tasks = Tasks()
         self._source = source
         self._timeout_s = timeout_s
-        self._questions = asyncio.Semaphore(AT_ONCE)
+        self._lookups = asyncio.Semaphore(AT_ONCE)
         self._loads = asyncio.Semaphore(AT_ONCE)
         self._loading = 0
         self._recent_bits = self._recent_s = 0.0
 
     async def has(self, refs: Sequence[Ref]) -> list[bool]:
-        async with self._questions:
+        async with self._lookups:
             found = await self._attempt(lambda: self._source.has(refs), self._timeout_s)
         return found or [False] * len(refs)
 
-    async def load(self, ref: Ref, path: str, max_bytes: int) -> Label | None:
+    async def load(self, ref: Ref, path: str, max_bytes: int) -> Metadata | None:
         async with self._loads:
             started = time.perf_counter()
             self._loading += 1
-            abreast = self._loading
+            at_once = self._loading
             try:
-                label = await self._attempt(
+                meta = await self._attempt(
                     lambda: self._source.load(ref, path, max_bytes),
                     TRANSFER_TIMEOUTS * self._timeout_s,
                 )
             finally:
-                abreast = max(abreast, self._loading)
+                at_once = max(at_once, self._loading)
                 self._loading -= 1
-        if label:
-            self.counts["read_bytes"] += label.size
-        if label and label.size >= _MEASURED_BYTES:
-            # Loads that run abreast share the time, so that this is the speed of the whole tier.
-            self._recent_s = _DECAY * self._recent_s + (time.perf_counter() - started) / abreast
-            self._recent_bits = _DECAY * self._recent_bits + 8 * label.size
-        return label
+        if meta:
+            self.counts["read_bytes"] += meta.size
+        if meta and meta.size >= _MEASURED_BYTES:
+            # Concurrent loads share the time, so that this is the speed of the whole tier.
+            self._recent_s = _DECAY * self._recent_s + (time.perf_counter() - started) / at_once
+            self._recent_bits = _DECAY * self._recent_bits + 8 * meta.size
+        return meta
 
     def stats(self) -> TierStats:
         mbps = max(1, round(self._recent_bits / self._recent_s / 1e6)) if self._recent_s else 0
@@ -104,5 +104,5 @@ class Tier:
 
 
 def describe(error: Exception) -> str:
-    """The first line only: the rest can quote a request or a response."""
+    """An error's first line, for the log. The rest can quote a request or a response."""
     return str(error).partition("\n")[0][:300] or type(error).__name__

@@ -1,4 +1,4 @@
-"""A tier that this daemon also writes to: its queue of writes, its budget and its retention."""
+"""Writing to one tier: its queue of writes, its budget and its retention."""
 
 import asyncio
 import itertools
@@ -18,7 +18,7 @@ from sdcp.cache.options import CacheOptions
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers import envelope
 from sdcp.cache.tiers.base import ROOT, BlobStore, key
-from sdcp.cache.tiers.envelope import Damaged, Label
+from sdcp.cache.tiers.envelope import Damaged, Metadata
 from sdcp.cache.tiers.tier import AT_ONCE, TRANSFER_TIMEOUTS, Tier, describe
 
 _MAX_QUEUED = 4096
@@ -38,10 +38,10 @@ class _Reader:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self.threads, lambda: self._store.has([*map(key, refs)]))
 
-    async def load(self, ref: Ref, path: str, max_bytes: int) -> Label | None:
+    async def load(self, ref: Ref, path: str, max_bytes: int) -> Metadata | None:
         return await files.create(path, lambda: self._load(ref, path, max_bytes), self.threads)
 
-    def _load(self, ref: Ref, path: str, max_bytes: int) -> Label | None:
+    def _load(self, ref: Ref, path: str, max_bytes: int) -> Metadata | None:
         try:
             return envelope.unpack(ref, self._store.read(key(ref)), path, max_bytes)
         except Damaged:
@@ -50,6 +50,8 @@ class _Reader:
 
 
 class WritableTier(Tier):
+    """A tier on a `BlobStore`, which this daemon fills in the background and keeps in budget."""
+
     def __init__(
         self, name: str, store: BlobStore, budget_bytes: int, options: CacheOptions
     ) -> None:
@@ -61,7 +63,7 @@ class WritableTier(Tier):
         # One thread makes every change, so that a removal cannot overtake a write.
         self._thread = ThreadPoolExecutor(1, f"sdcp-{name}-write")
         self._lister = ThreadPoolExecutor(1, f"sdcp-{name}-list")
-        self._queue: dict[Ref, tuple[str, Label]] = {}
+        self._queue: dict[Ref, tuple[str, Metadata]] = {}
         self._links = itertools.count()
         self._writer: asyncio.Task[None] | None = None
         self._writing: Ref | None = None
@@ -69,23 +71,23 @@ class WritableTier(Tier):
         self._over_budget = asyncio.Event()
         self.tasks.spawn(self._sweep_often(min(_SWEEP_S, options.retention_s / 4)))
 
-    def offer(self, ref: Ref, path: str, label: Label) -> None:
+    def offer(self, ref: Ref, path: str, meta: Metadata) -> None:
         """Writes the object in the background if the tier lacks it. Never waits or fails."""
         if ref in self._queue or ref == self._writing:
             return
-        room = self.counts["queued_bytes"] + label.size <= self._queue_bytes
+        room = self.counts["queued_bytes"] + meta.size <= self._queue_bytes
         if self.up and room and len(self._queue) < _MAX_QUEUED:
             with suppress(OSError):
                 # A second name keeps the bytes if memory evicts the object before its turn.
                 os.link(path, link := f"{path}.{self.name}-{next(self._links)}")
-                self._queue[ref] = link, label
-                self.counts["queued_bytes"] += label.size
+                self._queue[ref] = link, meta
+                self.counts["queued_bytes"] += meta.size
                 self._writer = self._writer or self.tasks.spawn(self._write_queued())
                 return
         self.counts["dropped_writes"] += 1
 
     async def remove(self, ref: Ref) -> None:
-        """An object, or all of a scope."""
+        """Removes an object, or all of a scope, along with any queued writes of it."""
         for queued in [q for q in self._queue if ref in (q, q._replace(name=""))]:
             self._release(*self._queue.pop(queued))
 
@@ -107,7 +109,7 @@ class WritableTier(Tier):
         return await self._run(work, self._thread, TRANSFER_TIMEOUTS * self._timeout_s)
 
     async def _run(self, work: Callable[[], _T], thread: Executor, timeout_s: float | None) -> _T:
-        """A failure here leaves the tier up: one that is full can still be read."""
+        """Runs `work` on a thread. A failure leaves the tier up: a full one can still be read."""
         if not self.up:
             raise Unavailable(f"the {self.name} tier is down")
         try:
@@ -127,16 +129,16 @@ class WritableTier(Tier):
             await self._write(ref, *self._queue.pop(ref))
         self._writer = self._writing = None
 
-    async def _write(self, ref: Ref, link: str, label: Label) -> None:
+    async def _write(self, ref: Ref, link: str, meta: Metadata) -> None:
         def write() -> int:
             if self._store.has([key(ref)])[0]:
                 return 0
             with open(link, "rb") as file:
                 content = memoryview(
-                    mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if label.size else b""
+                    mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if meta.size else b""
                 )
-            header = envelope.header(ref, label, content)
-            self._store.write(key(ref), header, content, label.expires_unix_s)
+            header = envelope.header(ref, meta, content)
+            self._store.write(key(ref), header, content, meta.expires_unix_s)
             return len(header) + len(content)
 
         try:
@@ -150,11 +152,11 @@ class WritableTier(Tier):
             if self.counts["bytes"] > self._budget_bytes:
                 self._over_budget.set()
         finally:
-            self._release(link, label)
+            self._release(link, meta)
 
-    def _release(self, link: str, label: Label) -> None:
+    def _release(self, link: str, meta: Metadata) -> None:
         files.discard(link)
-        self.counts["queued_bytes"] -= label.size
+        self.counts["queued_bytes"] -= meta.size
 
     async def _sweep_often(self, interval_s: float) -> None:
         while True:
@@ -170,20 +172,20 @@ class WritableTier(Tier):
     async def _sweep(self) -> None:
         written_bytes = self.counts["written_bytes"]
         # A listing is a request for each thousand keys, so only those have a time limit.
-        doomed, held_bytes = await self._run(self._survey, self._lister, None)
-        for start in range(0, len(doomed), _REMOVALS):
-            await self._change(partial(self._store.remove, doomed[start : start + _REMOVALS]))
+        victims, held_bytes = await self._run(self._plan_sweep, self._lister, None)
+        for start in range(0, len(victims), _REMOVALS):
+            await self._change(partial(self._store.remove, victims[start : start + _REMOVALS]))
         self.counts["bytes"] = held_bytes + self.counts["written_bytes"] - written_bytes
         if self.counts["bytes"] > self._budget_bytes:
             self._over_budget.set()
 
-    def _survey(self) -> tuple[list[str], int]:
-        """What has expired, then the oldest until the rest fits; and the bytes of that rest."""
+    def _plan_sweep(self) -> tuple[list[str], int]:
+        """The keys to remove (expired, then oldest until the rest fit), and the bytes left."""
         items = sorted(self._store.items(ROOT), key=lambda item: item.expires_unix_s)
-        held_bytes, now, doomed = sum(item.size for item in items), time.time(), []
+        held_bytes, now, victims = sum(item.size for item in items), time.time(), []
         for item in items:
             if item.expires_unix_s > now and held_bytes <= self._budget_bytes:
                 break
-            doomed.append(item.key)
+            victims.append(item.key)
             held_bytes -= item.size
-        return doomed, held_bytes
+        return victims, held_bytes

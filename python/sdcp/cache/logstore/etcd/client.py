@@ -35,6 +35,8 @@ _logger = logging.getLogger(__name__)
 
 
 class Result(NamedTuple):
+    """etcd's answer to one transaction."""
+
     outcome: pb.TxnOutcome
     repeated: bool  # an earlier attempt, whose answer was lost, may have been applied too
 
@@ -47,6 +49,8 @@ class _Waiting(NamedTuple):
 
 
 class Etcd:
+    """A client of etcd's key-value API, which retries until `etcd_timeout_s` is up."""
+
     def __init__(self, options: CacheOptions) -> None:
         self._members = Members(options)
         self._endpoints = options.etcd_endpoints
@@ -75,7 +79,7 @@ class Etcd:
         return future
 
     async def read(self, keys: pb.Range) -> pb.Ranged:
-        """Not in a transaction: etcd 3.4 refuses those while it is full, even if they only read."""
+        """Reads keys, outside any transaction: a full etcd 3.4 refuses even read-only ones."""
         answer, _ = await self._call("Range", keys.SerializeToString())
         return pb.Ranged.FromString(answer)
 

@@ -6,7 +6,7 @@
 
 A tag holds the log's size, highest epoch and time of writing. So an append needs no read: it
 applies the rules to the caller's tag, in a transaction that holds only if that tag is the head.
-A tag also has a random part, by which a repeated write knows its own work from a rival's.
+A tag also has a random part, by which a retried write tells its own result from another writer's.
 """
 
 import asyncio
@@ -18,11 +18,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sdcp.cache import etcd_pb2 as pb
-from sdcp.cache.base import CacheError, Conflict, Log, Missing, Unavailable
-from sdcp.cache.errors import Full, Stale
+from sdcp.cache.base import CacheError, Conflict, Full, Log, Missing, Stale, Unavailable
 from sdcp.cache.logstore.etcd.client import MAX_BYTES, Etcd, Result
 from sdcp.cache.options import CacheOptions
-from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, Extension, admit
+from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, LogWrite, admit
 
 VERSION = 1
 _TAG = re.compile(r'"([0-9]{1,10})\.(-1|[0-9]{1,20})\.([0-9]{1,20})\.[0-9a-f]{16}"')
@@ -48,6 +47,8 @@ def _new_tag(size: int, epoch: int) -> str:
 
 
 class EtcdLogs:
+    """The `LogStore` that all of a cluster's daemons share, so that a log outlives its host."""
+
     def __init__(self, options: CacheOptions) -> None:
         self._etcd = Etcd(options)
         self._root = f"{options.etcd_prefix.rstrip('/')}/v{VERSION}"
@@ -58,7 +59,7 @@ class EtcdLogs:
         self._swept_revision = 0
 
     def __len__(self) -> int:
-        """As of the last sweep, with this daemon's own changes since."""
+        """The number of logs at the last sweep, with this daemon's own changes since."""
         return max(0, self._count)
 
     async def create(self, space: str) -> str:
@@ -85,26 +86,26 @@ class EtcdLogs:
             raise Unavailable(f"the log of {space} has been changed in etcd by something else")
         return log
 
-    async def extend(self, extensions: Sequence[Extension]) -> list[str | CacheError]:
-        plans = [self._plan(extension) for extension in extensions]
+    async def extend(self, writes: Sequence[LogWrite]) -> list[str | CacheError]:
+        plans = [self._plan(write) for write in writes]
         futures = [
-            self._etcd.submit(extension.space, txn)
-            for extension, (txn, _) in zip(extensions, plans, strict=True)
+            self._etcd.submit(write.space, txn)
+            for write, (txn, _) in zip(writes, plans, strict=True)
         ]
         return [
-            _failure(extension.space, await future, outcome) or outcome
-            for extension, (_, outcome), future in zip(extensions, plans, futures, strict=True)
+            _failure(write.space, await future, outcome) or outcome
+            for write, (_, outcome), future in zip(writes, plans, futures, strict=True)
         ]
 
-    def _plan(self, extension: Extension) -> tuple[pb.Txn, str | CacheError]:
+    def _plan(self, write: LogWrite) -> tuple[pb.Txn, str | CacheError]:
         """A transaction, and the outcome if the caller's tag proves to be the head."""
-        space, etag, data, marks = extension
+        space, etag, data, infos = write
         key, head = self._head_key(space), _parse(etag)
         txn = pb.Txn(compare=[_holds(key, etag if head else "")], failure=[_get(key)])
         if head is None:
             return txn, Stale(f"that is not an entity tag of the log of {space}")
         try:
-            epoch = admit(head.epoch, marks)
+            epoch = admit(head.epoch, infos)
         except Conflict as error:
             return txn, error
         if head.size + len(data) > MAX_LOG_BYTES:
@@ -138,7 +139,7 @@ class EtcdLogs:
         self._count -= 1
 
     async def expire(self, age_s: float) -> None:
-        """Whichever daemon first finds a sweep due makes it, so no log depends on any one."""
+        """Drops old logs. Any daemon that finds a sweep due makes it, so none is essential."""
         period_s = min(_SWEEP_S, age_s / 4)
         if time.monotonic() < self._swept_s + period_s:
             return

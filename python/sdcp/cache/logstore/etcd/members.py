@@ -1,4 +1,4 @@
-"""The connections to etcd's members, made anew after silence or when the certificates change."""
+"""The gRPC connections to etcd's members."""
 
 import asyncio
 from typing import TypeAlias
@@ -27,6 +27,8 @@ _Method: TypeAlias = "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]"
 
 
 class Members:
+    """A channel to each member, made anew after a timeout or when the certificates change."""
+
     def __init__(self, options: CacheOptions) -> None:
         self._options = options
         self._tls = Renewed((options.etcd_ca, options.etcd_cert, options.etcd_key), self._load_tls)
@@ -77,7 +79,7 @@ class Members:
         self._tasks.spawn(close_later(channel))
 
     def _load_tls(self, previous: object) -> grpc.ChannelCredentials:
-        """gRPC takes any bytes, and would complain only by failing every call."""
+        """Reads and checks the TLS files. gRPC would take bad ones, and then fail every call."""
         options = self._options
         files = {name: getattr(options, name) for name in ("etcd_ca", "etcd_key", "etcd_cert")}
         pems = [read_file(name, path) if path else None for name, path in files.items()]
