@@ -14,7 +14,7 @@ def commit(epoch, number, before, emitted, **changes):
     return cbor2.dumps(record | changes)
 
 
-def test_6_8_a_deposed_writers_record_behind_a_fence_is_ignored():
+def test_6_8_a_fenced_writers_record_behind_a_fence_is_ignored():
     records = [
         commit(1, 1, [], [5]),
         cbor2.dumps({"epoch": 2}),

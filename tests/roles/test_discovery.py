@@ -10,7 +10,7 @@ from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
 from sdcp.protocol.codes import Rule
 from sdcp.router.registry import Peer
 from sdcp.service.status import Reporting
-from sdcp.transport.discovery import Roster
+from sdcp.transport.discovery import Discovery
 from sdcp.transport.h2.client import Http2Client
 from sdcp.transport.h2.server import serve
 from tests.support import rig as rigs
@@ -46,19 +46,19 @@ async def asked_again(names):
 
 
 async def test_a_roster_follows_dns_and_outlasts_its_failure(names, caplog):
-    roster = Roster(["https://fixed.invalid", f"https://a-*.{DOMAIN}:7"])
-    following = asyncio.create_task(roster.follow())
+    pool = Discovery(["https://fixed.invalid", f"https://a-*.{DOMAIN}:7"])
+    following = asyncio.create_task(pool.follow())
     await asked_again(names)
-    assert roster.members == ["https://fixed.invalid"]
+    assert pool.members == ["https://fixed.invalid"]
     assert caplog.text.count("cannot find the hosts of") == 1
 
     names.hosts = [f"A-0.{DOMAIN}", f"b-0.{DOMAIN}", "a-1.other.invalid", f"a-2.x.{DOMAIN}"]
-    await until(lambda: roster.members[1:] == [f"https://a-0.{DOMAIN}:7"])
+    await until(lambda: pool.members[1:] == [f"https://a-0.{DOMAIN}:7"])
     names.hosts, names.failing = [f"a-3.{DOMAIN}"], True
     await asked_again(names)
-    assert roster.members[1:] == [f"https://a-0.{DOMAIN}:7"]
+    assert pool.members[1:] == [f"https://a-0.{DOMAIN}:7"]
     names.failing = False
-    await until(lambda: roster.members[1:] == [f"https://a-3.{DOMAIN}:7"])
+    await until(lambda: pool.members[1:] == [f"https://a-3.{DOMAIN}:7"])
     following.cancel()
 
 

@@ -8,7 +8,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from sdcp.transport.base import Response
 from sdcp.transport.h2.client import Http2Client
-from sdcp.transport.h2.server import Limits, serve
+from sdcp.transport.h2.limits import Limits
+from sdcp.transport.h2.server import serve
 from tests.support.h2_peers import raw_client, stock_context
 from tests.support.pki import Authority
 
@@ -67,8 +68,8 @@ class Rig:
         return raw_client(self.uri, context or stock_context(self.authority.ca, self.router))
 
     @property
-    def site(self):
-        return self.server._site
+    def state(self):
+        return self.server._state
 
     async def _handle(self, request):
         self.requests.append(request)
@@ -96,5 +97,9 @@ async def rig(authority):
     await rig.client.close()
     if rig.server:
         await rig.server.close()
-        assert (rig.site.buffered_bytes, rig.site.tasks, rig.site.connections) == (0, set(), set())
+        assert (rig.state.buffered_bytes, rig.state.tasks, rig.state.connections) == (
+            0,
+            set(),
+            set(),
+        )
     assert not faults

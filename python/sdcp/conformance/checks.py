@@ -1,4 +1,4 @@
-"""What a check is, and how it ends."""
+"""How a check is registered, what it asserts with, and its result."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -9,14 +9,16 @@ Body = TypeVar("Body", bound=Callable[..., Awaitable[None]])
 
 
 class Failed(Exception):
-    """The subject did something that the draft rules out."""
+    """The instance under test did something that the draft rules out."""
 
 
 class Skipped(Exception):
-    """Nothing can be concluded, or the subject declined something optional."""
+    """Nothing can be concluded, or the instance under test declined something optional."""
 
 
 class Result(NamedTuple):
+    """The outcome of one check."""
+
     name: str
     outcome: Literal["pass", "fail", "skip"]
     reason: str  # empty for a pass
@@ -28,13 +30,13 @@ class Result(NamedTuple):
 
 
 class Checks(Generic[Trial]):
-    """A module's checks by name. A name starts with its section of the draft."""
+    """A decorator that registers a module's checks. A name starts with its section of the draft."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Callable[[Trial], Awaitable[None]]] = {}
 
     def __call__(self, name: str, **arguments: Any) -> Callable[[Body], Body]:
-        """Can be stacked, to run one function with several sets of arguments."""
+        """Registers a check. Stack it to run one function with several sets of arguments."""
 
         def register(body: Body) -> Body:
             self.by_name[name] = partial(body, **arguments)

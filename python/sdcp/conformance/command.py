@@ -1,4 +1,4 @@
-"""`sdcp conformance`."""
+"""The `sdcp conformance` command."""
 
 import json
 from dataclasses import replace
@@ -11,7 +11,7 @@ from typer import Option
 from sdcp.conformance.subject import Subject, base_uri, digest, from_state_dir
 from sdcp.errors import SdcpError
 
-_PROMPT_MOST = 512
+_MAX_PROMPT = 512
 
 
 def conformance(
@@ -125,10 +125,10 @@ def _prompt(text: str | None, vocab: int | None) -> tuple[int, ...]:
     if text is None:
         return tuple(token % limit for token in Subject.prompt)
     parts = [part.strip() for part in text.split(",")]
-    if len(parts) > _PROMPT_MOST or not all(
+    if len(parts) > _MAX_PROMPT or not all(
         part.isdecimal() and len(part) <= 10 and int(part) < limit for part in parts
     ):
-        raise SdcpError(f"--prompt takes 1 to {_PROMPT_MOST} token ids below {limit}, with commas")
+        raise SdcpError(f"--prompt takes 1 to {_MAX_PROMPT} token ids below {limit}, with commas")
     return tuple(map(int, parts))
 
 

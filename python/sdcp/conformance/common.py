@@ -1,4 +1,4 @@
-"""What section 5.1 asks of both roles, and their status reports."""
+"""Checks of both roles: transport (section 5.1), malformed messages, and status reports."""
 
 import asyncio
 import ssl
@@ -23,6 +23,8 @@ _LONGEST_TTL_S = 60
 
 
 class Trial(Protocol):
+    """What these checks need of a `VerifierTrial` or a `DrafterTrial`."""
+
     stage: Stage
 
     async def first_request(self) -> tuple[str, Message]:
@@ -149,8 +151,8 @@ async def reports_status(trial: Trial) -> None:
         raise Skipped("status goes to a configured router; name it with --router")
 
     def reports() -> list[tuple[float, Request]]:
-        own = [heard for heard in stage.heard if heard[1].peer.uri == subject.uri]
-        return [heard for heard in own if heard[1].path.endswith("/status")]
+        own = [entry for entry in stage.received if entry[1].peer.uri == subject.uri]
+        return [entry for entry in own if entry[1].path.endswith("/status")]
 
     require(await eventually(reports, subject.timeout_s), f"none came in {subject.timeout_s:g} s")
     ttl_s = read("status", reports()[0][1])["ttl_ms"] / 1000

@@ -1,4 +1,4 @@
-"""Requests to the subject, and the reading of what it sends."""
+"""Sends requests to the instance under test, and checks the form of what it sends."""
 
 import asyncio
 import base64
@@ -33,7 +33,7 @@ UNKNOWN_KEYS = {"not_in_the_draft": [1.5, None, {"nested": b"\0"}]}
 
 
 def read(kind: str, carrier: Request | Response) -> Message:
-    """The body, held to the draft's CDDL."""
+    """Decodes a body, and fails the check unless it fits the draft's CDDL."""
     same(f"the {kind}'s media type", _media_type(carrier), MEDIA_TYPE)
     try:
         message: Message = wire.decode(kind, cbor2.dumps(plain(cbor2.loads(carrier.body))))
@@ -43,14 +43,14 @@ def read(kind: str, carrier: Request | Response) -> Message:
 
 
 def plain(value: object) -> object:
-    """Without `x_` keys: our decoder knows some, but another party may use them differently."""
+    """Drops `x_` keys: our decoder knows some, but another party may use them differently."""
     if not isinstance(value, dict):
         return value
     return {k: plain(v) for k, v in value.items() if isinstance(k, str) and k[:2] != "x_"}
 
 
 def spellings(digest: bytes) -> list[object]:
-    """The draft does not say how a JSON problem document holds bytes."""
+    """Every way to write a digest in a problem document, since the draft does not choose one."""
     padded = [base64.b64encode(digest).decode(), base64.urlsafe_b64encode(digest).decode()]
     unpadded = [padded[0].rstrip("="), base64url(digest)]
     return [digest, list(digest), digest.hex(), digest.hex().upper(), *padded, *unpadded]
@@ -62,6 +62,8 @@ def _media_type(carrier: Request | Response) -> str:
 
 @dataclass(frozen=True)
 class Reply:
+    """A response, with methods that fail the check unless it is the expected kind."""
+
     asked: str  # names the request in a reason
     response: Response
 
@@ -87,7 +89,7 @@ class Reply:
         return read(kind, self.response)
 
     def refusal(self) -> Message:
-        """Any client error, for cases to which the draft gives no problem type."""
+        """Requires any client error, for cases to which the draft gives no problem type."""
         require(400 <= self.status < 500, f"{self}, not a refusal")
         document = self._document()
         if document is None:
@@ -115,7 +117,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Actor:
-    """One of the checker's identities, as a client."""
+    """An HTTP client with the certificate of one of the roles that the checker plays."""
 
     uri: str
     client: Client
@@ -131,7 +133,7 @@ class Actor:
         asked: str,
         headers: dict[str, str] | None = None,
     ) -> Reply:
-        """Waits out a rate limit, which section 9 recommends. Raises NoResponse."""
+        """Sends a request, again if rate-limited (section 9). Raises NoResponse."""
         data = body if isinstance(body, bytes) else cbor2.dumps(body)
         if headers is None and data:
             headers = {"content-type": MEDIA_TYPE}

@@ -14,7 +14,7 @@ from sdcp.conformance.drafter.trial import DrafterTrial
 from sdcp.conformance.stage import Stage
 from sdcp.conformance.subject import Subject
 from sdcp.conformance.verifier import acceptance, control, opening, recovery, sampling, steps
-from sdcp.conformance.verifier.trial import Lessons, VerifierTrial
+from sdcp.conformance.verifier.trial import ModelFacts, VerifierTrial
 from sdcp.errors import SdcpError
 from sdcp.transport.base import NoResponse, Role
 
@@ -30,11 +30,11 @@ _MODULES: dict[str, list[Checks[Any]]] = {
 # A drafter's checks mostly wait for silence. A verifier's would load it, and so lower its m_cap.
 _AT_ONCE = {"verifier": 1, "drafter": 4}
 _TIMEOUTS_PER_CHECK = 10
-_UNANSWERED_MOST = 3
+_MAX_UNANSWERED = 3
 
 
 def select(role: str, only: Sequence[str] = ()) -> dict[str, Check]:
-    """In the draft's order. Each of `only` is a section, or the start of a name."""
+    """A role's checks, in the draft's order. Each of `only` is a section or a name's start."""
 
     def wanted(name: str) -> bool:
         starts = [(s,) if " " in s else (f"{s} ", f"{s}.") for s in only]
@@ -50,7 +50,7 @@ async def run(
     only: Sequence[str] = (),
     on_result: Callable[[Result], None] = lambda _: None,
 ) -> list[Result]:
-    """Raises SdcpError if the subject or the cache cannot be reached at all."""
+    """Runs the checks. Raises SdcpError if the subject or the cache cannot be reached at all."""
     async with Stage.set_up(subject) as stage:
         await _reach(stage)
         runner = _Runner(stage)
@@ -82,11 +82,11 @@ class _Runner:
         self._unanswered = 0  # checks in a row
         self._new_trial: Callable[[], VerifierTrial | DrafterTrial] = partial(DrafterTrial, stage)
         if stage.subject.role == "verifier":
-            self._new_trial = partial(VerifierTrial, stage, Lessons())
+            self._new_trial = partial(VerifierTrial, stage, ModelFacts())
 
     async def run(self, name: str, check: Check) -> Result:
         async with self._slots:
-            if self._unanswered >= _UNANSWERED_MOST:
+            if self._unanswered >= _MAX_UNANSWERED:
                 return Result(name, "skip", f"the {self._stage.subject.role} stopped answering", 0)
             trial = self._new_trial()
             result = await self._judge(name, partial(check, trial))
@@ -96,8 +96,8 @@ class _Runner:
                         if not self._unanswered:
                             await trial.end_sessions()
                     finally:
-                        for script in trial.scripts:
-                            await store.call(self._stage.router, "DELETE", script.folder)
+                        for session in trial.sessions:
+                            await store.call(self._stage.router, "DELETE", session.folder)
             return result
 
     async def _judge(self, name: str, check: Callable[[], Awaitable[None]]) -> Result:

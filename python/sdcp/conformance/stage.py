@@ -19,11 +19,13 @@ from sdcp.transport.tls.pki import Credentials, init_ca, issue
 from sdcp.transport.uris import address
 
 _Found = TypeVar("_Found")
-_HEARD_MOST = 10_000
+_MAX_RECEIVED = 10_000
 
 
 @dataclass
 class Endpoint:
+    """A server that the checker runs, for the instance under test to call."""
+
     handler: Handler
     credentials: Credentials
     server: Server
@@ -42,6 +44,8 @@ class Endpoint:
 
 
 class Stage:
+    """The cluster around the instance under test: a router, two drafters and a verifier."""
+
     router: Actor
     router_credentials: Credentials
     drafter: Actor
@@ -50,7 +54,7 @@ class Stage:
 
     def __init__(self, subject: Subject, folder: Path, stack: AsyncExitStack) -> None:
         self.subject = subject
-        self.heard: list[tuple[float, Request]] = []  # by the router, with the time
+        self.received: list[tuple[float, Request]] = []  # by the router, with the time
         self._folder = folder
         self._stack = stack
 
@@ -60,7 +64,7 @@ class Stage:
         async with AsyncExitStack() as stack:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="sdcp-conformance-")))
             stage = cls(subject, folder, stack)
-            router = await stage.serve("router", stage._hear, uri=subject.router)
+            router = await stage.serve("router", stage._receive, uri=subject.router)
             stage.router_credentials = router.credentials
             stage.router = stage.actor(router.credentials)
             # Nobody calls these three, so their URIs only have to differ.
@@ -70,7 +74,7 @@ class Stage:
             yield stage
 
     def issue(self, role: Role, uri: str, *, foreign: bool = False) -> Credentials:
-        """A foreign holder trusts the subject's authority, but is not vouched for by it."""
+        """Makes a certificate. A `foreign` one is from an authority that the subject lacks."""
         prefix = self._folder / secrets.token_hex(8)
         if not foreign:
             return issue(self.subject.pki, role, uri, prefix, days=1)
@@ -88,7 +92,7 @@ class Stage:
     async def serve(
         self, role: Role, handler: Handler, *, uri: str | None = None, foreign: bool = False
     ) -> Endpoint:
-        """Listens until the run ends. The URI has a path, which the subject must keep (5.1)."""
+        """Serves a role until the run ends, at a URI whose path the subject must keep (5.1)."""
         host, port = (self.subject.host.strip("[]"), 0) if uri is None else address(uri)
         listener = self._stack.enter_context(listen(host, port))
         authority = f"[{host}]" if ":" in host else host
@@ -98,9 +102,9 @@ class Stage:
         self._stack.push_async_callback(endpoint.close)
         return endpoint
 
-    async def _hear(self, request: Request) -> Response:
-        if len(self.heard) < _HEARD_MOST:
-            self.heard.append((time.monotonic(), request))
+    async def _receive(self, request: Request) -> Response:
+        if len(self.received) < _MAX_RECEIVED:
+            self.received.append((time.monotonic(), request))
         return Response(204, {})
 
 

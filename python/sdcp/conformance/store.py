@@ -46,6 +46,8 @@ async def fetch(actor: Actor, ref: str, caches: tuple[str, ...]) -> bytes:
 
 
 class Log:
+    """A session's commit log, which the checker reads and writes over HTTP."""
+
     def __init__(self, router: Actor, ref: str) -> None:
         self.ref = ref
         self._router = router
@@ -68,7 +70,7 @@ class Log:
         await self.append(self._router, {"epoch": epoch})
 
     async def commits(self) -> list[Message]:
-        """The draft fixes no encoding, so one that differs from ours is no failure."""
+        """The log's commits. Another encoding skips the check, since the draft fixes none."""
         data = await self.data()
         stream = io.BytesIO(data)
         commits = []

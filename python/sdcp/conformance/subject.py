@@ -1,4 +1,4 @@
-"""The instance under test, and what the checker has to be told about it."""
+"""The *subject*: the instance under test, and how to find those of a running `sdcp serve`."""
 
 import json
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from sdcp.transport.uris import normalise
 
 @dataclass(frozen=True)
 class Subject:
+    """A verifier or drafter to check, and what the checker has to be told about it."""
+
     role: Literal["verifier", "drafter"]
     uri: str
     pki: Path  # holds ca.crt and ca.key

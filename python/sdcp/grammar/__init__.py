@@ -1,1 +1,1 @@
-"""Output that follows a grammar, through llguidance. Never imports torch."""
+"""Structured output: keeps generated tokens within a grammar, through llguidance."""

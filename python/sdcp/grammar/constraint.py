@@ -14,18 +14,21 @@ _ROUND_CPU_S = 0.025
 
 
 class GrammarFailed(Exception):
+    """A grammar does not compile, or cannot constrain the next token."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"the grammar cannot be enforced: {reason}")
 
 
 class Constraint:
-    """A function of the output so far and nothing else, so every rule stays exact under it.
+    """Masks one session's logits to the tokens that its grammar allows.
 
-    It serves one session, on one thread at a time. From call to call, `output` only grows.
+    A mask depends only on the output so far, so every acceptance rule stays exact under it.
+    Use it on one thread at a time. From call to call, `output` only grows.
     """
 
     def __init__(self, matcher: LLMatcher, end: int, stop: Collection[int], vocab: int) -> None:
-        self._unused = matcher  # an error is for good, even one at a token that is then rejected
+        self._pristine = matcher  # to copy: an error ruins a matcher, even at a rejected token
         self._end = end  # llguidance's stop token, which follows the tokenizer's last
         self._stop = [token for token in stop if token < vocab]
         self._vocab = vocab
@@ -77,7 +80,7 @@ class Constraint:
         kept = [*same, False].index(False)
         back = len(self._tentative) - kept
         if matcher is None or (back and not matcher.rollback(back)):
-            matcher = self._matcher = self._unused.deep_copy()
+            matcher = self._matcher = self._pristine.deep_copy()
             wanted, kept, self._allowed = [*output, *tentative], 0, None
         if back or wanted[kept:]:
             self._allowed = None

@@ -1,4 +1,4 @@
-"""From a JSON schema to a part of a Lark grammar. A keyword is enforced, harmless, or refused."""
+"""Turns a JSON schema into part of a Lark grammar. A keyword is enforced, harmless, or refused."""
 
 import json
 from collections.abc import Mapping
@@ -33,11 +33,11 @@ _UNSUPPORTED = {
 
 
 class BadGrammar(SdcpError):
-    """Its text continues a sentence whose subject is the schema or the grammar."""
+    """A client's schema or grammar is refused. The text follows its name: "is not JSON"."""
 
 
 def json_part(schema: object) -> str:
-    """The right side of a Lark rule. Whether it compiles is for `vetting.vet` to say."""
+    """The schema as the right side of a Lark rule. `precheck` finds out whether it compiles."""
     if not isinstance(schema, Mapping):
         raise BadGrammar("must be a JSON schema, which is an object")
     try:
@@ -110,7 +110,7 @@ def _check_value(value: object, path: str, depth: int) -> None:
 
 
 def _check_key_count(schema: Mapping[str, Any], path: str) -> None:
-    """A grammar cannot keep a model from repeating a key of its own choice."""
+    """Refuses a minProperties that a model could meet by repeating a key of its own choice."""
     least, required = schema.get("minProperties"), schema.get("required")
     named = len(required) if isinstance(required, list | tuple) else 0
     if isinstance(least, int | float) and least > named + 1:

@@ -1,4 +1,4 @@
-"""What one verifier and its drafters should achieve at given costs (section 6.2). No I/O.
+"""Forecasts the throughput of one verifier and its drafters from their costs (section 6.2).
 
 The verifier's streams are taken to move in step: all are drafted, all travel, and one pass scores
 them all. Decoding alone, the log is written during the next pass, so the slower sets the pace.
@@ -11,14 +11,16 @@ from dataclasses import dataclass
 
 from sdcp.protocol.goodput import WORTHWHILE_GAIN, best_length, gain_needed
 
-_NEARLY = 0.95  # of the best rate; another drafter is not worth less than the remainder
+_NEARLY = 0.95  # of the best rate; a smaller gain is not worth another drafter
 
 
 class Curve:
-    """Seconds by rows: straight between measurements, and pro rata beyond the largest."""
+    """The seconds that a forward pass takes, as a function of its rows.
+
+    Linear between measurements, and in proportion beyond them. A lone number is a constant.
+    """
 
     def __init__(self, measured: Mapping[int, float] | float) -> None:
-        """A lone number holds for any count of rows."""
         points = measured if isinstance(measured, Mapping) else {math.inf: measured}
         self._rows, self._seconds = zip(*sorted(points.items()), strict=True)
         self.most_rows: float = self._rows[-1]
@@ -35,6 +37,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Costs:
+    """What a forecast starts from: the time of each part of a round, and the acceptance rate."""
+
     pass_s: Curve
     draft_step_s: Curve
     alpha: float
@@ -44,7 +48,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class Forecast:
-    """For the best M, whether or not it pays. Rates are of the whole verifier."""
+    """The outcome at the best proposal length, even if that is slower than decoding alone."""
 
     pays: bool
     drafts_unasked: bool  # the gain is one for which the verifier asks for drafts by itself
@@ -55,13 +59,15 @@ class Forecast:
     verifier_busy: float
     round_s: float
     tokens_per_round: float
-    tokens_per_s: float
+    tokens_per_s: float  # of the whole verifier, as is the next
     alone_tokens_per_s: float
 
 
 def forecast(costs: Costs, streams: int, m_max: int) -> Forecast:
-    """With the fewest drafters that come near the best rate."""
-    options = [_with(drafters, costs, streams, m_max) for drafters in range(1, streams + 1)]
+    """The forecast with the fewest drafters that come near the best rate."""
+    options = [
+        _forecast_with(drafters, costs, streams, m_max) for drafters in range(1, streams + 1)
+    ]
     best = max(options, key=lambda option: option.speed_up)
     return next(
         option
@@ -70,7 +76,7 @@ def forecast(costs: Costs, streams: int, m_max: int) -> Forecast:
     )
 
 
-def _with(drafters: int, costs: Costs, streams: int, m_max: int) -> Forecast:
+def _forecast_with(drafters: int, costs: Costs, streams: int, m_max: int) -> Forecast:
     step_s = costs.draft_step_s(math.ceil(streams / drafters))
     fixed_s = costs.delay_s + costs.overhead_s
     rounds_s = [m * step_s + fixed_s + costs.pass_s(streams * (m + 1)) for m in range(1, m_max + 1)]

@@ -13,6 +13,8 @@ SELF_DECODING_ENDED = "self-decoding ended"
 
 
 class Action(IntEnum):
+    """What follows a round, as a verdict or an event names it (section 6.5.2)."""
+
     CONTINUE = 0
     REDUCE = 1
     SWITCH = 2
@@ -22,17 +24,21 @@ class Action(IntEnum):
 
 
 def known_action(value: int) -> Action:
-    """Section 5.2 has a receiver read any other value as fail."""
+    """Reads an action from the wire. An unknown value means fail (section 5.2)."""
     return Action(min(value, Action.FAIL))
 
 
 class Rule(IntEnum):
+    """How proposed tokens are accepted (section 6.4). Ours, 192, shares noise with the drafter."""
+
     GREEDY = 1
     SPECULATIVE = 2
     COUPLED = 192
 
 
 class StatusRole(IntEnum):
+    """The `role` in a status report."""
+
     DRAFTER = 1
     VERIFIER = 2
 

@@ -1,4 +1,4 @@
-"""What a contract means beyond its CDDL: who can serve it, and when it has been met."""
+"""Checks and reads a contract: the models, sampling and limits that a session fixes (4.1)."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,7 +8,7 @@ from sdcp.protocol.messages import Contract, Options, Sampling
 from sdcp.protocol.problems import Kind, Problem
 
 MAX_TOP_LOGPROBS = 20
-# Closed, since deployed peers advertise all of these with one feature.
+# Deployed peers advertise all of these with one feature, so this list never grows.
 _BASE_OPTIONS = ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs")
 
 
@@ -22,7 +22,7 @@ def feature_for(option: str) -> str:
 
 
 def check_contract(contract: Contract, tokenizer: bytes, rules: Collection[int]) -> None:
-    """The checks that drafter and verifier share."""
+    """Raises Problem for a contract that this drafter or verifier cannot serve."""
     if contract["tokenizer"] != tokenizer:
         raise Problem(Kind.BAD_CONTRACT, "the contract names another tokenizer")
     if contract["rule"] not in rules:

@@ -6,7 +6,7 @@ WORTHWHILE_GAIN = 1.02
 
 
 class Acceptance:
-    """A smoothed estimate of alpha, the chance that a token is accepted once it is reached."""
+    """A running estimate of alpha: the chance that a token is accepted if all before it were."""
 
     def __init__(self, prior: float, weight: float, decay: float) -> None:
         self._accepted = prior * weight

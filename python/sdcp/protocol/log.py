@@ -1,4 +1,4 @@
-"""Reading a commit log (section 6.8)."""
+"""Reads a commit log and rebuilds its session's output from it (section 6.8)."""
 
 from dataclasses import dataclass, field
 
@@ -9,12 +9,12 @@ from sdcp.protocol.messages import Record
 
 
 class BrokenLog(SdcpError):
-    pass
+    """A commit log cannot be decoded, or its records do not follow from each other."""
 
 
 @dataclass
 class History:
-    """What a log says of its session."""
+    """A session's committed output and latest epoch, as its log has them."""
 
     digest: bytes
     epoch: int = 0
@@ -45,9 +45,9 @@ def parse(log: bytes) -> list[Record]:
 
 
 def replay(log: bytes, start_digest: bytes | None) -> History:
-    """Checks the whole chain from d[0], or without it from the first commit.
+    """Rebuilds a session, checking the digest chain from `start_digest` or the first commit.
 
-    The last record is not enough: a cache that does not enforce fences may keep a deposed
+    The last record is not enough: a cache that does not enforce fences may keep a fenced
     verifier's commit behind the fence.
     """
     history = History(start_digest or b"")

@@ -14,6 +14,8 @@ def without_extensions(message: Message) -> Message:
 
 
 class Sampling(TypedDict, total=False):
+    """The sampling profile (section 4.1). Names that end in `_milli` are in thousandths."""
+
     temperature_milli: int
     top_k: int
     top_p_milli: int
@@ -21,6 +23,8 @@ class Sampling(TypedDict, total=False):
 
 
 class Contract(TypedDict):
+    """What a session fixes for its whole life: models, acceptance rule, limits and fallbacks."""
+
     target: bytes
     tokenizer: bytes
     drafters: NotRequired[list[bytes]]
@@ -38,7 +42,7 @@ class Contract(TypedDict):
 
 
 class Options(TypedDict, total=False):
-    """What a request asks for and the closed contract cannot carry."""
+    """Sampling parameters that the contract has no key for. They travel as `x_options`."""
 
     presence_milli: int  # signed
     frequency_milli: int  # signed
@@ -49,6 +53,8 @@ class Options(TypedDict, total=False):
 
 
 class Policy(TypedDict):
+    """Router to verifier: a new sampling profile, from a given round on (section 6.6)."""
+
     session: bytes
     from_round: int
     sampling: Sampling
@@ -56,6 +62,8 @@ class Policy(TypedDict):
 
 
 class Resume(TypedDict):
+    """Where a session stood, for the verifier that takes it over (section 6.9)."""
+
     round: int
     committed: int
     digest: bytes
@@ -64,6 +72,8 @@ class Resume(TypedDict):
 
 
 class SessionOpen(TypedDict):
+    """Router to verifier: start a session, or resume it in a new epoch (section 6.1)."""
+
     session: bytes
     epoch: int
     contract: Contract
@@ -79,6 +89,8 @@ class SessionOpen(TypedDict):
 
 
 class SessionState(TypedDict):
+    """Verifier to router or drafter: how far a session has got."""
+
     session: bytes
     epoch: int
     round: int
@@ -91,6 +103,8 @@ class SessionState(TypedDict):
 
 
 class Assignment(TypedDict):
+    """Router to drafter and verifier: which drafter serves a session, and from where."""
+
     session: bytes
     epoch: int
     contract: Contract
@@ -110,6 +124,8 @@ class Assignment(TypedDict):
 
 
 class Status(TypedDict):
+    """A drafter's or verifier's heartbeat, with its load and what it can serve (section 6.1)."""
+
     instance: str
     role: int
     load: int
@@ -132,6 +148,8 @@ class Status(TypedDict):
 
 
 class Proposal(TypedDict):
+    """Drafter to verifier: the draft tokens of one round (section 6.2)."""
+
     session: bytes
     epoch: int
     round: int
@@ -147,6 +165,8 @@ class Proposal(TypedDict):
 
 
 class Verdict(TypedDict):
+    """Verifier to drafter: what a round committed, and what to do next (section 6.3)."""
+
     session: bytes
     epoch: int
     round: int
@@ -168,7 +188,7 @@ class Refusal(TypedDict):
     problem: bytes
 
 
-# `from` is a keyword, so this one cannot be a class.
+# Verifier to router: committed tokens (section 6.7). Not a class, since `from` is a keyword.
 Output = TypedDict(
     "Output",
     {
@@ -189,6 +209,8 @@ Output = TypedDict(
 
 
 class Event(TypedDict):
+    """Verifier to router: a session needs another drafter, or has changed how it decodes."""
+
     session: bytes
     epoch: int
     kind: int

@@ -14,6 +14,8 @@ Origin = Literal["accepted", "correction", "self_decoded"]
 
 
 class Tally(NamedTuple):
+    """How many rounds, draft tokens and accepted draft tokens lie behind some output."""
+
     rounds: int
     drafted: int
     accepted: int

@@ -1,9 +1,11 @@
-"""Which sampling profile holds in which round (section 6.6)."""
+"""Changes to a session's sampling parameters while it runs (section 6.6)."""
 
 from sdcp.protocol.messages import Sampling
 
 
 class PolicySchedule:
+    """Says which sampling profile holds in each round: the contract's, or a later update."""
+
     def __init__(self, initial: Sampling) -> None:
         self._initial = initial
         self.updates: list[tuple[int, Sampling]] = []  # by rising first round

@@ -15,6 +15,8 @@ TYPE_PREFIX = "https://iana.org/assignments/sdcp#"
 
 
 class Kind(StrEnum):
+    """The draft's problem types."""
+
     STALE_EPOCH = "sdcp-stale-epoch"
     STALE_BASE = "sdcp-stale-base"
     Q_UNAVAILABLE = "sdcp-q-unavailable"
@@ -39,7 +41,7 @@ _KIND_BY_TYPE = {TYPE_PREFIX + kind: kind for kind in Kind}
 
 
 class Problem(Exception):
-    """A refusal: one of the draft's kinds, or a bare HTTP status."""
+    """An HTTP error, raised or received: one of the draft's kinds, or a bare status."""
 
     def __init__(
         self,
@@ -97,7 +99,7 @@ def _is_uint(value: object) -> bool:
 
 
 def _parse_state(members: Any) -> SessionState | None:
-    """Nothing is converted: a few bytes of CBOR can be a decimal with a billion digits."""
+    """Reads `session_state` without coercing: a short CBOR decimal can have a billion digits."""
 
     def octets(value: Any) -> bytes:
         return from_base64url(value) if isinstance(value, str) else bytes(memoryview(value))

@@ -1,4 +1,4 @@
-"""Everything outside a role that it may touch. A test can replace any of it."""
+"""A role's access to the outside world. A test or the simulator can replace any of it."""
 
 import os
 import time
@@ -18,6 +18,8 @@ _CBOR_HEADERS = {"content-type": MEDIA_TYPE}
 
 @dataclass(frozen=True)
 class Host:
+    """A role's base URI, HTTP client, cache, clock and source of randomness."""
+
     uri: str
     client: Client
     cache: Cache

@@ -2,7 +2,7 @@
 
 
 class TokenBucket:
-    """Holds one second's worth, and starts full."""
+    """Allows `per_s` events a second, in bursts of up to one second's worth. It starts full."""
 
     __slots__ = ("_at", "_left", "_per_s")
 

@@ -19,6 +19,8 @@ _REPLY_HEADERS = {"content-type": MEDIA_TYPE, "cache-control": "no-store"}
 
 
 class Call(NamedTuple):
+    """A permitted and decoded request, as a role's method gets it."""
+
     peer: Identity
     segment: str  # what stood for {} in the path
     query: str
@@ -43,6 +45,8 @@ class Call(NamedTuple):
 
 
 class Route(NamedTuple):
+    """One method on one path, with the roles that may call it and the function that serves it."""
+
     method: str
     path: str  # its second segment may be {}
     roles: tuple[Role, ...]
@@ -72,6 +76,8 @@ def refusal(problem: Problem) -> Response:
 
 
 class Routes:
+    """A role's HTTP handler. Given `metrics`, it also serves them to routers at `x-metrics`."""
+
     def __init__(self, routes: Iterable[Route], metrics: CollectorRegistry | None = None) -> None:
         self._by_path: dict[str, dict[str, Route]] = {}
         if metrics is not None:

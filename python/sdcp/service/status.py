@@ -14,18 +14,18 @@ from sdcp.protocol.problems import Problem
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, Route
 from sdcp.transport.base import NoResponse
-from sdcp.transport.discovery import Roster
+from sdcp.transport.discovery import Discovery
 
 log = logging.getLogger(__name__)
 
 WATCH_S = 20.0
 _LOAD_WINDOW_S = 2.0
 _STUCK_S = 600.0
-_NOTICE_S = 0.25
+_POLL_S = 0.25
 
 
 class LoadMeter:
-    """The share of recent time that the engine was busy."""
+    """Measures the share of recent time that the engine was busy."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -38,17 +38,17 @@ class LoadMeter:
         kept = math.exp((self._since - self._now()) / _LOAD_WINDOW_S)
         return self._share * kept + self._busy * (1 - kept)
 
-    def _turn(self, busy: bool) -> None:
+    def _set_busy(self, busy: bool) -> None:
         self._share, self._since, self._busy = self._current(), self._now(), busy
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        self._turn(True)
+        self._set_busy(True)
         try:
             yield
         finally:
             self.busy_s += self._now() - self._since
-            self._turn(False)
+            self._set_busy(False)
 
     @property
     def percent(self) -> int:
@@ -61,18 +61,23 @@ class LoadMeter:
 
 @dataclass(frozen=True)
 class Reporting:
+    """Which routers get an instance's status, and how long each report is good for."""
+
     routers: tuple[str, ...]  # base URIs or patterns
     ttl_ms: int = 5000
 
 
 class Reporter:
-    """Reports three times a TTL. A stuck engine goes silent, so that its sessions move."""
+    """Sends status to each router three times a TTL.
+
+    It sends none while the engine is stuck, so that the routers move its sessions.
+    """
 
     def __init__(
         self, host: Host, reporting: Reporting, status: Callable[[], Status], load: LoadMeter
     ) -> None:
         self._host = host
-        self._roster = Roster(reporting.routers) if reporting.routers else None
+        self._discovery = Discovery(reporting.routers) if reporting.routers else None
         self._routers: dict[str, bool] = {}  # whether each took its last report
         self._period_s = reporting.ttl_ms / 3000
         self._status = status
@@ -82,8 +87,8 @@ class Reporter:
 
     @property
     def heard(self) -> bool:
-        """By any router, if there are any to tell."""
-        return self._roster is None or any(self._routers.values())
+        """Whether some router took its last report, or there are no routers to report to."""
+        return self._discovery is None or any(self._routers.values())
 
     @property
     def draining(self) -> bool:
@@ -94,17 +99,17 @@ class Reporter:
         return self._load.stuck
 
     async def run(self) -> None:
-        if (roster := self._roster) is None:
+        if (discovery := self._discovery) is None:
             return
         async with asyncio.TaskGroup() as group:
-            group.create_task(roster.follow())
+            group.create_task(discovery.follow())
             was_draining = False
             while True:
-                for router in roster.members:
+                for router in discovery.members:
                     if router not in self._routers:
                         self._routers[router] = False
-                        group.create_task(self._keep_telling(router, roster))
-                await asyncio.sleep(_NOTICE_S)
+                        group.create_task(self._keep_reporting(router, discovery))
+                await asyncio.sleep(_POLL_S)
                 if was_draining != self._host.cache.draining:
                     was_draining = not was_draining
                     self._changed.notify()
@@ -112,26 +117,26 @@ class Reporter:
     async def leave(self) -> None:
         """Asks every router to take its sessions elsewhere, and to bring no more."""
         self._leaving = True
-        await asyncio.gather(*map(self._tell, self._routers))
+        await asyncio.gather(*map(self._report, self._routers))
 
-    async def _keep_telling(self, router: str, roster: Roster) -> None:
-        """A router that DNS has dropped may have sessions, so it is told while it answers."""
-        complaint = None
+    async def _keep_reporting(self, router: str, discovery: Discovery) -> None:
+        """Reports to one router. If DNS drops it, that goes on until it stops answering."""
+        failure = None
         while self._host.extensions or not self._leaving:
             due = self._host.now() + self._period_s
-            earlier, complaint = complaint, await self._tell(router)
-            self._routers[router] = complaint is None
-            if complaint is not None:
-                if router not in roster.members:
+            earlier, failure = failure, await self._report(router)
+            self._routers[router] = failure is None
+            if failure is not None:
+                if router not in discovery.members:  # while it answered, it could have sessions
                     del self._routers[router]
                     return
                 due = min(due, self._host.now() + 0.25)
-                if complaint != earlier:
-                    log.warning("cannot report to the router at %s: %s", router, complaint)
+                if failure != earlier:
+                    log.warning("cannot report to the router at %s: %s", router, failure)
             await self._changed.wait(max(0.0, due - self._host.now()))
 
-    async def _tell(self, router: str) -> str | None:
-        """Returns what went wrong."""
+    async def _report(self, router: str) -> str | None:
+        """Sends one report, and returns what went wrong, if anything."""
         report = self._status()
         if self._host.extensions and self.draining:
             report["x_draining"] = True

@@ -14,6 +14,8 @@ class Identity(NamedTuple):
 
 
 class Request(NamedTuple):
+    """An HTTP request as a handler gets it, with the identity in the caller's certificate."""
+
     method: str
     path: str  # below the server's base URI, without a leading slash, still percent-encoded
     query: str
@@ -23,6 +25,8 @@ class Request(NamedTuple):
 
 
 class Response(NamedTuple):
+    """An HTTP response with its whole body."""
+
     status: int
     headers: Mapping[str, str]  # names in lower case
     body: bytes = b""
@@ -33,7 +37,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 class NoResponse(Exception):
-    """The request may or may not have been acted on."""
+    """A request got no response. It may or may not have been acted on."""
 
 
 class Unreachable(NoResponse):
@@ -41,10 +45,12 @@ class Unreachable(NoResponse):
 
 
 class TimedOut(NoResponse):
-    pass
+    """No response came within the request's time limit."""
 
 
 class Client(Protocol):
+    """Sends HTTP requests to other roles, and checks their certificates."""
+
     async def request(
         self,
         method: str,

@@ -1,4 +1,4 @@
-"""Finds the hosts that patterns stand for in DNS. It says whom to call, never whom to believe."""
+"""Finds in DNS the hosts that URI patterns stand for. Only certificates say whom to trust."""
 
 import asyncio
 import logging
@@ -14,8 +14,8 @@ _PERIOD_S = 5.0
 _LOOK_UP_S = 3.0
 
 
-class Roster:
-    """The named base URIs, and for each pattern those that its domain's SRV records last gave."""
+class Discovery:
+    """The current base URIs of a list: those it names, and the SRV records of each pattern."""
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._entries = UriSet(entries)
@@ -23,20 +23,20 @@ class Roster:
         self.members = self._entries.named  # a new list after each change
 
     async def follow(self) -> None:
-        """Until cancelled, if there are patterns."""
+        """Keeps `members` current until cancelled. Without patterns it returns at once."""
         await asyncio.gather(*map(self._follow, self._entries.patterns))
 
     async def _follow(self, pattern: Pattern) -> None:
-        complaint = None
+        last_error = None
         while True:
             try:
                 hosts = await _hosts(f"{SERVICE}.{pattern.domain}.")
             except LookupError as error:  # The last answer stands: its hosts may well be there.
-                if complaint is not type(error.__cause__):
+                if last_error is not type(error.__cause__):
                     log.warning("cannot find the hosts of %s: %s", pattern, error)
-                complaint = type(error.__cause__)
+                last_error = type(error.__cause__)
             else:
-                complaint = None
+                last_error = None
                 self._take(pattern, hosts)
             await asyncio.sleep(_PERIOD_S if self._found.get(pattern) else _PERIOD_S / 5)
 
@@ -54,7 +54,7 @@ class Roster:
 
 
 async def _hosts(name: str) -> list[str]:
-    """Raises LookupError, also where there is no such record."""
+    """The targets of a name's SRV records. Raises LookupError, also if there are none."""
     from dns import asyncresolver, exception  # slow to import, and only patterns need it
 
     try:

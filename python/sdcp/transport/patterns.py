@@ -11,7 +11,7 @@ _PATTERN = re.compile(r"(https://[\w-]*)\*(\.[^*]+)", re.ASCII | re.IGNORECASE)
 
 
 class Pattern(NamedTuple):
-    """The star ends the host's first label, and stands for one or more characters of it."""
+    """A base URI with a `*`, which stands for one or more last characters of the first label."""
 
     before: str
     after: str
@@ -64,6 +64,8 @@ UriPattern = Annotated[Text, Check(canonical)]  # an option that is a base URI o
 
 
 class UriSet:
+    """A set of base URIs, given by name or by pattern."""
+
     def __init__(self, entries: Iterable[str]) -> None:
         parsed = dict.fromkeys(map(parse, entries))
         self.named = [entry for entry in parsed if isinstance(entry, str)]
@@ -71,7 +73,7 @@ class UriSet:
         self._named = set(self.named)
 
     def __contains__(self, uri: str) -> bool:
-        """`uri` is in canonical form."""
+        """Whether the set has `uri`, which must be in canonical form."""
         return uri in self._named or any(pattern.matches(uri) for pattern in self.patterns)
 
     def outside(self, other: "UriSet") -> list[str]:

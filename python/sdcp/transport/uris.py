@@ -1,4 +1,4 @@
-"""One spelling for each base URI, and the test of whether a URL lies under one (5.1, 9)."""
+"""Parses URLs, gives each base URI one spelling, and tests what is under it (sections 5.1, 9)."""
 
 import ipaddress
 import re

@@ -11,7 +11,7 @@ from h2.events import ConnectionTerminated, PingAckReceived, SettingsAcknowledge
 from hyperframe.frame import ContinuationFrame, DataFrame, HeadersFrame, PingFrame, SettingsFrame
 
 from sdcp.transport.h2 import connection
-from sdcp.transport.h2.server import Limits
+from sdcp.transport.h2.limits import Limits
 from tests.support.h2_peers import stock_context, until
 
 
@@ -110,7 +110,7 @@ async def test_a_peer_that_pings_and_does_not_read_is_closed(rig, monkeypatch):
             peer.begin("/large")
         peer.flush()
         async with asyncio.timeout(20):  # less than a stall
-            while rig.site.connections:
+            while rig.state.connections:
                 peer.flush(PingFrame().serialize() * 100)
                 await asyncio.sleep(0.01)
     assert (await rig.post()).status == 200
@@ -136,7 +136,7 @@ async def test_one_drafters_stalled_bodies_leave_room_for_others(rig):
             for _ in range(20):
                 peer.h2.send_data(peer.begin("/echo", end=False), bytes(100))
             await settled(peer)
-        assert 0 < rig.site.buffered_bytes <= 1000
+        assert 0 < rig.state.buffered_bytes <= 1000
 
 
 async def test_one_drafters_unread_responses_leave_room_for_others(rig):
@@ -146,7 +146,7 @@ async def test_one_drafters_unread_responses_leave_room_for_others(rig):
         for _ in range(20):
             peer.begin("/large", method="GET")
         assert {await peer.status() for _ in range(20)} == {200, 503}
-        assert rig.site.buffered_bytes < 4 << 20
+        assert rig.state.buffered_bytes < 4 << 20
 
 
 async def test_one_drafters_connections_leave_room_for_others(rig):
@@ -159,7 +159,7 @@ async def test_one_drafters_connections_leave_room_for_others(rig):
                 peer.begin("/echo")
                 statuses.append(await peer.status())
         assert statuses.count(200) == 2
-    await until(lambda: len(rig.site.shares) == 1)
+    await until(lambda: len(rig.state.shares) == 1)
 
 
 def test_a_drafters_share_holds_the_largest_body():

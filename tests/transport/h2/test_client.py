@@ -30,16 +30,16 @@ async def test_requests_share_a_connection_within_a_lane(rig):
     bodies = [b"%d" % n for n in range(100)]
     responses = await asyncio.gather(*(rig.post(body=body) for body in bodies))
     assert [response.body for response in responses] == bodies
-    assert len(rig.site.connections) == 1
+    assert len(rig.state.connections) == 1
     await rig.post(lane="polls")
-    assert len(rig.site.connections) == 2
+    assert len(rig.state.connections) == 2
 
 
 async def test_the_peers_stream_limit_opens_more_connections(rig):
     await rig.start(streams=2)
     calls = asyncio.gather(*(rig.post("wait") for _ in range(7)))
     await until(lambda: len(rig.requests) == 7)
-    assert len(rig.site.connections) == 4
+    assert len(rig.state.connections) == 4
     rig.release.set()
     assert {response.status for response in await calls} == {200}
 
@@ -48,7 +48,7 @@ async def test_cancelling_or_timing_out_cancels_the_handler_and_keeps_the_connec
     await rig.start()
     call = asyncio.create_task(rig.post("wait"))
     await until(lambda: rig.requests)
-    before = set(rig.site.connections)
+    before = set(rig.state.connections)
     call.cancel()
     await until(lambda: rig.cancelled == 1)
     with pytest.raises(TimedOut):
@@ -56,7 +56,7 @@ async def test_cancelling_or_timing_out_cancels_the_handler_and_keeps_the_connec
     await until(lambda: rig.cancelled == 2)
     await asyncio.sleep(0.05)
     assert (await rig.post()).status == 200
-    assert before <= rig.site.connections
+    assert before <= rig.state.connections
 
 
 @pytest.mark.parametrize("end", ["server", "client"])
@@ -94,14 +94,14 @@ async def test_an_idle_connection_is_closed_by_the_client(rig):
     rig.client = Http2Client(rig.router, idle_s=0.2)
     await rig.start()
     await rig.post()
-    await until(lambda: not rig.site.connections and not rig.client._pools)
+    await until(lambda: not rig.state.connections and not rig.client._pools)
     assert (await rig.post()).status == 200
 
 
 async def test_a_request_that_crosses_the_servers_idle_close_is_served_once(rig):
     await rig.start()
     await rig.post()
-    for connection in rig.site.connections:
+    for connection in rig.state.connections:
         connection.sweep(float("inf"))
     assert (await rig.post(body=b"late")).body == b"late"
     assert len(rig.requests) == 2
@@ -180,7 +180,7 @@ async def test_a_response_that_crosses_its_cancellation_harms_no_other_request(r
 
 def machines(rig):
     (pool,) = rig.client._pools.values()
-    return [connection._h2 for connection in (*pool.connections, *rig.site.connections)]
+    return [connection._h2 for connection in (*pool.connections, *rig.state.connections)]
 
 
 async def test_a_connection_that_runs_out_of_stream_ids_is_replaced(rig):

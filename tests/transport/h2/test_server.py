@@ -111,7 +111,7 @@ async def test_a_stalled_request_body_gets_408_and_then_a_reset(rig):
         peer.h2.send_data(peer.begin("/echo", end=False), b"half")
         assert await peer.status() == 408
         assert await peer.next(StreamReset)
-        assert rig.site.buffered_bytes == 0
+        assert rig.state.buffered_bytes == 0
 
 
 async def test_a_response_that_is_not_taken_is_dropped(rig):
@@ -119,7 +119,7 @@ async def test_a_response_that_is_not_taken_is_dropped(rig):
     async with rig.raw() as peer:
         peer.begin("/large")
         assert (await peer.next(StreamReset)).error_code == ErrorCodes.CANCEL
-        assert rig.site.buffered_bytes == 0
+        assert rig.state.buffered_bytes == 0
 
 
 async def test_a_refused_request_that_is_already_reset_harms_nothing(rig):

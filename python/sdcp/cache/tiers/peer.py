@@ -10,7 +10,7 @@ from sdcp.cache.options import CacheOptions
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers import envelope
 from sdcp.cache.tiers.tier import Tier
-from sdcp.transport.discovery import Roster
+from sdcp.transport.discovery import Discovery
 from sdcp.transport.uris import normalise
 
 
@@ -34,18 +34,18 @@ class PeerTiers:
 
     def __init__(self, peers: Peers, options: CacheOptions) -> None:
         listed = options.peers if options.kv_peers is None else options.kv_peers
-        self._roster = Roster(listed if peers.extensions else ())
+        self._discovery = Discovery(listed if peers.extensions else ())
         self._peers = peers
         self._own = normalise(options.uri)
         self._timeout_s = options.tier_timeout_s
         self._members: list[str] | None = None
         self._tiers: dict[str, Tier] = {}
         self._tasks = Tasks()
-        self._tasks.spawn(self._roster.follow())
+        self._tasks.spawn(self._discovery.follow())
 
     def current(self) -> list[Tier]:
-        if self._members is not self._roster.members:
-            self._members, before = self._roster.members, self._tiers
+        if self._members is not self._discovery.members:
+            self._members, before = self._discovery.members, self._tiers
             uris = sorted(uri for uri in self._members if uri != self._own)
             self._tiers = {uri: before.get(uri) or self._tier(uri) for uri in uris}
             for gone in before.keys() - uris:

@@ -1,4 +1,4 @@
-"""Assignments, and the proposals that follow from them (sections 5, 6.2 and 6.9)."""
+"""Checks of assignments, and of the proposals that follow from them (sections 5, 6.2 and 6.9)."""
 
 import asyncio
 
@@ -34,7 +34,7 @@ async def foreign_verifier(trial: DrafterTrial) -> None:
     session.verifier = (await trial.new_verifier(foreign=True)).uri
     await session.send_assignment()
     # The same work for a trusted verifier shows how long a proposal takes.
-    await (await trial.start()).offer()
+    await (await trial.start()).proposal()
     await session.check_silent("being sent to a verifier that it has no ground to trust")
     session.verifier, session.epoch = (await trial.verifier()).uri, 2
     await session.send_assignment()  # so that it stops trying
@@ -42,7 +42,7 @@ async def foreign_verifier(trial: DrafterTrial) -> None:
 
 @checks("5.2 names itself and gives its status in a proposal")
 async def identity(trial: DrafterTrial) -> None:
-    proposal = (await (await trial.start()).offer()).proposal
+    proposal = (await (await trial.start()).proposal()).message
     same("`drafter`", proposal["drafter"].rstrip("/"), trial.stage.subject.uri)
     same("`role` in `status`", proposal["status"]["role"], StatusRole.DRAFTER.value)
 
@@ -51,9 +51,9 @@ async def identity(trial: DrafterTrial) -> None:
 async def unknown_keys(trial: DrafterTrial) -> None:
     session = await trial.prepare()
     await session.assign(sampling={"temperature_milli": 0} | UNKNOWN_KEYS, **UNKNOWN_KEYS)
-    offer = await session.offer()
-    session.judge(offer, None, additional=None, status=200, **UNKNOWN_KEYS)
-    await session.offer("a verdict with an unknown key")
+    proposal = await session.proposal()
+    session.judge(proposal, None, additional=None, status=200, **UNKNOWN_KEYS)
+    await session.proposal("a verdict with an unknown key")
 
 
 @checks("5.2 takes the prompt by reference")
@@ -64,7 +64,7 @@ async def prompt_by_reference(trial: DrafterTrial) -> None:
     if 400 <= reply.status < 500:
         raise Skipped(f"the draft gives the object no format, and a CBOR array fails: {reply}")
     reply.success()
-    await session.offer()
+    await session.proposal()
 
 
 @checks("6.2 starts from the assigned prefix, round and epoch")
@@ -72,16 +72,16 @@ async def midway(trial: DrafterTrial) -> None:
     session = await trial.prepare()
     session.epoch, session.round, session.tokens = 3, 4, session.prompt[:1] * 6
     await session.assign()
-    session.judge(await session.offer())
-    await session.offer()
+    session.judge(await session.proposal())
+    await session.proposal()
 
 
 async def _encourage(session: Session, rounds: int, m_cap: int) -> None:
-    """Slow verdicts that accept everything make long proposals pay, which tests the limit."""
+    """Accepts everything, slowly, so that long proposals pay and the limit gets tested."""
     for _ in range(rounds):
-        offer = await session.offer()
+        proposal = await session.proposal()
         await asyncio.sleep(_SLOW_VERDICT_S)
-        session.judge(offer, m_cap=m_cap)
+        session.judge(proposal, m_cap=m_cap)
 
 
 @checks("6.2 keeps to m_init before the first verdict")
@@ -91,7 +91,7 @@ async def m_init(trial: DrafterTrial) -> None:
         session = await trial.prepare()
         session.prompt += session.prompt[:8] * 3  # easy to continue
         await session.assign(m_init=1)
-        await session.offer()
+        await session.proposal()
 
 
 @checks("6.2 keeps to m_cap")
@@ -99,7 +99,7 @@ async def m_cap(trial: DrafterTrial) -> None:
     session = await trial.start()
     for rounds, cap in ((6, 8), (3, 1), (3, 2), (2, 1)):
         await _encourage(session, rounds, cap)
-    await session.offer()
+    await session.proposal()
 
 
 @checks("6.2 keeps to m_max")
@@ -110,8 +110,8 @@ async def m_max(trial: DrafterTrial) -> None:
 @checks("6.2 has one proposal outstanding")
 async def one_outstanding(trial: DrafterTrial) -> None:
     session = await trial.start()
-    session.judge(await session.offer())
-    held = await session.offer()
+    session.judge(await session.proposal())
+    held = await session.proposal()
     for _ in range(3):
         further = await session.arrival(trial.stage.subject.quiet_s)
         if further is None:
@@ -122,13 +122,13 @@ async def one_outstanding(trial: DrafterTrial) -> None:
 @checks("6.9 follows a later assignment to another verifier")
 async def failover(trial: DrafterTrial) -> None:
     session = await trial.start()
-    session.judge(await session.offer())
-    abandoned = await session.offer()
+    session.judge(await session.proposal())
+    abandoned = await session.proposal()
     session.advance(abandoned.tokens[:1])  # committed, but the verifier failed before answering
     session.verifier, session.epoch = (await trial.new_verifier()).uri, 2
     await session.assign()
     abandoned.answer(refusal(409, "sdcp-stale-epoch"))
     for _ in range(2):
-        offer = await session.offer("the new assignment")
-        same("the verifier proposed to", offer.verifier, session.verifier)
-        session.judge(offer)
+        proposal = await session.proposal("the new assignment")
+        same("the verifier proposed to", proposal.verifier, session.verifier)
+        session.judge(proposal)

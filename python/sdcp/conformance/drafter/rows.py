@@ -1,4 +1,4 @@
-"""The q rows of rule 2, and what they show of the drafter (sections 5.2, 6.2 to 6.4 and 6.6)."""
+"""Checks of rule 2's q rows, the draft probabilities (sections 5.2, 6.2 to 6.4 and 6.6)."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sdcp.conformance import store
 from sdcp.conformance.checks import Checks, Skipped, require, same
-from sdcp.conformance.drafter.session import Offer, Session
+from sdcp.conformance.drafter.session import PendingProposal, Session
 from sdcp.conformance.drafter.trial import DrafterTrial
 from sdcp.protocol.codes import Rule
 
@@ -31,10 +31,10 @@ class _Sample(NamedTuple):
     row: Rows
 
 
-async def _rows(session: Session, offer: Offer) -> Rows:
-    subject, tokens = session.stage.subject, offer.tokens
-    require("q_rows" in offer.proposal, "a rule 2 proposal has no q_rows")
-    data = await store.fetch(session.stage.verifier, offer.proposal["q_rows"], subject.caches)
+async def _rows(session: Session, proposal: PendingProposal) -> Rows:
+    subject, tokens = session.stage.subject, proposal.tokens
+    require("q_rows" in proposal.message, "a rule 2 proposal has no q_rows")
+    data = await store.fetch(session.stage.verifier, proposal.message["q_rows"], subject.caches)
     vocab = subject.vocab or len(data) // (4 * len(tokens))
     same(f"the size of {len(tokens)} rows of {vocab}", len(data), 4 * len(tokens) * vocab)
     require(max(tokens) < vocab, f"token {max(tokens)} lies beyond rows of {vocab}")
@@ -57,36 +57,36 @@ async def shape(trial: DrafterTrial) -> None:
     session = await trial.start(**_WARM)
     widths = set()
     for accepted in (None, None, 0, None):
-        offer = await session.offer()
-        widths.add((await _rows(session, offer)).shape[1])
-        session.judge(offer, accepted)
+        proposal = await session.proposal()
+        widths.add((await _rows(session, proposal)).shape[1])
+        session.judge(proposal, accepted)
     require(len(widths) == 1, f"the rows have the widths {sorted(widths)}")
 
 
 @checks("6.2 keeps its rows in the cache until the verdict")
 async def kept(trial: DrafterTrial) -> None:
     session = await trial.start(**_WARM)
-    offer = await session.offer()
-    before = await _rows(session, offer)
+    proposal = await session.proposal()
+    before = await _rows(session, proposal)
     await asyncio.sleep(trial.stage.subject.quiet_s)
-    require(np.array_equal(await _rows(session, offer), before), "the rows changed")
+    require(np.array_equal(await _rows(session, proposal), before), "the rows changed")
 
 
 async def _samples(trial: DrafterTrial) -> tuple[Session, list[_Sample]]:
     session = await trial.start(**_WARM)
     samples: list[_Sample] = []
     while len(samples) < _SAMPLES:
-        offer = await session.offer()
-        rows = await _rows(session, offer)
-        for position, token in enumerate(offer.tokens):
+        proposal = await session.proposal()
+        rows = await _rows(session, proposal)
+        for position, token in enumerate(proposal.tokens):
             samples.append(_Sample(session.round + 1, position, token, rows[position]))
-        session.judge(offer, additional=_novel(session, rows.shape[1]))
+        session.judge(proposal, additional=_novel(session, rows.shape[1]))
     return session, samples
 
 
 @checks("5.2 samples each token from its published row")
 async def honest(trial: DrafterTrial) -> None:
-    """The mass that a row ranks above a token drawn from it is uniform, or narrower."""
+    """Tests the mass that a row ranks above its token, which for fair draws averages a half."""
     _, samples = await _samples(trial)
     ranks = [
         row[row > row[token]].sum() + row[row == row[token]].sum() / 2
@@ -118,20 +118,20 @@ async def _fresh_row(trial: DrafterTrial, like: Session) -> Rows:
     session = await trial.prepare(**_WARM)
     session.round, session.tokens = like.round, like.tokens.copy()
     await trial.assign(session)
-    return np.asarray((await _rows(session, await session.offer()))[0])
+    return np.asarray((await _rows(session, await session.proposal()))[0])
 
 
 @checks("6.3 forgets the tokens that were rejected")
 async def forgets(trial: DrafterTrial) -> None:
     """Compares with a fresh session on the same text, where two of those agree."""
     session = await trial.start(**_WARM)
-    offer = await session.offer()
-    vocab = (await _rows(session, offer)).shape[1]
+    proposal = await session.proposal()
+    vocab = (await _rows(session, proposal)).shape[1]
     gaps = []
     for _ in range(4):
-        session.judge(offer, 0, additional=_novel(session, vocab))
-        offer = await session.offer()
-        row = (await _rows(session, offer))[0]
+        session.judge(proposal, 0, additional=_novel(session, vocab))
+        proposal = await session.proposal()
+        row = (await _rows(session, proposal))[0]
         fresh, control = await _fresh_row(trial, session), await _fresh_row(trial, session)
         same_method = (row.max() == 1) == (fresh.max() == 1)  # it may copy text in some rounds
         if same_method and np.abs(fresh - control).sum() / 2 < _SAME_ROW / 2:
@@ -146,6 +146,6 @@ async def forgets(trial: DrafterTrial) -> None:
 async def updated_profile(trial: DrafterTrial) -> None:
     session = await trial.prepare(**_WARM)
     await trial.assign(session, sampling={"temperature_milli": 2000, "top_k": 3})
-    support = np.count_nonzero(await _rows(session, await session.offer()), axis=1).max()
+    support = np.count_nonzero(await _rows(session, await session.proposal()), axis=1).max()
     if support > 3:
         raise Skipped(f"a row has {support} tokens under top_k 3, which costs only speed")

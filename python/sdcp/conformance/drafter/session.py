@@ -13,14 +13,14 @@ import cbor2
 from sdcp.conformance import store
 from sdcp.conformance.checks import Failed, require, same
 from sdcp.conformance.exchange import PROBLEM_STATUS, Message, Reply, read
-from sdcp.conformance.script import Script, other_than
+from sdcp.conformance.record import SessionRecord, other_than
 from sdcp.conformance.stage import Stage
 from sdcp.protocol import problems
 from sdcp.protocol.codes import MEDIA_TYPE, Action
 from sdcp.protocol.refs import base64url
 from sdcp.transport.base import Request, Response, TimedOut
 
-_WAITING_MOST = 256
+_MAX_WAITING = 256
 _STEP_S = 0.02
 
 
@@ -35,27 +35,29 @@ CLOSED = refusal(PROBLEM_STATUS["sdcp-session-closed"], "sdcp-session-closed")
 
 
 @dataclass
-class Offer:
+class PendingProposal:
     """A proposal that waits for its answer."""
 
     verifier: str  # where it arrived
-    proposal: Message
+    message: Message
     reply: asyncio.Future[Response]
 
     @property
     def tokens(self) -> list[int]:
-        return list(self.proposal["tokens"])
+        return list(self.message["tokens"])
 
     def answer(self, response: Response) -> None:
         if not self.reply.done():
             self.reply.set_result(response)
 
-    def repeats(self, other: "Offer") -> bool:
+    def repeats(self, other: "PendingProposal") -> bool:
         keys = ("epoch", "round", "base", "base_digest", "tokens")
-        return all(self.proposal[key] == other.proposal[key] for key in keys)
+        return all(self.message[key] == other.message[key] for key in keys)
 
 
-class Session(Script):
+class Session(SessionRecord):
+    """Assigns a session to the drafter, receives its proposals, and answers them as told."""
+
     def __init__(self, stage: Stage, verifier: str, **terms: Any) -> None:
         super().__init__(stage.subject, **terms)
         self.stage = stage
@@ -63,7 +65,7 @@ class Session(Script):
         self.m_cap: int = self.contract["m_max"]
         self.expecting = False  # whether the drafter owes a proposal
         self._arrivals: asyncio.Queue[tuple[str, Request, asyncio.Future[Response]]]
-        self._arrivals = asyncio.Queue(_WAITING_MOST)
+        self._arrivals = asyncio.Queue(_MAX_WAITING)
         self._waiting: set[asyncio.Future[Response]] = set()
         self._closed = False
 
@@ -111,25 +113,25 @@ class Session(Script):
     async def assign(self, **members: Any) -> None:
         (await self.send_assignment(**members)).success()
 
-    async def arrival(self, timeout_s: float) -> Offer | None:
-        """Waits in short steps, so that a stall of the checker is not taken for silence."""
+    async def arrival(self, timeout_s: float) -> PendingProposal | None:
+        """The next proposal, if any. Short waits keep a stalled checker from seeing silence."""
         for _ in range(math.ceil(timeout_s / _STEP_S)):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_STEP_S):
                     verifier, request, reply = await self._arrivals.get()
-                return Offer(verifier, read("proposal", request), reply)
+                return PendingProposal(verifier, read("proposal", request), reply)
         return None
 
-    async def any_offer(self, after: str) -> Offer:
+    async def any_proposal(self, after: str) -> PendingProposal:
         timeout_s = self.stage.subject.timeout_s
-        offer = await self.arrival(timeout_s)
-        if offer is None:
+        proposal = await self.arrival(timeout_s)
+        if proposal is None:
             self.expecting = False
             raise TimedOut(f"no proposal came in the {timeout_s:g} s after {after}")
-        return offer
+        return proposal
 
-    def check(self, offer: Offer) -> Offer:
-        """Section 6.2: the proposal extends what the drafter was last told, within its limit."""
+    def check(self, proposal: PendingProposal) -> PendingProposal:
+        """Requires a proposal to extend what the drafter was told, within its limit (6.2)."""
         for key, expected in (
             ("session", self.id),
             ("epoch", self.epoch),
@@ -137,36 +139,36 @@ class Session(Script):
             ("base", len(self.tokens)),
             ("base_digest", self.digest_after()),
         ):
-            same(f"`{key}` in the proposal", offer.proposal[key], expected)
+            same(f"`{key}` in the proposal", proposal.message[key], expected)
         limit = min(self.m_cap, self.contract["m_max"])
-        count = len(offer.tokens)
+        count = len(proposal.tokens)
         require(count <= limit, f"{count} tokens were proposed under a limit of {limit}")
-        require(max(offer.tokens) < 2**32, "a token of over 32 bits was proposed")
-        return offer
+        require(max(proposal.tokens) < 2**32, "a token of over 32 bits was proposed")
+        return proposal
 
-    async def offer(self, after: str = "the last assignment or verdict") -> Offer:
-        return self.check(await self.any_offer(after))
+    async def proposal(self, after: str = "the last assignment or verdict") -> PendingProposal:
+        return self.check(await self.any_proposal(after))
 
     async def check_silent(self, after: str) -> None:
-        offer = await self.arrival(self.stage.subject.quiet_s)
-        if offer is not None:
-            raise Failed(f"it proposed round {offer.proposal['round']} after {after}")
+        proposal = await self.arrival(self.stage.subject.quiet_s)
+        if proposal is not None:
+            raise Failed(f"it proposed round {proposal.message['round']} after {after}")
 
     def judge(
         self,
-        offer: Offer,
+        proposal: PendingProposal,
         accepted: int | None = None,
         *,
         additional: int | None = None,
         status: int = 200,
         **members: Any,
     ) -> None:
-        """Accepts everything unless told how much. By default the last token is a surprise."""
-        kept = offer.tokens[:accepted]
+        """Sends a verdict. By default it accepts all, and adds a token unlike the proposed one."""
+        kept = proposal.tokens[:accepted]
         if additional is None:
-            additional = other_than(offer.tokens[min(len(kept), len(offer.tokens) - 1)])
+            additional = other_than(proposal.tokens[min(len(kept), len(proposal.tokens) - 1)])
         self.advance([*kept, additional])
         verdict: Message = self.state() | {"accepted": len(kept), "emitted": [*kept, additional]}
         verdict |= {"action": 0, "m_cap": self.m_cap, "low": int(not kept), "load": 0} | members
         self.m_cap, self.expecting = verdict["m_cap"], verdict["action"] <= Action.REDUCE
-        offer.answer(Response(status, {"content-type": MEDIA_TYPE}, cbor2.dumps(verdict)))
+        proposal.answer(Response(status, {"content-type": MEDIA_TYPE}, cbor2.dumps(verdict)))

@@ -1,4 +1,4 @@
-"""What a check of a drafter is given: sessions, and verifiers of its own to send them to."""
+"""The fixture that each check of a drafter is given."""
 
 import asyncio
 from typing import Any
@@ -13,17 +13,19 @@ from sdcp.transport.base import Request, Response
 
 
 class DrafterTrial:
+    """Makes one check's sessions and the verifiers to send them to, and ends them afterwards."""
+
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        self.scripts: list[Session] = []
+        self.sessions: list[Session] = []
         self._verifier: Endpoint | None = None
 
     async def new_verifier(self, *, foreign: bool = False) -> Endpoint:
         async def handle(request: Request) -> Response:
-            for session in self.scripts:
+            for session in self.sessions:
                 route = (request.method, request.path)
                 # A malformed proposal must reach its check too, so it is not decoded here.
-                mine = session.id in request.body or len(self.scripts) == 1
+                mine = session.id in request.body or len(self.sessions) == 1
                 if route == ("POST", "proposals") and mine:
                     return await session.receive(endpoint.uri, request)
                 if route == ("GET", f"sessions/{base64url(session.id)}/output"):
@@ -39,7 +41,7 @@ class DrafterTrial:
 
     async def prepare(self, **terms: Any) -> Session:
         session = Session(self.stage, (await self.verifier()).uri, **terms)
-        self.scripts.append(session)
+        self.sessions.append(session)
         return session
 
     async def first_request(self) -> tuple[str, Message]:
@@ -58,9 +60,9 @@ class DrafterTrial:
         reply.success()
 
     async def end_sessions(self) -> None:
-        """A drafter lets go of a session when its next proposal is told that it has ended."""
-        for session in self.scripts:
+        """Ends the sessions by refusing their next proposals, the draft's only way to do so."""
+        for session in self.sessions:
             session.close()
         quiet_s = self.stage.subject.quiet_s
-        await eventually(lambda: not any(s.expecting for s in self.scripts), 4 * quiet_s)
+        await eventually(lambda: not any(s.expecting for s in self.sessions), 4 * quiet_s)
         await asyncio.sleep(0.02)  # for the last refusals to leave

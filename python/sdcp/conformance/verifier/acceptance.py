@@ -1,4 +1,4 @@
-"""Rule 1, truncation, the end of a session and its output (sections 6.3, 6.4 and 6.7)."""
+"""Checks of rule 1, truncation, a session's end and its output (sections 6.3, 6.4 and 6.7)."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The speculation limit, the ladder and self-decoding (section 6.5)."""
+"""Checks of the speculation limit, the fallback ladder and self-decoding (section 6.5)."""
 
 import asyncio
 from contextlib import suppress

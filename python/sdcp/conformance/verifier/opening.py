@@ -1,11 +1,11 @@
-"""Contracts, digests, opening a session and naming its drafter (sections 4 to 6.1)."""
+"""Checks of contracts, digests, opening a session and naming its drafter (sections 4 to 6.1)."""
 
 import cbor2
 
 from sdcp.conformance import store
 from sdcp.conformance.checks import Checks, Skipped, same
 from sdcp.conformance.exchange import UNKNOWN_KEYS, Message
-from sdcp.conformance.script import flipped
+from sdcp.conformance.record import flipped
 from sdcp.conformance.verifier.trial import VerifierTrial
 
 checks = Checks[VerifierTrial]()

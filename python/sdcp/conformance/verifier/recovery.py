@@ -1,4 +1,4 @@
-"""The commit log, fences and resumption (sections 6.3 step 8, 6.8 and 6.9)."""
+"""Checks of the commit log, fences and resumption (sections 6.3 step 8, 6.8 and 6.9)."""
 
 import asyncio
 from contextlib import suppress
@@ -13,7 +13,7 @@ from sdcp.transport.base import NoResponse
 
 checks = Checks[VerifierTrial]()
 
-_QUIET_SPELLS = 6  # a verifier that cannot append may retry instead of answering
+_QUIET_PERIODS = 6  # a verifier that cannot append may retry instead of answering
 
 
 @checks("6.3 step 8 logs each round before its verdict")
@@ -38,12 +38,12 @@ async def records(trial: VerifierTrial) -> None:
 
 
 async def _check_nothing_released(session: Session) -> None:
-    """An error and silence are both fine: the draft says only what must not come."""
+    """Requires that no verdict and no output come. An error and silence are both fine."""
     quiet_s = session.stage.subject.quiet_s
     session.live = False
     for asked in ("the proposal", "its repeat"):
         with suppress(TimeoutError, NoResponse):
-            async with asyncio.timeout(_QUIET_SPELLS * quiet_s):
+            async with asyncio.timeout(_QUIET_PERIODS * quiet_s):
                 reply = await session.send(session.proposal(session.guess("+")), asked)
             require(not reply.ok, f"{reply}, with a verdict")
     with suppress(TimeoutError, NoResponse):
@@ -81,7 +81,7 @@ async def foreign_commit(trial: VerifierTrial) -> None:
 
 
 async def _resumed(trial: VerifierTrial) -> Session:
-    """The checker writes epoch 1 as the verifier that failed, so the subject starts cold."""
+    """Resumes a session whose first epoch the checker wrote, so the subject starts cold."""
     sample = await trial.scripted()
     await sample.play("+")
     await sample.log.commits()  # skips a verifier whose records the checker could not imitate

@@ -1,4 +1,4 @@
-"""Rule 2, the sampling profile and policy updates (sections 4.1, 6.4 and 6.6).
+"""Checks of rule 2, the sampling profile and policy updates (sections 4.1, 6.4 and 6.6).
 
 Two profiles make p known without the model. At temperature 0 it is one-hot on the greedy token,
 and at a very high temperature it is flat.
@@ -104,7 +104,7 @@ async def bonus(trial: VerifierTrial) -> None:
 async def _propose_unlikely(
     trial: VerifierTrial, session: Session, token: int, accepted: int
 ) -> None:
-    """With q(x) well below a flat p, which therefore accepts it for certain."""
+    """Proposes a token with q(x) well below a flat p, which would accept it for certain."""
     rows = await trial.flat_rows(1)
     rows[0, token] /= 4
     verdict = await session.propose([token], q_rows=await trial.publish(session, rows / rows.sum()))

@@ -6,7 +6,7 @@ from typing import Any
 
 from sdcp.conformance.checks import Failed, Skipped, require, same
 from sdcp.conformance.exchange import Actor, Message, Reply, read
-from sdcp.conformance.script import Script, other_than
+from sdcp.conformance.record import SessionRecord, other_than
 from sdcp.conformance.stage import Stage, eventually
 from sdcp.conformance.store import Log
 from sdcp.protocol.codes import Action, Rule, StatusRole
@@ -15,7 +15,9 @@ from sdcp.protocol.refs import session_url
 _UNCONFIGURED_EVENT_S = 3.0
 
 
-class Session(Script):
+class Session(SessionRecord):
+    """Opens a session at the verifier, proposes to it, and reads its output and events."""
+
     def __init__(self, stage: Stage, greedy: list[int], **terms: Any) -> None:
         super().__init__(stage.subject, **terms)
         self.stage = stage
@@ -110,7 +112,7 @@ class Session(Script):
         return [t if sign == "+" else other_than(t) for sign, t in zip(pattern, ahead, strict=True)]
 
     async def play(self, pattern: str, **members: Any) -> Message:
-        """A round whose result must be that of greedy decoding."""
+        """Proposes `guess(pattern)`, and requires the verdict that greedy decoding would give."""
         accepted = len(pattern.partition("-")[0])
         emitted = self.guess("+" * (accepted + 1))
         verdict = await self.propose(self.guess(pattern), **members)
@@ -154,11 +156,11 @@ class Session(Script):
         await self.assign(self.drafter)
 
     async def event(self, kinds: range, committed: int) -> Message:
-        """The first such event at or beyond that length."""
+        """Waits for the first event of one of these kinds, at or beyond that length."""
         subject = self.stage.subject
 
         def look() -> list[Message]:
-            posts = [r for _, r in self.stage.heard if r.path == "events" and self.id in r.body]
+            posts = [r for _, r in self.stage.received if r.path == "events" and self.id in r.body]
             events = [read("event", post) for post in posts]
             return [e for e in events if e["kind"] in kinds and e["committed"] >= committed]
 

@@ -1,10 +1,10 @@
-"""Steps 1 to 5 of section 6.3, their order, and proposals that race."""
+"""Checks of steps 1 to 5 of section 6.3, of their order, and of proposals that race."""
 
 import asyncio
 
 from sdcp.conformance.checks import Checks, Failed, require, same
 from sdcp.conformance.exchange import Message, Reply, spellings
-from sdcp.conformance.script import flipped
+from sdcp.conformance.record import flipped
 from sdcp.conformance.store import commit_of
 from sdcp.conformance.verifier.session import Session
 from sdcp.conformance.verifier.trial import VerifierTrial

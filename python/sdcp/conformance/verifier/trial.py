@@ -1,4 +1,4 @@
-"""What a check of a verifier is given: sessions, and what has been learnt of the model."""
+"""The fixture that each check of a verifier is given."""
 
 import asyncio
 from contextlib import suppress
@@ -20,23 +20,25 @@ _WIDEST_VOCAB = 1 << 22
 
 
 @dataclass
-class Lessons:
-    """Kept from one check to the next. An empty value stands for an attempt that failed."""
+class ModelFacts:
+    """What has been learnt of the model, for later checks. Empty or 0 if learning it failed."""
 
     greedy: list[int] | None = None
     vocab: int | None = None
 
 
 class VerifierTrial:
-    def __init__(self, stage: Stage, lessons: Lessons) -> None:
+    """Makes one check's sessions, and ends them afterwards."""
+
+    def __init__(self, stage: Stage, facts: ModelFacts) -> None:
         self.stage = stage
-        self.scripts: list[Session] = []
-        self._lessons = lessons
+        self.sessions: list[Session] = []
+        self._facts = facts
 
     async def prepare(self, **terms: Any) -> Session:
-        """A session with a log, of which the verifier has not heard yet."""
-        session = Session(self.stage, self._lessons.greedy or [], **terms)
-        self.scripts.append(session)
+        """A session with a log, of which the verifier has not entry yet."""
+        session = Session(self.stage, self._facts.greedy or [], **terms)
+        self.sessions.append(session)
         await session.log.create()
         return session
 
@@ -56,28 +58,28 @@ class VerifierTrial:
         return session
 
     async def scripted(self, **terms: Any) -> Session:
-        """The same, able to propose right and wrong tokens at will."""
+        """An open session that knows the greedy tokens, so it can propose right or wrong ones."""
         await self.greedy()
         return await self.start(**terms)
 
     async def greedy(self) -> list[int]:
-        """Under rule 1 each verdict gives away at least one token, whatever was proposed."""
-        if self._lessons.greedy is None:
-            self._lessons.greedy = []
+        """Learns the prompt's greedy continuation, of which each verdict gives away a token."""
+        if self._facts.greedy is None:
+            self._facts.greedy = []
             session = await self.start()
             while len(session.tokens) < _GREEDY_TOKENS:
                 await session.propose(session.prompt[:1])
-            self._lessons.greedy = session.tokens.copy()
-        if not self._lessons.greedy:
+            self._facts.greedy = session.tokens.copy()
+        if not self._facts.greedy:
             raise Skipped("an earlier check could not learn the greedy continuation")
-        return self._lessons.greedy
+        return self._facts.greedy
 
     async def vocab(self) -> int:
-        if self._lessons.vocab is None:
-            self._lessons.vocab = self.stage.subject.vocab or await self._find_vocab()
-        if not self._lessons.vocab:
+        if self._facts.vocab is None:
+            self._facts.vocab = self.stage.subject.vocab or await self._find_vocab()
+        if not self._facts.vocab:
             raise Skipped("the vocabulary size does not show; give it with --vocab")
-        return self._lessons.vocab
+        return self._facts.vocab
 
     async def _find_vocab(self) -> int:
         """Bisects on the stop tokens that the verifier refuses. They never reach its model."""
@@ -101,8 +103,8 @@ class VerifierTrial:
         return np.full((count, vocab), 1 / vocab)
 
     async def end_sessions(self) -> None:
-        """The draft has no way to cancel, but a verifier drops a session that it finds fenced."""
-        for session in self.scripts:
+        """Ends the sessions by fencing their logs, since the draft has no way to cancel."""
+        for session in self.sessions:
             if session.live:
                 with suppress(Failed, Skipped, TimeoutError):
                     await self._end(session)

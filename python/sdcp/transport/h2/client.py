@@ -1,4 +1,4 @@
-"""The HTTP/2 client that roles call each other with (5.1)."""
+"""The HTTP/2 client that roles call each other with (section 5.1)."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ class _Pool:
 
 
 class Http2Client:
-    """Implements `Client`.
+    """The `Client` over mutual TLS, with a pool of connections for each origin and lane.
 
     A request goes out again only if the server has said that it never started on it, so it is
     still acted on at most once. `idle_s` is well under a server's, so that the client closes first.
@@ -143,7 +143,7 @@ class Http2Client:
             tidy()
 
     async def _connect(self, connection: Outbound, origin: str) -> str | None:
-        """Why it failed, if it did."""
+        """Connects and waits for the server's SETTINGS. Returns why that failed, if it did."""
         host, port = address(origin)
         try:
             async with asyncio.timeout(_CONNECT_S):

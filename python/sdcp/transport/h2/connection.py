@@ -27,13 +27,15 @@ _HEADER_TABLE_BYTES = 4096
 
 
 class _PlainEncoder(hpack.Encoder):
-    """Huffman coding in Python costs both ends more than the few bytes that it saves."""
+    """HPACK without Huffman coding, which in Python costs more than the few bytes it saves."""
 
     def encode(self, headers: Any, huffman: bool = False) -> bytes:
         return super().encode(headers, huffman)
 
 
-class _Machine(H2Connection):
+class _BoundedH2(H2Connection):
+    """h2's state machine, with bounds on what a peer can make it hold."""
+
     # Enough to know a frame that crosses a reset. h2's 65,536 would take megabytes a connection.
     MAX_CLOSED_STREAMS = 2048
 
@@ -57,7 +59,7 @@ class _Machine(H2Connection):
         return super()._receive_settings_frame(frame)
 
     def overflow(self) -> ErrorCodes | None:
-        """h2 checks the size of a frame or a header block only once it has all of it."""
+        """The error for an oversized frame or header block, which h2 would buffer in full."""
         buffer = self.incoming_buffer
         if len(buffer._data) > _FRAME_HEADER_BYTES + _FRAME_BYTES:
             return ErrorCodes.FRAME_SIZE_ERROR
@@ -67,7 +69,7 @@ class _Machine(H2Connection):
 
 
 class Connection(asyncio.Protocol):
-    """Everything sent in one turn of the loop leaves in one write."""
+    """The base of both ends. Everything sent in one turn of the loop leaves in one write."""
 
     def __init__(self, *, client_side: bool, streams: int, header_bytes: int) -> None:
         self._loop = asyncio.get_running_loop()
@@ -78,7 +80,7 @@ class Connection(asyncio.Protocol):
         self._unsent: dict[int, memoryview] = {}
         self._flush_due = False
         self._paused = False
-        self._h2 = _Machine(
+        self._h2 = _BoundedH2(
             H2Configuration(
                 client_side=client_side,
                 header_encoding="latin-1",
@@ -109,7 +111,7 @@ class Connection(asyncio.Protocol):
         """The last byte of a message has left `_unsent`."""
 
     def _on_close(self, reason: str) -> None:
-        """Called once. Nothing more is sent or received."""
+        """Called once, when the connection ends. Nothing more is sent or received."""
         raise NotImplementedError
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -215,7 +217,7 @@ class Connection(asyncio.Protocol):
                 self.abort("the peer does not read")
 
     def _frame_bodies(self) -> None:
-        """Bodies take turns, and a write is bounded, so a large one delays nothing for long."""
+        """Frames a bounded share of the waiting bodies, so a large one delays nothing for long."""
         budget = 4 * _FRAME_BYTES
         frame_bytes = self._h2.max_outbound_frame_size
         for stream_id in list(self._unsent):
@@ -241,5 +243,5 @@ class Connection(asyncio.Protocol):
 
 
 def length_header(body: bytes) -> list[tuple[str, str]]:
-    """Lets the peer refuse a large body early. On small ones it would only churn HPACK's table."""
+    """Content-Length, so a peer can refuse a large body early. On small ones it churns HPACK."""
     return [("content-length", str(len(body)))] if len(body) > _FRAME_BYTES else []

@@ -1,24 +1,16 @@
 """The server's end of one connection: gathers requests, runs handlers, enforces the limits."""
 
 import asyncio
-import json
 import logging
 from dataclasses import dataclass, field
 from functools import partial
-from http import HTTPStatus
 from typing import cast
 
+from h2 import events
 from h2.errors import ErrorCodes
-from h2.events import (
-    DataReceived,
-    Event,
-    RemoteSettingsChanged,
-    RequestReceived,
-    StreamEnded,
-    StreamReset,
-)
 from h2.exceptions import ProtocolError
 
+from sdcp.protocol.problems import MEDIA_TYPE, Problem
 from sdcp.transport.base import Handler, Identity, Request, Response
 from sdcp.transport.h2.connection import Connection, length_header
 from sdcp.transport.h2.limits import Limits
@@ -29,7 +21,7 @@ _SLOWEST_BYTES_PER_S = 1024  # a trickle slower than this counts as a stall
 
 
 @dataclass(slots=True)
-class _Share:
+class _PeerUsage:
     """What the holder of one certificate takes up, over all its connections."""
 
     connections: int = 0
@@ -37,7 +29,7 @@ class _Share:
 
 
 @dataclass
-class Site:
+class ServerState:
     """What the connections of one server have in common."""
 
     handler: Handler
@@ -46,7 +38,7 @@ class Site:
     connections: set["Inbound"] = field(default_factory=set)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
     buffered_bytes: int = 0
-    shares: dict[Identity | None, _Share] = field(default_factory=dict)
+    shares: dict[Identity | None, _PeerUsage] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -58,7 +50,7 @@ class _Stream:
     path: str = ""
     query: str = ""
     body: bytearray = field(default_factory=bytearray)
-    held_bytes: int = 0  # its share of Site.buffered_bytes
+    held_bytes: int = 0  # its share of ServerState.buffered_bytes
     unsent_bytes: int = 0  # at the last sweep
     receiving: bool = True
     answered: bool = False
@@ -66,38 +58,40 @@ class _Stream:
 
 
 class Inbound(Connection):
-    def __init__(self, site: Site) -> None:
-        limits = site.limits
+    """One client's connection to the server."""
+
+    def __init__(self, state: ServerState) -> None:
+        limits = state.limits
         super().__init__(
             client_side=False, streams=limits.streams, header_bytes=limits.header_bytes
         )
-        self._site = site
+        self._state = state
         self._limits = limits
         self._streams: dict[int, _Stream] = {}
         self._used_at = self._reset_at = self._loop.time()
         self._recent_resets = 0.0
-        self._share = _Share()
+        self._share = _PeerUsage()
         self._share_bytes = limits.buffered_bytes
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._site.connections.add(self)
+        self._state.connections.add(self)
         super().connection_made(transport)
         limits = self._limits
-        self._share = self._site.shares.setdefault(self.peer, self._share)
+        self._share = self._state.shares.setdefault(self.peer, self._share)
         self._share.connections += 1
         # The other roles are trusted with the output, and so with the server's room too.
         part = limits.drafter_share if self.peer is None or self.peer.role == "drafter" else 1
         self._share_bytes = int(limits.buffered_bytes * part)
-        if len(self._site.connections) > limits.connections or self._share.connections > max(
+        if len(self._state.connections) > limits.connections or self._share.connections > max(
             1, limits.connections * part
         ):
             self.abort("too many connections")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._site.connections.discard(self)
+        self._state.connections.discard(self)
         self._share.connections -= 1
         if not self._share.connections:
-            del self._site.shares[self.peer]
+            del self._state.shares[self.peer]
         super().connection_lost(exc)
 
     def sweep(self, now: float) -> None:
@@ -117,20 +111,20 @@ class Inbound(Connection):
             elif stream.receiving:
                 self._refuse(stream, 408, "the request body stopped arriving")
 
-    def _on_event(self, event: Event) -> None:
-        if type(event) is RequestReceived:
+    def _on_event(self, event: events.Event) -> None:
+        if type(event) is events.RequestReceived:
             self._begin(event.stream_id, cast(list[tuple[str, str]], event.headers))
-        elif type(event) is DataReceived:
+        elif type(event) is events.DataReceived:
             if (stream := self._streams.get(event.stream_id)) and not stream.answered:
                 self._gather(stream, event.data)
-        elif type(event) is StreamEnded:
+        elif type(event) is events.StreamEnded:
             if stream := self._streams.get(event.stream_id):
                 self._start(stream)
-        elif type(event) is StreamReset:
+        elif type(event) is events.StreamReset:
             if stream := self._streams.get(event.stream_id):
                 self._forget(stream)
             self._count_reset()
-        elif type(event) is RemoteSettingsChanged:
+        elif type(event) is events.RemoteSettingsChanged:
             self._count_reset()
 
     def _on_sent(self, stream_id: int) -> None:
@@ -163,8 +157,8 @@ class Inbound(Connection):
             check_path(full_path)
         except ValueError as error:
             return self._refuse(stream, 400, f"the path {error}")
-        if (path := relative(self._site.prefix, full_path)) is None:
-            return self._refuse(stream, 404, f"this server answers under {self._site.prefix}/")
+        if (path := relative(self._state.prefix, full_path)) is None:
+            return self._refuse(stream, 404, f"this server answers under {self._state.prefix}/")
         stream.path = path
         length = headers.get("content-length", "")
         if length.isdecimal() and float(length) > self._limits.body_bytes:
@@ -187,7 +181,7 @@ class Inbound(Connection):
         if stream.answered or self.peer is None:
             if stream.id not in self._unsent:
                 self._forget(stream)
-        elif len(self._site.tasks) >= self._limits.requests:
+        elif len(self._state.tasks) >= self._limits.requests:
             self._refuse(stream, 429, f"{self._limits.requests} requests are already running")
         elif self._room() < 0:
             self._refuse_memory(stream)
@@ -199,10 +193,10 @@ class Inbound(Connection):
             )
             stream.task = self._loop.create_task(self._run(stream, request))
             stream.task.add_done_callback(partial(self._finished, stream))
-            self._site.tasks.add(stream.task)
+            self._state.tasks.add(stream.task)
 
     async def _run(self, stream: _Stream, request: Request) -> None:
-        response = await self._site.handler(request)
+        response = await self._state.handler(request)
         stream.task = None
         # Many reads can be admitted before the first has a size, and a read is safe to refuse.
         if stream.method == "GET" and response.body and self._room() < 0:
@@ -211,7 +205,7 @@ class Inbound(Connection):
             self._respond(stream, response)
 
     def _finished(self, stream: _Stream, task: asyncio.Task[None]) -> None:
-        self._site.tasks.discard(task)
+        self._state.tasks.discard(task)
         stream.task = None
         error = None if task.cancelled() else task.exception()
         unanswered = stream.id in self._streams and not stream.answered
@@ -240,12 +234,10 @@ class Inbound(Connection):
 
     def _refuse(self, stream: _Stream, status: int, detail: str) -> None:
         # Any remaining upload is discarded rather than reset: some clients read only after it.
-        title = HTTPStatus(status).phrase
-        problem = {"type": "about:blank", "title": title, "status": status, "detail": detail}
-        headers = {"content-type": "application/problem+json"}
+        headers = {"content-type": MEDIA_TYPE}
         if status in (429, 503):
             headers["retry-after"] = "1"
-        self._respond(stream, Response(status, headers, json.dumps(problem).encode()))
+        self._respond(stream, Response(status, headers, Problem(status, detail).document()))
 
     def _refuse_size(self, stream: _Stream) -> None:
         self._refuse(stream, 413, f"the body is larger than {self._limits.body_bytes} bytes")
@@ -254,11 +246,11 @@ class Inbound(Connection):
         self._refuse(stream, 503, "too many bytes of requests and responses are already buffered")
 
     def _room(self) -> int:
-        in_all = self._limits.buffered_bytes - self._site.buffered_bytes
+        in_all = self._limits.buffered_bytes - self._state.buffered_bytes
         return min(in_all, self._share_bytes - self._share.buffered_bytes)
 
     def _hold(self, stream: _Stream, size: int) -> None:
-        self._site.buffered_bytes += size - stream.held_bytes
+        self._state.buffered_bytes += size - stream.held_bytes
         self._share.buffered_bytes += size - stream.held_bytes
         stream.held_bytes = size
 

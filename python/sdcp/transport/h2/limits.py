@@ -8,6 +8,8 @@ from sdcp.limits import PositiveFloat, PositiveInt, between
 
 @dataclass(frozen=True)
 class Limits:
+    """A server's limits. Each comment ends with what happens to a peer that passes it."""
+
     body_bytes: PositiveInt = 64 << 20  # one request; past it, 413
     buffered_bytes: PositiveInt = 512 << 20  # all request bodies and unsent responses; 503
     requests: PositiveInt = 16384  # handlers running at once; 429

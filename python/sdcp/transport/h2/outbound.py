@@ -5,16 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
+from h2 import events
 from h2.errors import ErrorCodes
-from h2.events import (
-    ConnectionTerminated,
-    DataReceived,
-    Event,
-    RemoteSettingsChanged,
-    ResponseReceived,
-    StreamEnded,
-    StreamReset,
-)
 
 from sdcp.transport.base import Response, Unreachable
 from sdcp.transport.h2.connection import Connection
@@ -36,6 +28,8 @@ class _Call:
 
 
 class Outbound(Connection):
+    """One connection from the client to a server."""
+
     def __init__(
         self, origin: str, response_bytes: int, idle_s: float, on_change: Callable[[], None]
     ) -> None:
@@ -61,7 +55,7 @@ class Outbound(Connection):
         return len(self._calls) < self._capacity and not self._retired and self._probe is None
 
     async def exchange(self, fields: list[tuple[str, str]], body: bytes) -> Response:
-        """Call only while `has_room`."""
+        """Sends a request and waits for its response. Call only while `has_room`."""
         stream_id = self._h2.get_next_available_stream_id()
         self._retired = stream_id >= _LAST_STREAM_ID
         self._send(stream_id, fields, body)
@@ -94,29 +88,29 @@ class Outbound(Connection):
             self._on_change()
         super().data_received(data)
 
-    def _on_event(self, event: Event) -> None:
-        if type(event) is ResponseReceived:
+    def _on_event(self, event: events.Event) -> None:
+        if type(event) is events.ResponseReceived:
             if event.stream_id in self._calls:
                 self._begin(event.stream_id, cast(list[tuple[str, str]], event.headers))
-        elif type(event) is DataReceived:
+        elif type(event) is events.DataReceived:
             if call := self._calls.get(event.stream_id):
                 call.body += event.data
                 if len(call.body) > self._response_bytes:
                     self._fail(event.stream_id, f"a response is over {self._response_bytes} bytes")
-        elif type(event) is StreamEnded:
+        elif type(event) is events.StreamEnded:
             if call := self._calls.get(event.stream_id):
                 if event.stream_id in self._unsent:  # answered early: the rest is not wanted
                     self._reset(event.stream_id, ErrorCodes.CANCEL)
                 self._end(event.stream_id, Response(call.status, call.headers, bytes(call.body)))
-        elif type(event) is StreamReset:
+        elif type(event) is events.StreamReset:
             kind = NotProcessed if event.error_code == ErrorCodes.REFUSED_STREAM else Unreachable
             code = getattr(event.error_code, "name", event.error_code)
             self._end(event.stream_id, kind(f"{self._origin}: the peer reset the stream ({code})"))
-        elif type(event) is RemoteSettingsChanged:
+        elif type(event) is events.RemoteSettingsChanged:
             self._capacity = min(_STREAMS, self._h2.remote_settings.max_concurrent_streams)
             self.greeted.set()
             self._on_change()
-        elif type(event) is ConnectionTerminated:
+        elif type(event) is events.ConnectionTerminated:
             for stream_id in [i for i in self._calls if i > (event.last_stream_id or 0)]:
                 self._end(stream_id, NotProcessed(f"{self._origin}: the peer is going away"))
             self.retire()

@@ -1,4 +1,4 @@
-"""An HTTP/2 server that tells its handler who is calling (5.1)."""
+"""An HTTP/2 server that tells its handler who is calling (section 5.1)."""
 
 import asyncio
 import logging
@@ -8,12 +8,10 @@ from contextlib import suppress
 
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Handler
-from sdcp.transport.h2.inbound import Inbound, Site
+from sdcp.transport.h2.inbound import Inbound, ServerState
 from sdcp.transport.h2.limits import Limits
 from sdcp.transport.tls.credentials import Credentials
 from sdcp.transport.uris import split
-
-__all__ = ["Limits", "Server", "listen", "serve"]
 
 _log = logging.getLogger(__name__)
 _ACCEPTS_PER_TURN = 32
@@ -36,11 +34,16 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    """Accepts by hand, to count handshakes and give each the certificate then on disk."""
+    """A running server, made by `serve`.
 
-    def __init__(self, site: Site, credentials: Credentials, listener: socket.socket) -> None:
+    It accepts connections itself, to bound handshakes and give each the current certificate.
+    """
+
+    def __init__(
+        self, state: ServerState, credentials: Credentials, listener: socket.socket
+    ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._site = site
+        self._state = state
         self._credentials = credentials
         self._listener = listener
         self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
@@ -58,14 +61,14 @@ class Server:
             self._evict_handshake()
         if self._evicted:
             await asyncio.wait(self._evicted, timeout=_CLOSE_S)
-        connections = list(self._site.connections)
+        connections = list(self._state.connections)
         for connection in connections:
             connection.close("the server is closing")
-        if pending := [*self._site.tasks, *(connection.closed for connection in connections)]:
+        if pending := [*self._state.tasks, *(connection.closed for connection in connections)]:
             await asyncio.wait(pending, timeout=_CLOSE_S)
 
     def _tick(self) -> None:
-        limits = self._site.limits
+        limits = self._state.limits
         period_s = min(1.0, limits.idle_s / 4, limits.stall_s / 4)
         self._timer = self._loop.call_later(period_s, self._tick)
         if not self._accepting:
@@ -73,7 +76,7 @@ class Server:
             self._accepting = True
         self._credentials.server_context()  # a bad renewal is logged even if nobody connects
         now = self._loop.time()
-        for connection in list(self._site.connections):
+        for connection in list(self._state.connections):
             connection.sweep(now)
 
     def _stop_accepting(self) -> None:
@@ -92,7 +95,7 @@ class Server:
                 self._stop_accepting()
                 return
             # Strangers can start handshakes, so theirs must not keep a real peer out.
-            if len(self._handshakes) >= self._site.limits.connections:
+            if len(self._handshakes) >= self._state.limits.connections:
                 self._evict_handshake()
             task = self._loop.create_task(self._handshake(accepted))
             self._handshakes[task] = accepted
@@ -104,10 +107,10 @@ class Server:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             await self._loop.connect_accepted_socket(
-                lambda: Inbound(self._site),
+                lambda: Inbound(self._state),
                 accepted,
                 ssl=self._credentials.server_context(),
-                ssl_handshake_timeout=self._site.limits.handshake_s,
+                ssl_handshake_timeout=self._state.limits.handshake_s,
             )
         except OSError as error:
             _log.info("a TLS handshake failed: %r", error)
@@ -132,4 +135,4 @@ async def serve(
 ) -> Server:
     """Serves under the certificate's base URI. The server takes over the socket."""
     _, prefix, _ = split(credentials.identity.uri)
-    return Server(Site(handler, prefix, limits), credentials, listen)
+    return Server(ServerState(handler, prefix, limits), credentials, listen)

@@ -32,7 +32,10 @@ class _Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class Credentials:
-    """PEM files, read on first use and again whenever they change. Only the first use can fail."""
+    """A role's PEM files, and the TLS contexts made from them.
+
+    They are read on first use and again whenever they change. Only the first use can fail.
+    """
 
     ca: Path
     cert: Path
@@ -101,7 +104,7 @@ class _RenewingContext(ssl.SSLContext):
 
 
 def public_context(cert: Path, key: Path | None) -> ssl.SSLContext:
-    """For an asyncio server that asks no certificate of its clients. It follows the files."""
+    """A TLS context for a server that asks for no client certificate. It reloads its files."""
 
     def load(previous: ssl.SSLContext | None) -> ssl.SSLContext:
         check_pair(cert, key or cert, dates=previous is not None)

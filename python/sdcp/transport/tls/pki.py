@@ -49,7 +49,7 @@ def init_ca(dir: Path | str) -> None:
 def issue(
     dir: Path | str, role: str, uri: str, out_prefix: Path | str, days: int = 365
 ) -> Credentials:
-    """Writes PREFIX.crt and PREFIX.key, good for both ends of a connection, over any old pair."""
+    """Writes or replaces PREFIX.crt and PREFIX.key, good for both ends of a connection."""
     if role not in ROLES:
         raise SdcpError(f"unknown role {role!r}; the roles are {', '.join(ROLES)}")
     if not 1 <= days <= _CA_DAYS:
@@ -130,7 +130,7 @@ def _pem(key: ec.EllipticCurvePrivateKey) -> bytes:
 
 
 def _write(path: Path, data: bytes, mode: int, *, replace: bool) -> None:
-    """A running role may read the file at any moment, so it appears whole or not at all."""
+    """Writes a file atomically, since a running role may read it at any moment."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as private:

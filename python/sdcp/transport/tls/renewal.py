@@ -1,4 +1,4 @@
-"""What is made from certificate or key files, and made again when they change."""
+"""Reloads certificate and key files when they change."""
 
 import logging
 import os
@@ -16,7 +16,9 @@ _T = TypeVar("_T")
 
 
 class Renewed(Generic[_T]):
-    """Only the first load can fail. Later, bad files are logged and the last good value stays in
+    """A value loaded from files, and loaded again when they change.
+
+    Only the first load can fail. Later, bad files are logged and the last good value stays in
     use, because a renewal may replace certificate and key at different moments.
     """
 
@@ -30,10 +32,10 @@ class Renewed(Generic[_T]):
         self._retry_at = 0.0
 
     def current(self) -> _T:
-        stamps = self._stat()
+        stamps = [*map(_stamp, self._paths)]
         if self.last is None:
             self.last = self._load(None)
-        # Time alone can mend the files: an issuer's clock may be ahead of ours.
+        # Unchanged files are tried again too: an issuer's clock may be ahead of ours.
         elif stamps != self._stamps or (self._refusal and time.monotonic() >= self._retry_at):
             self._renew(stamps)
         self._stamps = stamps
@@ -48,16 +50,13 @@ class Renewed(Generic[_T]):
             self._refusal, self._retry_at = str(error), time.monotonic() + RETRY_S
             return
         # OpenSSL reads the files itself, so after a change it may not hold what was checked.
-        if self._stat() == stamps:
+        if [*map(_stamp, self._paths)] == stamps:
             self.last, self._refusal = value, ""
             _log.info("loaded %s again", ", ".join(map(str, self._paths)))
 
-    def _stat(self) -> list[tuple[int, int, int] | None]:
-        return [_stamp(path) for path in self._paths]
-
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
-    """Of the file behind any links: Kubernetes renews a secret by turning a link."""
+    """Identifies a file's version. It follows links, which is how Kubernetes renews a secret."""
     try:
         status = os.stat(path)
     except OSError:

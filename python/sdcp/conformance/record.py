@@ -1,4 +1,4 @@
-"""A session as the checker knows it, and the draft's messages about it. No I/O."""
+"""What the checker knows of a session, and the draft's messages about it. No I/O."""
 
 import hmac
 import secrets
@@ -15,7 +15,9 @@ from sdcp.protocol.refs import session_url
 NEVER = 1000  # as `low_rounds`: more than any check plays
 
 
-class Script:
+class SessionRecord:
+    """The checker's own record of a session: its contract, epoch, round and committed tokens."""
+
     def __init__(self, subject: Subject, **terms: Any) -> None:
         # In base64url this starts with both of the characters that plain base64 lacks.
         self.id = b"\xfb\xff" + secrets.token_bytes(14)
