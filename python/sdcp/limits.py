@@ -27,7 +27,7 @@ class Needs(ValueError):
     """Refuses a value by describing a good one, as in "a number above 0"."""
 
 
-def must_be(wanted: str, holds: Callable[[Any], object]) -> Check:
+def must_be(wanted: str, holds: Callable[[Any], object], raw: bool = False) -> Check:
     """A check that refuses any value for which `holds` is false."""
 
     def check(value: object) -> object:
@@ -35,7 +35,7 @@ def must_be(wanted: str, holds: Callable[[Any], object]) -> Check:
             raise Needs(wanted)
         return value
 
-    return Check(check)
+    return Check(check, raw)
 
 
 def between(least: float, most: float) -> Check:
@@ -50,13 +50,16 @@ def _digest(value: object) -> bytes:
     return bytes.fromhex(text)
 
 
-_FINITE = must_be("a finite number below 2^63", lambda value: abs(value) < 2**63)  # refuses NaN
+_FITS = must_be("a finite number below 2^63", lambda value: abs(value) < 2**63)
+# As a float, TOML's largest integer rounds up to 2^63. NaN fails the comparison.
+_FINITE = must_be("a finite number below 2^63", lambda value: abs(value) <= 2**63)
 _ABOVE_ZERO = must_be("a number above 0", lambda value: value > 0)
 _NOT_BLANK = must_be("a string that is not empty", lambda text: text.strip() and "\0" not in text)
 
-PositiveInt = Annotated[int, _FINITE, _ABOVE_ZERO]
+PositiveInt = Annotated[int, _FITS, _ABOVE_ZERO]
 PositiveFloat = Annotated[float, _FINITE, _ABOVE_ZERO]
-NonNegativeInt = Annotated[int, _FINITE, must_be("a number of 0 or more", lambda value: value >= 0)]
+NonNegativeInt = Annotated[int, _FITS, must_be("a number of 0 or more", lambda value: value >= 0)]
 UpToAnHour = Annotated[float, between(0, 3600)]  # seconds
+StrictBool = Annotated[bool, must_be("true or false", lambda value: type(value) is bool, raw=True)]
 Text = Annotated[str, _NOT_BLANK]
 Digest = Annotated[bytes, Check(_digest, raw=True)]  # 32 bytes, or their hex digits

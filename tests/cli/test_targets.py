@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sdcp.cluster import Settings
-from sdcp.config import load as config
+from sdcp.config.load import load
 from sdcp.config.settings import TargetSettings
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer, describe
@@ -96,7 +96,7 @@ def test_target_comes_before_targets_and_takes_what_they_say_of_it():
     tables = (
         f'[{{target = "a"}}, {{target = "b", served_name = "B", target_weights = "{"11" * 32}"}}]'
     )
-    settings = config.load(None, {"SDCP_TARGETS": tables})
+    settings = load(None, {"SDCP_TARGETS": tables})
     assert names(settings) == [("a", "a"), ("b", "B")]
     assert names(replace(settings, target="c")) == [("c", "c"), ("a", "a"), ("b", "B")]
     chosen = replace(settings, target="b")

@@ -8,9 +8,8 @@ import pytest
 from sdcp import SdcpError
 from sdcp.cli.flags import KEYS
 from sdcp.cluster import Settings
-from sdcp.config import load as config
-from sdcp.config.load import Given
-from sdcp.config.schema import keys
+from sdcp.config.load import Given, load
+from sdcp.config.settings import keys
 from sdcp.drafter.options import DrafterOptions
 from sdcp.engine.load import DTYPES
 from sdcp.router.registry import Peer
@@ -22,17 +21,17 @@ FIXTURE = ROOT / "tests/fixtures/config-v1.toml"
 
 
 @pytest.fixture
-def load(tmp_path):
-    def load(content, **environ):
+def from_file(tmp_path):
+    def from_file(content, **environ):
         path = tmp_path / "sdcp.toml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return config.load(path, environ)
+        return load(path, environ)
 
-    return load
+    return from_file
 
 
 def test_a_file_of_version_1_loads():
-    settings = config.load(None, {"SDCP_CONFIG": str(FIXTURE)})
+    settings = load(None, {"SDCP_CONFIG": str(FIXTURE)})
     assert settings.drafts == ("HuggingFaceTB/SmolLM2-135M-Instruct", "suffix")
     assert (settings.verifiers, settings.processes) == (2, True)
     assert settings.state_dir == FIXTURE.parent / "state"
@@ -48,7 +47,7 @@ def test_flags_beat_variables_which_beat_the_file():
     environ = {"SDCP_API_PORT": "1", "SDCP_VERIFIERS": " 3", "SDCP_API_KEYS": ""}
     environ |= {"SDCP_PROCESSES": "No", "SDCP_DRAFT": "a, b"}
     environ |= {"SDCP_ROUTER_PEERS": '[{uri = "https://D:443/"}]'}
-    settings = config.load(FIXTURE, environ, [Given("api.port", "2", "--port")])
+    settings = load(FIXTURE, environ, [Given("api.port", "2", "--port")])
     assert (settings.api.port, settings.verifiers, settings.transport.streams) == (2, 3, 64)
     assert (settings.processes, settings.draft) == (False, ("a", "b"))
     assert settings.router.peers == (Peer("https://d"),)
@@ -64,9 +63,9 @@ def test_flags_beat_variables_which_beat_the_file():
         lambda text: "\n\n" + text.replace(" = ", "\t=").replace("\n", " \t\n\n  ").rstrip(),
     ],
 )
-def test_files_as_editors_save_them(load, save):
+def test_files_as_editors_save_them(from_file, save):
     text = FIXTURE.read_text(encoding="utf-8")
-    assert load(save(text)) == load(text) != Settings()
+    assert from_file(save(text)) == from_file(text) != Settings()
 
 
 @pytest.mark.parametrize(
@@ -82,6 +81,9 @@ def test_files_as_editors_save_them(load, save):
         ('engine = "a:B"', "engine is a [section]"),
         ("[[router.peers]]\nuri = 'https://a'\ntrust = true", "nearest is router.peers.trusted"),
         ("[[router.peers]]\ntrusted = true", "router.peers.uri is missing"),
+        ("[[router.peers]]\nuri = 'https://a'\ntrusted = 1", "trusted needs true or false"),
+        ("[node]\nlisten = 'host'", "node.listen needs the form HOST:PORT"),
+        ("state_dir = ''", "state_dir needs a string that is not empty"),
         ("[api]\nport = 70000", "api.port needs a number from 0 to 65535, not 70000"),
         ('[api]\nport = "80"', "api.port needs an integer, not '80'"),
         ("verifiers = true", "verifiers needs an integer, not true"),
@@ -101,26 +103,26 @@ def test_files_as_editors_save_them(load, save):
         ("verifiers = 2".encode("utf-16-le"), "UTF-16"),
     ],
 )
-def test_a_mistake_is_named_with_its_file(load, content, cause):
+def test_a_mistake_is_named_with_its_file(from_file, content, cause):
     with pytest.raises(SdcpError, match=rf"sdcp\.toml.*{re.escape(cause)}"):
-        load(content)
+        from_file(content)
 
 
 @pytest.mark.parametrize("line", ['keys = ["top secret"]', "keys = [4711]", "keys = secret"])
-def test_a_refusal_never_shows_a_key(load, line):
+def test_a_refusal_never_shows_a_key(from_file, line):
     with pytest.raises(SdcpError) as refusal:
-        load(f"[api]\n{line}")
+        from_file(f"[api]\n{line}")
     assert not re.search("secret|4711", str(refusal.value).rpartition("sdcp.toml")[2])
 
 
-def test_variables(load):
+def test_variables(from_file):
     with pytest.raises(SdcpError, match="SDCP_API_KEY; the nearest is SDCP_API_KEYS"):
-        load("", SDCP_API_KEY="k")
+        from_file("", SDCP_API_KEY="k")
     with pytest.raises(SdcpError, match="SDCP_VERIFIERS: verifiers needs an integer, not 'two'"):
-        load("", SDCP_VERIFIERS="two")
+        from_file("", SDCP_VERIFIERS="two")
     with pytest.warns(UserWarning, match="SDCP_XYZZY"):
-        assert load("", SDCP_XYZZY="1") == Settings()
-    assert load("", SDCP_API_PORT="tcp://127.0.0.1:80", SDCP_SERVICE_HOST="h") == Settings()
+        assert from_file("", SDCP_XYZZY="1") == Settings()
+    assert from_file("", SDCP_API_PORT="tcp://127.0.0.1:80", SDCP_SERVICE_HOST="h") == Settings()
 
 
 def test_every_option_is_a_key_and_takes_its_default():
@@ -128,9 +130,9 @@ def test_every_option_is_a_key_and_takes_its_default():
     assert {f"{s}.{f.name}" for s, kind in owners.items() for f in fields(kind)} <= keys().keys()
     assert {key for names in KEYS.values() for key in names} <= keys().keys()
     environ = {k.variable: str(k.default) for k in keys().values() if k.default not in (None, ())}
-    assert config.load(None, environ) == Settings()
+    assert load(None, environ) == Settings()
     assert len({key.variable for key in keys().values()}) == len(keys())
-    assert all(config.load(None, {"SDCP_ENGINE_DTYPE": d}).engine.dtype == d for d in DTYPES)
+    assert all(load(None, {"SDCP_ENGINE_DTYPE": d}).engine.dtype == d for d in DTYPES)
 
 
 def test_the_reference_lists_every_key_with_its_default():
@@ -146,6 +148,6 @@ def test_the_reference_lists_every_key_with_its_default():
     assert listed == {name: shown(key.default) for name, key in keys().items()}
 
 
-def test_the_engines_prefix_cache_can_be_turned_off(load):
-    settings = load("[verifier]\nprefix_tokens = 0\n[drafter]\nprefix_tokens = 0")
+def test_the_engines_prefix_cache_can_be_turned_off(from_file):
+    settings = from_file("[verifier]\nprefix_tokens = 0\n[drafter]\nprefix_tokens = 0")
     assert settings.verifier.prefix_tokens == settings.drafter.prefix_tokens == 0

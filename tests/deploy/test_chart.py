@@ -7,8 +7,8 @@ import tomllib
 import pytest
 import yaml
 
-from sdcp import process
-from sdcp.config import load as config
+from sdcp import SdcpError, process
+from sdcp.config.load import load
 from sdcp.transport.patterns import UriSet
 from sdcp.transport.tls.credentials import identify
 from tests.deploy.chart import CHART, ROOT, Refused, helm, render
@@ -46,7 +46,7 @@ def pods(objects):
 def settings(objects, name, tmp_path):
     path = tmp_path / "sdcp.toml"
     path.write_text(objects["ConfigMap", name]["data"]["sdcp.toml"])
-    return config.load(path)
+    return load(path)
 
 
 def volume(pod, name):
@@ -159,8 +159,8 @@ def test_certificates_come_from_the_given_issuer_or_the_charts_own(many):
 def test_an_empty_secret_does_not_open_the_api(many):
     variables = {v["name"]: v for v in pods(many)["sdcp-router"]["containers"][0]["env"]}
     text = variables["SDCP_API_KEYS"]["value"].replace("$(API_KEYS)", "")
-    with pytest.raises(config.SdcpError, match=r"api\.keys needs"):
-        config.load(environ={"SDCP_API_KEYS": text})
+    with pytest.raises(SdcpError, match=r"api\.keys needs"):
+        load(environ={"SDCP_API_KEYS": text})
 
 
 def test_the_dashboard_reaches_grafana_unchanged():

@@ -2,7 +2,7 @@ import pytest
 
 from sdcp.cache.base import Denied
 from sdcp.cache.refs import Ref, Resolver
-from sdcp.config import load as config
+from sdcp.config.load import load
 from sdcp.errors import SdcpError
 from sdcp.transport.patterns import UriSet, canonical
 
@@ -49,7 +49,7 @@ def test_a_pattern_has_one_spelling():
 )
 def test_a_bad_pattern_is_refused(entry, cause):
     with pytest.raises(SdcpError, match=f"node.routers: .*{cause}"):
-        config.load(environ={"SDCP_NODE_ROUTERS": entry})
+        load(environ={"SDCP_NODE_ROUTERS": entry})
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,10 @@ def test_a_bad_pattern_is_refused(entry, cause):
 def test_kv_peers_lie_within_peers(asked, allowed):
     environ = {"SDCP_CACHE_PEERS": POOL, "SDCP_CACHE_KV_PEERS": asked}
     if allowed:
-        assert config.load(environ=environ).cache.kv_peers == (asked,)
+        assert load(environ=environ).cache.kv_peers == (asked,)
     else:
         with pytest.raises(SdcpError, match="not in peers"):
-            config.load(environ=environ)
+            load(environ=environ)
 
 
 def test_a_reference_may_name_any_cache_of_a_pool():

@@ -10,7 +10,7 @@ import typer
 from sdcp.errors import SdcpError
 
 if TYPE_CHECKING:
-    from sdcp.cluster import Settings
+    from sdcp.config.settings import Settings
 
 _Text = str | None
 _Texts = list[str] | None
@@ -81,15 +81,15 @@ KEYS = {
 def settings_from(params: Mapping[str, Any], quiet: bool = False) -> "Settings":
     """Also sets up logging. A `quiet` command logs nothing unless a level is given."""
     from sdcp.cluster import logs
-    from sdcp.config import load as config
+    from sdcp.config.load import Given, build, read
 
-    entries = [config.Given("log.level", "off", "the default")] if quiet else []
-    entries += config.read(params["config"] and Path(params["config"]), os.environ)
+    entries = [Given("log.level", "off", "the default")] if quiet else []
+    entries += read(params["config"] and Path(params["config"]), os.environ)
     for setting in params.get("set_") or ():
         key, equals, text = setting.partition("=")
         if not equals:
             raise SdcpError(f"--set needs KEY=VALUE, but {setting!r} has no =")
-        entries.append(config.Given(key.strip(), text, "--set"))
+        entries.append(Given(key.strip(), text, "--set"))
     for name, keys in KEYS.items():
         value = params.get(name)
         if value in (None, False, (), []):
@@ -98,7 +98,7 @@ def settings_from(params: Mapping[str, Any], quiet: bool = False) -> "Settings":
             value = not name.startswith("no_")
         elif isinstance(value, tuple):
             value = list(value)
-        entries += [config.Given(key, value, f"--{name.replace('_', '-')}") for key in keys]
-    settings = config.build(entries)
+        entries += [Given(key, value, f"--{name.replace('_', '-')}") for key in keys]
+    settings = build(entries)
     logs.configure(settings.log)
     return settings

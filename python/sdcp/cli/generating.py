@@ -6,9 +6,9 @@ import sys
 from dataclasses import asdict, replace
 
 from sdcp.cli import output
-from sdcp.cluster import LocalCluster, Settings
+from sdcp.cluster import LocalCluster
 from sdcp.cluster.catalog import served_model
-from sdcp.config.settings import MetricsSettings
+from sdcp.config.settings import MetricsSettings, Settings
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import Completion
 from sdcp.frontend.params import BadParameter, Params

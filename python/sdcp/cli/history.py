@@ -6,8 +6,8 @@ from typing import Any
 from sdcp.cache.base import CacheError, Missing
 from sdcp.cache.client import GrpcCache
 from sdcp.cli import output
-from sdcp.cluster import Settings
 from sdcp.cluster.state import State
+from sdcp.config.settings import Settings
 from sdcp.errors import SdcpError
 from sdcp.protocol.log import BrokenLog, parse, replay
 from sdcp.protocol.messages import Record

@@ -12,7 +12,7 @@ from sdcp.cli.flags import settings_from
 from sdcp.errors import SdcpError
 
 if TYPE_CHECKING:
-    from sdcp.cluster import Settings
+    from sdcp.config.settings import Settings
     from sdcp.transport.base import Role
 
 Trust = Annotated[

@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from sdcp.cli import output
-from sdcp.cluster import Settings
 from sdcp.cluster.state import State
+from sdcp.config.settings import Settings
 from sdcp.errors import SdcpError
 
 _TIMEOUT_S = 10

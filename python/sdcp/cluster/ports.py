@@ -27,10 +27,3 @@ def open_up(reserved: socket.socket) -> socket.socket:
     except OSError as error:
         raise SdcpError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     return reserved
-
-
-def parse(address: str) -> tuple[str, int]:
-    host, colon, port = address.rpartition(":")
-    if not colon or not (port.isascii() and port.isdigit()):
-        raise SdcpError(f"the address {address!r} is not of the form HOST:PORT")
-    return host, int(port)

@@ -33,7 +33,6 @@ from sdcp.service.status import Reporting
 from sdcp.transport.base import Role
 from sdcp.transport.h2 import server
 from sdcp.transport.h2.client import Http2Client
-from sdcp.transport.patterns import canonical
 from sdcp.transport.tls.credentials import Credentials
 from sdcp.transport.uris import address
 from sdcp.verifier.service import Verifier
@@ -60,8 +59,8 @@ async def start_role(
     credentials = _credentials(member.role, settings.node)
     uri = credentials.identity.uri
     if reserved is None:
-        listen = settings.node.listen
-        reserved = ports.reserve(*(address(uri) if listen is None else ports.parse(listen)))
+        name, _, port = (settings.node.listen or "").rpartition(":")
+        reserved = ports.reserve(name, int(port)) if port else ports.reserve(*address(uri))
     stack.enter_context(reserved)
     metrics_port = None
     if settings.metrics.port is not None:
@@ -151,32 +150,26 @@ async def _connect(member: Member, stack: AsyncExitStack) -> GrpcCache:
 
 
 def _router(settings: Settings, host: Host) -> Router:
-    options = replace(
-        settings.router,
-        peers=tuple(replace(peer, uri=_base_uri(peer.uri)) for peer in settings.router.peers),
-        always_speculate=settings.always_speculate or settings.router.always_speculate,
-    )
-    router = Router(host, options)
+    always = settings.always_speculate or settings.router.always_speculate
+    router = Router(host, replace(settings.router, always_speculate=always))
     router.start()
     return router
 
 
 async def _verifier(member: Member, host: Host, executor: Executor) -> Verifier:
-    settings, options = member.settings, member.settings.verifier
-    if options.trusted_drafters is not None:
-        options = replace(options, trusted_drafters=tuple(map(_base_uri, options.trusted_drafters)))
-    reporting = _reporting(settings.node)
+    settings = member.settings
+    reporting = Reporting(settings.node.routers, settings.node.ttl_ms)
     card = member.card or await asyncio.to_thread(describe, settings.target_model)
     scorer = await _load(card, settings.engine, executor)
     grammar_tokenizer = await _grammar_tokenizer(card.folder, host)
     card = replace(card, name=settings.target_name)
-    return Verifier(host, options, card, scorer, executor, reporting, grammar_tokenizer)
+    return Verifier(host, settings.verifier, card, scorer, executor, reporting, grammar_tokenizer)
 
 
 async def _drafter(member: Member, host: Host, stack: AsyncExitStack) -> Drafter:
     executor = _executor(member.role, stack)
     settings, source, folder = member.settings, member.source, member.target_folder
-    reporting = _reporting(settings.node)
+    reporting = Reporting(settings.node.routers, settings.node.ttl_ms)
     if source is None and settings.drafts == (SUFFIX,):
         source = Source.without_model(SUFFIX)
     if source is None and is_url(settings.drafts[0]):
@@ -222,14 +215,3 @@ def _executor(role: Role, stack: AsyncExitStack) -> Executor:
     executor = ThreadPoolExecutor(1, f"sdcp-{role}")
     stack.callback(executor.shutdown, wait=False, cancel_futures=True)
     return executor
-
-
-def _reporting(node: NodeSettings) -> Reporting:
-    return Reporting(tuple(map(_base_uri, node.routers)), node.ttl_ms)
-
-
-def _base_uri(uri: str) -> str:
-    try:
-        return canonical(uri)
-    except ValueError as error:
-        raise SdcpError(f"the base URI {error}") from None

@@ -1,4 +1,4 @@
-"""`Settings` from a TOML file, SDCP_* variables and flags, in rising precedence."""
+"""Reads `Settings` from a TOML file, SDCP_* variables and flags, in rising precedence."""
 
 import codecs
 import difflib
@@ -7,11 +7,12 @@ import tomllib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
-from sdcp.config.schema import BadValue, convert, from_text, keys, nearest
-from sdcp.config.settings import Settings
+from sdcp.config.schema import BadValue, Key, nearest
+from sdcp.config.settings import Settings, keys
 from sdcp.errors import SdcpError
+from sdcp.limits import Text
 
 VERSION = 1
 FILE_VARIABLE = "SDCP_CONFIG"
@@ -19,6 +20,8 @@ FILE_VARIABLE = "SDCP_CONFIG"
 _MAX_FILE_BYTES = 1 << 20
 # Kubernetes makes these for any Service whose name begins with "sdcp".
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)|_PORT=(tcp|udp)://")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _LOOKALIKES = {
     "\u00a0": "a no-break space",
     "\u200b": "a zero-width space",
@@ -29,6 +32,8 @@ _LOOKALIKES = {
 
 
 class Given(NamedTuple):
+    """A value for a key, and the file, variable or flag that gave it."""
+
     key: str
     value: object
     source: str
@@ -48,7 +53,7 @@ def read(path: Path | None, environ: Mapping[str, str]) -> list[Given]:
 
 
 def build(entries: Iterable[Given]) -> Settings:
-    """A later entry replaces an earlier one, but all are checked."""
+    """Makes `Settings` of the entries. A later one replaces an earlier, but all are checked."""
     sections: dict[str, dict[str, Any]] = {"": {}}
     sources: dict[tuple[str, str], str] = {}
     for name, value, source, base in entries:
@@ -58,15 +63,15 @@ def build(entries: Iterable[Given]) -> Settings:
             raise SdcpError(f"{source}: unknown key {name}; the nearest is {closest}")
         try:
             if base is None and isinstance(value, str):
-                value = from_text(key, value)
-            value = convert(key, value, base or Path.cwd())
+                value = _from_text(key, value)
+            value = _convert(key, value, base or Path.cwd())
         except BadValue as error:
             raise SdcpError(f"{source}: {error}") from None
         sections.setdefault(key.section, {})[key.field] = value
         sources[key.section, key.field] = f"{source}: {name}"
 
     def make(kind: Any, section: str, values: dict[str, Any]) -> Any:
-        """The classes check what their fields mean together, and cannot know the sources."""
+        """Makes a section. If it refuses a combination of fields, the error names their sources."""
         if (complaint := _complaint(kind, values)) is None:
             return kind(**values)
         given = [field for field in values if (section, field) in sources]
@@ -78,6 +83,35 @@ def build(entries: Iterable[Given]) -> Settings:
         top[section] = make(type(getattr(defaults, section)), section, values)
     settings: Settings = make(Settings, "", top)
     return settings
+
+
+def _from_text(key: Key, text: str) -> object:
+    """The TOML value that a variable or a flag stands for. Text that does not parse stays text."""
+    try:
+        if get_origin(key.kind) is tuple:
+            if text.lstrip().startswith("["):
+                return tomllib.loads(f"list = {text}")["list"]
+            return [part.strip() for part in text.split(",")]
+        if key.kind is bool:
+            return _TRUTH[text.strip().lower()]
+        return key.kind(text) if key.kind in (int, float) else text
+    except tomllib.TOMLDecodeError:
+        raise BadValue(f"{key.name} begins with [ but is not a TOML array") from None
+    except (KeyError, ValueError):
+        return text
+
+
+def _convert(key: Key, value: object, base: Path) -> object:
+    """Checks a TOML value. One item may stand for a list, and a relative path starts at `base`."""
+    if get_origin(key.kind) is tuple:
+        # Not strictly, since a TOML table stands for a dataclass.
+        return key.check(value if isinstance(value, list) else [value])
+    if key.kind is not Path:
+        return key.check(value, strict=True)
+    try:
+        return base / Path(key._replace(annotation=Text).check(value, strict=True)).expanduser()
+    except RuntimeError as error:  # an unknown user's home
+        raise BadValue(f"{key.name}: {error}") from None
 
 
 def _complaint(kind: Any, values: dict[str, Any]) -> str | None:
@@ -151,7 +185,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _hint(text: str, complaint: str) -> str:
-    """Names what an editor does not show. The line itself may hold an API key."""
+    """Names a look-alike character in the bad line. The line may hold a key, so is not quoted."""
     found = re.search(r"at line (\d+)", complaint)
     line = re.split(r"\r+\n?|\n", text)[int(found[1]) - 1 if found else -1]
     culprit = next((name for sign, name in _LOOKALIKES.items() if sign in line), None)

@@ -1,17 +1,23 @@
 """Everything that an operator can set. docs/configuration.md describes each key."""
 
-from dataclasses import dataclass, field, replace
+import os
+import re
+from dataclasses import dataclass, field, is_dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from sdcp.api.options import ApiOptions
-from sdcp.cache.daemon.main import CacheOptions
+from sdcp.cache.options import CacheOptions
+from sdcp.config.schema import BadValue, Key, keys_of
 from sdcp.drafter.options import DrafterOptions
 from sdcp.drafter.proposers.remote.address import ServerOptions, shown
 from sdcp.engine.base import EngineOptions
 from sdcp.errors import SdcpError
+from sdcp.limits import Check, Digest, PositiveFloat, Text, UpToAnHour, between, must_be
 from sdcp.router.options import RouterOptions
 from sdcp.transport.h2.limits import Limits
+from sdcp.transport.patterns import UriPattern
 from sdcp.verifier.options import VerifierOptions
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -19,29 +25,52 @@ DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUFFIX = "suffix"
 NO_DRAFT = "none"
 
+# These fields are filled in by sdcp, and have no key. A draft model is never split.
+_DERIVED = {"cache.uri", "cache.folder", "cache.socket_dir", "router.always_speculate"}
+_DERIVED |= {"draft_engine.tensor_parallel"}
+_RENAMED = {"api.api_keys": "api.keys"}
+
+
+def _path_as_text(name: object) -> object:
+    return os.fspath(name) if isinstance(name, os.PathLike) else name
+
+
+ModelName = Annotated[Text, Check(_path_as_text, raw=True)]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+_DEVICE = must_be("auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
+_FACTORY = must_be("the form module:Class", re.compile(r"[\w.]+:\w+").fullmatch)
+_ADDRESS = must_be("the form HOST:PORT", re.compile(r".*:[0-9]+").fullmatch)
+
 
 @dataclass(frozen=True)
 class TargetSettings:
     """One of a router's several targets. The fields mean what those of `Settings` do."""
 
-    target: str
-    served_name: str | None = None
-    target_weights: bytes | None = None
+    target: ModelName
+    served_name: Text | None = None
+    target_weights: Digest | None = None
 
 
 @dataclass(frozen=True)
 class EngineSettings(EngineOptions):
-    factory: str | None = None  # module:Class; None is the built-in engine
+    """Which engine scores the target, and the options that it is given."""
+
+    device: Annotated[Text, _DEVICE] = "auto"
+    dtype: Dtype = "auto"
+    factory: Annotated[Text, _FACTORY] | None = None  # None is the built-in engine
 
 
 @dataclass(frozen=True)
 class DraftEngineSettings(EngineSettings):
-    dtype: str = "int8"  # a drafter's precision cannot change the output
+    """The same for draft models."""
+
+    dtype: Dtype = "int8"  # a drafter's precision cannot change the output
 
 
 @dataclass(frozen=True)
 class CacheSettings(CacheOptions):
-    # These three are replaced when the daemon starts, from its certificate and its state folder.
+    """The cache daemon's options. Its certificate and state folder supply these three."""
+
     uri: str = "https://localhost"
     folder: Path = Path()
     socket_dir: Path = Path()
@@ -49,11 +78,13 @@ class CacheSettings(CacheOptions):
 
 @dataclass(frozen=True)
 class ApiSettings(ApiOptions):
-    host: str = "127.0.0.1"
-    port: int = 8000
+    """The public API's options, and its address."""
+
+    host: Text = "127.0.0.1"
+    port: Annotated[int, between(0, 65535)] = 8000
 
     def url(self, host: str, port: int) -> str:
-        """How this machine reaches the API, once it is bound to that address."""
+        """The URL at which this machine reaches an API that is bound to that address."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         scheme = "http" if self.tls_cert is None else "https"
         return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
@@ -61,40 +92,46 @@ class ApiSettings(ApiOptions):
 
 @dataclass(frozen=True)
 class NodeSettings:
-    """One instance's place in a deployment. A cluster on one machine fills this in for each."""
+    """One instance's certificate, address and routers. `sdcp serve` fills these in for each."""
 
     ca: Path | None = None
     cert: Path | None = None  # names the instance's role and base URI
     key: Path | None = None
-    listen: str | None = None  # HOST:PORT; None takes them from the base URI
-    routers: tuple[str, ...] = ()
+    listen: Annotated[Text, _ADDRESS] | None = None  # None takes it from the base URI
+    routers: tuple[UriPattern, ...] = ()
     socket_dir: Path | None = None  # the cache daemon's; None is in the state folder
-    ttl_ms: int = 5000
-    cache_wait_s: float = 30.0
-    frozen_s: float = 60.0  # a child of `serve` that is silent for this long is killed
-    drain_s: float = 10.0  # for sessions to move away, once the instance is told to stop
+    ttl_ms: Annotated[int, between(100, 3_600_000)] = 5000
+    cache_wait_s: PositiveFloat = 30.0
+    frozen_s: PositiveFloat = 60.0  # a child of `serve` that is silent for this long is killed
+    drain_s: UpToAnHour = 10.0  # for sessions to move away, once the instance is told to stop
 
 
 @dataclass(frozen=True)
 class MetricsSettings:
-    host: str = "127.0.0.1"
-    port: int | None = None
+    """Where an instance serves Prometheus metrics and health probes, if it has a port."""
+
+    host: Text = "127.0.0.1"
+    port: Annotated[int, between(1, 65535)] | None = None
 
 
 @dataclass(frozen=True)
 class LogSettings:
+    """What is logged to stderr, and in which format."""
+
     level: Literal["debug", "info", "warning", "error", "off"] = "info"
     format: Literal["text", "json"] = "text"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    target: str | None = None
-    draft: tuple[str, ...] = ()  # models, URLs or "suffix"; "none" for none; empty for the default
-    served_name: str | None = None
-    target_weights: bytes | None = None  # for a router, which has no weights to hash
+    """The whole configuration. Making one checks every value, and raises SdcpError at a bad one."""
+
+    target: ModelName | None = None
+    draft: tuple[ModelName, ...] = ()  # models, URLs, "suffix" or "none"; empty for the default
+    served_name: Text | None = None
+    target_weights: Digest | None = None  # for a router, which has no weights to hash
     targets: tuple[TargetSettings, ...] = ()
-    verifiers: int = 1
+    verifiers: Annotated[int, between(1, 64)] = 1
     processes: bool = False
     state_dir: Path | None = None
     extensions: bool = True
@@ -115,18 +152,18 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.draft, tuple | list):
             raise SdcpError("draft must be a list of names, even for one")
+        for key in _top_level():
+            object.__setattr__(self, key.field, _checked(key, getattr(self, key.field)))
         for name in self.draft:
-            shown(str(name))  # refuses a bad URL
+            shown(name)  # refuses a bad URL
         if NO_DRAFT in self.draft and len(self.draft) > 1:
             raise SdcpError(f"the draft {NO_DRAFT!r} cannot be given beside another")
-        if self.verifiers < 1:
-            raise SdcpError(f"verifiers must be at least 1, not {self.verifiers}")
 
     @property
     def target_model(self) -> str:
         if self.target is None and self.targets:
             raise SdcpError("only `sdcp router` serves several targets; choose one with --target")
-        return DEFAULT_TARGET if self.target is None else str(self.target)
+        return DEFAULT_TARGET if self.target is None else self.target
 
     @property
     def target_name(self) -> str:
@@ -159,4 +196,30 @@ class Settings:
         """One name for each drafter to start."""
         if not self.draft:
             return (DEFAULT_DRAFT if self.target is None and not self.targets else SUFFIX,)
-        return tuple(str(name) for name in self.draft if name != NO_DRAFT)
+        return tuple(name for name in self.draft if name != NO_DRAFT)
+
+
+@cache
+def keys() -> dict[str, Key]:
+    """Every key that a file, a variable or a flag can set, by name."""
+    found: list[Key] = []
+    for key in _top_level():
+        found += keys_of(key.kind, key.name) if is_dataclass(key.kind) else [key]
+    named = (key._replace(name=_RENAMED.get(key.name, key.name)) for key in found)
+    return {key.name: key for key in named if key.name not in _DERIVED}
+
+
+@cache
+def _top_level() -> list[Key]:
+    return list(keys_of(Settings))
+
+
+def _checked(key: Key, value: Any) -> object:
+    """A field of `Settings` in canonical form. A section may be of a base class of its own."""
+    if not is_dataclass(key.default):
+        return key.check(value)
+    if not isinstance(value, key.kind) and type(value) not in key.kind.__mro__[:-1]:
+        raise BadValue(f"{key.name} needs {key.kind.__name__}, not {type(value).__name__}")
+    given = vars(value)
+    inner = (each for each in keys().values() if each.section == key.name and each.field in given)
+    return replace(value, **{each.field: each.check(given[each.field]) for each in inner})

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from random import Random
 
-from sdcp.limits import Digest, Text
+from sdcp.limits import Digest, StrictBool, Text
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.messages import Contract, Status
 from sdcp.protocol.problems import Problem
@@ -28,7 +28,7 @@ class Peer:
     """What the operator says of an instance."""
 
     uri: UriPattern  # a base URI or a pattern
-    trusted: bool = False  # a drafter that may take rule 2 sessions (section 9)
+    trusted: StrictBool = False  # a drafter that may take rule 2 sessions (section 9)
     model: Digest | None = None  # for an instance whose status does not carry it
     name: Text | None = None
 
