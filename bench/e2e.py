@@ -17,7 +17,7 @@ from bench import served
 from bench.measure import hardware, print_table, ratio, spread
 from bench.workload import Generate, Prompt, Run, load_prompts, overall_rate, parser, run_main
 from sdcp.errors import SdcpError
-from sdcp.models import Tokenizer, locate, weight_files
+from sdcp.models import Checkpoint, Tokenizer, locate
 
 OURS, ALONE = "sdcp", "sdcp, no drafter"
 _LEAST_TOKENS = 8  # a shorter answer says nothing about a rate
@@ -116,7 +116,9 @@ def report_round(server: served.Server, prompt: list[int], tokens: int) -> None:
 
 
 def report_memory(server: served.Server, folders: Sequence[Path]) -> None:
-    weights = sum(os.path.getsize(file) for folder in folders for file in weight_files(folder))
+    weights = sum(
+        os.path.getsize(file) for folder in folders for file in Checkpoint(folder).weight_files
+    )
     resident = psutil.Process(server.pid).memory_info().rss
     print(
         f"All roles hold {resident / 1e9:.2f} GB with their KV, "

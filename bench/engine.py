@@ -16,7 +16,7 @@ from sdcp._native.kernels import Cpu
 from sdcp.engine.base import EngineOptions, Job, Scorer, SharedKv
 from sdcp.engine.load import load
 from sdcp.errors import SdcpError
-from sdcp.models import locate, weight_files
+from sdcp.models import Checkpoint, locate
 
 # Far more than any cache holds.
 BANDWIDTH_BYTES = 1 << 30
@@ -97,7 +97,7 @@ def report_target(args: argparse.Namespace) -> None:
     scorer.score([Job(0, 0, tokens(scorer, args.context), 0)])
     names = [str(rows) for rows in sorted({1, *args.rows})]
     contenders = {name: pass_s(scorer, args.context, int(name), 0.02) for name in names}
-    weight_bytes = sum(file.stat().st_size for file in weight_files(folder))
+    weight_bytes = sum(file.stat().st_size for file in Checkpoint(folder).weight_files)
     if args.device == "cpu" and args.dtype == "auto":  # else the files' size says nothing
         contenders["read"] = read_s(Cpu(args.threads).threads, weight_bytes)
     samples = interleave(contenders, args.runs)

@@ -9,7 +9,7 @@ import transformers
 
 from bench.measure import hardware, interleave, per_call_s, print_table, ratio, spread
 from sdcp.engine.base import EngineOptions, Job, Scorer
-from sdcp.engine.torch import llama as fused_torch
+from sdcp.engine.torch import llama
 from sdcp.models.checkpoint import Checkpoint
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -53,7 +53,7 @@ def report(device: str, scratch: Path) -> None:
         checkpoint, scorers, table = random_model(scratch / model, shape, device), {}, []
         for name, options in VARIANTS.items():
             options = replace(options, kv_tokens=streams * (context + 32))
-            scorers[name] = fused_torch.load(checkpoint, options, device)
+            scorers[name] = llama.load(checkpoint, options, device)
             for stream in range(streams):
                 scorers[name].score([Job(stream, 0, prompt, 1)])
         for title, jobs in passes.items():

@@ -21,14 +21,14 @@ from safetensors.torch import load_file, save_file
 from bench import served
 from bench.measure import hardware, interleave, print_table, ratio, spread
 from bench.workload import load_prompts, parser, run_main
-from sdcp.models import Tokenizer, locate, weight_files
+from sdcp.models import Checkpoint, Tokenizer, locate
 
 _LONGEST_PROMPT = 200  # longer ones would make this a benchmark of prefill
 
 
 def spoil(model: Path, folder: Path) -> None:
     shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    for file in weight_files(model):
+    for file in Checkpoint(model).weight_files:
         weights = load_file(file)
         for name in [name for name in weights if "embed_tokens" in name or "wte" in name]:
             order = torch.randperm(len(weights[name]), generator=torch.Generator().manual_seed(0))

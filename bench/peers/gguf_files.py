@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from sdcp.errors import SdcpError
-from sdcp.models import describe, weight_files
+from sdcp.models import Checkpoint, describe
 
 
 def converted(model: Path, kind: str) -> Path:
@@ -45,7 +45,7 @@ def write(model: Path, type_name: str, path: Path, pre_tokenizer: str | None = N
         writer.add_tokenizer_pre(pre_tokenizer)
         _add_tokens(writer, model)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for file in weight_files(model):
+    for file in Checkpoint(model).weight_files:
         for name, weight in load_file(file).items():
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 weight = _pair_rotary_rows(weight, heads if "q_proj" in name else kv_heads)

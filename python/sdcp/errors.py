@@ -2,4 +2,9 @@
 
 
 class SdcpError(Exception):
-    """Its text is one line that names the cause."""
+    """An error for a user to read. Its text is one line that names the cause."""
+
+
+def one_line(error: BaseException) -> str:
+    """Any exception's text, shortened to fit inside the text of an `SdcpError`."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -45,13 +45,13 @@ def test_what_the_fused_path_does_not_know_takes_the_general_one(
     np.testing.assert_allclose(logits, reference_logits(folder, prompt), atol=2e-4)
 
 
-def test_the_fused_cpu_path_does_not_import_torch(tmp_path):
+def test_the_fused_cpu_path_imports_neither_torch_nor_the_packages_of_the_roles(tmp_path):
     script = """
 import pathlib, sys
 from sdcp.engine.base import EngineOptions, Job
 from sdcp.engine.load import load
 load(pathlib.Path(sys.argv[1]), EngineOptions(device="cpu")).score([Job(0, 0, [1], 1)])
-assert not {"torch", "transformers"} & set(sys.modules)
+assert not {"torch", "transformers", "cbor2", "pydantic", "grpc"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, tiny_model(tmp_path)], check=True)
 
@@ -112,12 +112,12 @@ def test_a_wrong_configuration_is_refused(change, cause, tmp_path):
 
 
 def test_damaged_files_are_named(tmp_path):
-    assert "config.json: No such file" in refusal(tmp_path)
+    assert "config.json is missing" in refusal(tmp_path)
     file = tiny_model(tmp_path) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-1])
-    assert "model.safetensors: it ends before" in refusal(tmp_path)
+    assert "model.safetensors is damaged or cut short" in refusal(tmp_path)
     file.write_text("version 1 of a pointer to a large file")
-    assert "not a safetensors file" in refusal(tmp_path)
+    assert "model.safetensors is damaged or cut short" in refusal(tmp_path)
 
 
 def test_a_stored_head_wins_over_a_configuration_that_ties_it(tmp_path):

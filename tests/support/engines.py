@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from sdcp._native import kernels
-from sdcp.engine import cpu as fused_cpu
+from sdcp.engine import cpu
 from sdcp.engine.base import EngineOptions
-from sdcp.engine.torch import general
-from sdcp.engine.torch import llama as fused_torch
+from sdcp.engine.torch import general, llama
 from sdcp.models.checkpoint import Checkpoint
 
 # On tiny models, threads only spin and take the cores from whatever else runs.
@@ -38,9 +37,9 @@ def load_path(path, folder, **options):
     defaults = {"kv_tokens": 2048, "device_logits": False, **dict.fromkeys(flags, True)}
     checkpoint, options = Checkpoint(folder), EngineOptions(**defaults | options)
     if name == "fused-cpu":
-        return fused_cpu.load(checkpoint, options, kernels.Cpu(options.threads, variant))
+        return cpu.load(checkpoint, options, kernels.Cpu(options.threads, variant))
     if name == "fused-torch":
-        return fused_torch.load(checkpoint, options, variant)
+        return llama.load(checkpoint, options, variant)
     if variant == "kernels":
         return general.load(checkpoint, options, "cpu", kernels.Cpu(options.threads))
     return general.load(checkpoint, options, variant, None)

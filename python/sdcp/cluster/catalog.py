@@ -2,19 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from sdcp.config.settings import SUFFIX, Settings
 from sdcp.drafter.proposers.remote.address import is_url
 from sdcp.frontend.completion import ServedModel
-from sdcp.models import ModelCard, ModelError, Tokenizer, locate
-from sdcp.models.digests import weights_digest
-from sdcp.models.folder import CONFIG, read_json
+from sdcp.models import Checkpoint, ModelCard, ModelError, Tokenizer, locate
 from sdcp.router.request import Target
 
 Progress = Callable[[str], None]
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _ASSUMED_CONTEXT = 1 << 17  # where the configuration is silent; the verifier knows better
 
 
@@ -27,9 +23,8 @@ class Catalog:
 def served_model(settings: Settings) -> ServedModel:
     """Needs no weights."""
     folder = locate(settings.target_model, weights=False)
-    tokenizer = Tokenizer.load(folder)
-    vocab = _size(folder, ("vocab_size",)) or tokenizer.size
-    context = _size(folder, _CONTEXT_KEYS) or _ASSUMED_CONTEXT
+    checkpoint, tokenizer = Checkpoint(folder), Tokenizer.load(folder)
+    vocab, context = checkpoint.vocab or tokenizer.size, checkpoint.context or _ASSUMED_CONTEXT
     target = Target(settings.target_name, tokenizer.digest, vocab, context, settings.target_weights)
     return ServedModel(target, tokenizer)
 
@@ -51,7 +46,7 @@ def gather(settings: Settings, progress: Progress, model: ServedModel | None = N
     for name in dict.fromkeys((settings.target_model, *_draft_models(settings))):
         progress(f"preparing {name}")
         folder = locate(name)
-        cards[name] = ModelCard(name, folder, weights_digest(folder), model.target.tokenizer)
+        cards[name] = ModelCard(name, folder, Checkpoint(folder).digest(), model.target.tokenizer)
     weights = cards[settings.target_model].weights
     if settings.target_weights not in (None, weights):
         raise ModelError(f"{settings.target_model} has digest {weights.hex()}, not target_weights")
@@ -60,10 +55,3 @@ def gather(settings: Settings, progress: Progress, model: ServedModel | None = N
 
 def _draft_models(settings: Settings) -> list[str]:
     return [name for name in dict.fromkeys(settings.drafts) if name != SUFFIX and not is_url(name)]
-
-
-def _size(folder: Path, keys: tuple[str, ...]) -> int | None:
-    config = read_json(folder / CONFIG)
-    tables = [table for table in (config.get("text_config"), config) if isinstance(table, dict)]
-    sizes = [table.get(key) for table in tables for key in keys]
-    return next((size for size in sizes if type(size) is int and size > 0), None)

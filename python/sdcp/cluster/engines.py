@@ -9,8 +9,7 @@ from pathlib import Path
 
 from sdcp.config.settings import EngineSettings
 from sdcp.engine.base import EngineOptions, Scorer
-from sdcp.errors import SdcpError
-from sdcp.models.folder import one_line
+from sdcp.errors import SdcpError, one_line
 
 Factory = Callable[[Path, EngineOptions], Scorer]
 

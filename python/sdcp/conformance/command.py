@@ -111,13 +111,10 @@ def _identify(
         if weights is None or tokenizer is None:
             raise SdcpError("give --target, or both --target-digest and --tokenizer-digest")
         return weights, tokenizer, None
-    from sdcp.models import describe
-    from sdcp.models.folder import CONFIG, read_json
+    from sdcp.models import Checkpoint, describe
 
     card = describe(target)
-    config = read_json(card.folder / CONFIG)
-    width = config.get("text_config", config).get("vocab_size")
-    return weights or card.weights, tokenizer or card.tokenizer, width
+    return weights or card.weights, tokenizer or card.tokenizer, Checkpoint(card.folder).vocab
 
 
 def _prompt(text: str | None, vocab: int | None) -> tuple[int, ...]:

@@ -11,9 +11,14 @@ from sdcp.engine.base import EngineOptions, UnsupportedModel
 from sdcp.engine.llama.config import parse
 from sdcp.engine.llama.weights import load_weights
 from sdcp.engine.paging import KvStore, PagedScorer, block_budget, describe_layout, free_host_bytes
-from sdcp.models.checkpoint import Checkpoint, Stored, packed_dtype
+from sdcp.models.checkpoint import Checkpoint, Stored
 
 LAYOUT_VERSION = 1
+
+
+def packed_dtype(asked: str, stored: str) -> str:
+    """The type that the CPU kernels hold weights in. They sum in float32, so none is widened."""
+    return stored if asked in ("auto", "float32") else asked
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> PagedScorer:

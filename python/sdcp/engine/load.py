@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from sdcp._native import kernels
-from sdcp.engine import cpu as fused_cpu
+from sdcp.engine import cpu
 from sdcp.engine.base import EngineOptions, Scorer, UnsupportedModel
 from sdcp.engine.llama.config import NotFused
-from sdcp.models.checkpoint import Checkpoint
+from sdcp.models import Checkpoint, ModelError
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 
@@ -29,25 +29,30 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
     if flags and device == "cpu":
         raise UnsupportedModel(f"{flags[0]} needs a CUDA device, and this engine runs on the CPU")
     checkpoint = Checkpoint(folder)
+    try:
+        # Weights in another format are left to transformers.
+        checkpoint.check(weights=bool(checkpoint.weight_files))
+    except ModelError as error:
+        raise UnsupportedModel(str(error)) from None
     if checkpoint.config.get("quantization_config"):
         raise UnsupportedModel(f"{folder} is quantised; use its 16-bit or 32-bit original")
     if options.tensor_parallel > 1:
-        from sdcp.engine.parallel import scorer as parallel
+        from sdcp.engine.parallel import scorer
 
         devices = _devices_from(device, options.tensor_parallel)
-        return parallel.load(checkpoint, options, devices, packed=device == "cpu")
-    cpu = kernels.Cpu(options.threads) if device == "cpu" else None
+        return scorer.load(checkpoint, options, devices, packed=device == "cpu")
+    pool = kernels.Cpu(options.threads) if device == "cpu" else None
     with suppress(NotFused):
-        if cpu:
-            return fused_cpu.load(checkpoint, options, cpu)
-        from sdcp.engine.torch import llama as fused_torch
+        if pool:
+            return cpu.load(checkpoint, options, pool)
+        from sdcp.engine.torch import llama
 
-        return fused_torch.load(checkpoint, options, device)
+        return llama.load(checkpoint, options, device)
     if flags:
         raise UnsupportedModel(f"{flags[0]} is for the fused path, which cannot score {folder}")
     from sdcp.engine.torch import general
 
-    return general.load(checkpoint, options, device, cpu)
+    return general.load(checkpoint, options, device, pool)
 
 
 def _choose_device(asked: str) -> str:

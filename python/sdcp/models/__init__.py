@@ -1,17 +1,10 @@
-"""What the roles know of a model without loading it. Never imports torch or transformers."""
+"""Finds, reads and identifies models, and tokenizes for them, without torch or transformers."""
 
 from sdcp.models.card import ModelCard, describe
-from sdcp.models.folder import ModelError, weight_files
+from sdcp.models.checkpoint import Checkpoint
+from sdcp.models.errors import ModelError
 from sdcp.models.hub import locate
 from sdcp.models.text import TextStream
 from sdcp.models.tokenizer import Tokenizer
 
-__all__ = [
-    "ModelCard",
-    "ModelError",
-    "TextStream",
-    "Tokenizer",
-    "describe",
-    "locate",
-    "weight_files",
-]
+__all__ = ["Checkpoint", "ModelCard", "ModelError", "TextStream", "Tokenizer", "describe", "locate"]

@@ -1,23 +1,25 @@
-"""A model as the protocol names it."""
+"""Identifies a model by the digests of its weights and its tokenizer."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from sdcp.models.digests import weights_digest
+from sdcp.models.checkpoint import Checkpoint
 from sdcp.models.hub import locate
 from sdcp.models.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class ModelCard:
+    """A model's name, its folder, and the two digests that peers compare (section 4.1)."""
+
     name: str
     folder: Path
-    weights: bytes  # the digests of 4.1
+    weights: bytes
     tokenizer: bytes
 
 
 def describe(name: str | Path) -> ModelCard:
-    """Blocks: the first call for a model downloads and hashes its weights."""
+    """Makes a model's card. The first call for a model blocks to download and hash its weights."""
     folder = locate(name)
     tokenizer = Tokenizer.load(folder).digest
-    return ModelCard(str(name), folder, weights_digest(folder), tokenizer)
+    return ModelCard(str(name), folder, Checkpoint(folder).digest(), tokenizer)

@@ -1,10 +1,9 @@
-"""Chat templates, with the names and settings that published ones are written for."""
+"""Renders chat templates, with the Jinja names and settings that published ones expect."""
 
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -12,24 +11,9 @@ from jinja2.ext import Extension, LoopControlExtension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sdcp.errors import SdcpError
-from sdcp.models.folder import one_line, read_text
+from sdcp.errors import SdcpError, one_line
 
 Json = Mapping[str, Any]
-
-
-def read_templates(folder: Path, tokenizer_config: Json) -> dict[str, str]:
-    """Sources by name. Files take precedence over the tokenizer's configuration."""
-    files = {
-        "default": read_text(folder / "chat_template.jinja"),
-        "tool_use": read_text(folder / "additional_chat_templates" / "tool_use.jinja"),
-    }
-    if files["default"]:
-        return {name: source for name, source in files.items() if source}
-    inline = tokenizer_config.get("chat_template")
-    if isinstance(inline, list):
-        return {entry["name"]: entry["template"] for entry in inline}
-    return {"default": inline} if inline else {}
 
 
 def render(
@@ -38,7 +22,7 @@ def render(
     messages: Sequence[Json],
     tools: Sequence[Json] | None,
 ) -> str:
-    """The conversation, followed by the opening of the assistant's turn."""
+    """The conversation as a prompt, followed by the opening of the assistant's turn."""
     source = (tools and templates.get("tool_use")) or templates.get("default")
     if not source:
         raise SdcpError("the model has no chat template; send a plain prompt instead")
@@ -55,7 +39,7 @@ def render(
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training; here it is only a scope."""
+    """Accepts `{% generation %}`, which marks text for training, as a plain scope."""
 
     tags = {"generation"}  # noqa: RUF012 (declared by the base class)
 
@@ -70,7 +54,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """Replaces Jinja's `tojson`, whose sorted keys and HTML escapes no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

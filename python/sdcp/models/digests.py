@@ -1,4 +1,4 @@
-"""The digest of a checkpoint's weights (4.1), remembered between starts."""
+"""Hashes weight files (section 4.1), and caches each file's hash on disk between starts."""
 
 import hashlib
 import json
@@ -9,22 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import cbor2
-
-from sdcp.models.folder import ModelError, weight_files
+from sdcp.models.errors import ModelError
 
 _VERSION = 1
 
 
-def weights_digest(folder: Path) -> bytes:
+def weights_digest(paths: list[Path]) -> bytes:
     """SHA-256 of the one file, or of the CBOR list of each shard's [name, SHA-256]."""
-    paths = weight_files(folder)
     with ThreadPoolExecutor(max_workers=4) as threads:
         digests = list(threads.map(_file_digest, paths))
     if len(paths) == 1:
         return digests[0]
-    listing = [[path.name, digest] for path, digest in zip(paths, digests, strict=True)]
-    return hashlib.sha256(cbor2.dumps(listing, canonical=True)).digest()
+    return cbor_digest([[path.name, digest] for path, digest in zip(paths, digests, strict=True)])
+
+
+def cbor_digest(value: object) -> bytes:
+    """SHA-256 of a value in canonical CBOR."""
+    import cbor2  # here, so that the engine runs where only transformers' packages are installed
+
+    return hashlib.sha256(cbor2.dumps(value, canonical=True)).digest()
 
 
 def encode_entry(stamp: list[str | int], digest: bytes) -> bytes:
@@ -33,7 +36,7 @@ def encode_entry(stamp: list[str | int], digest: bytes) -> bytes:
 
 
 def decode_entry(stored: bytes, stamp: list[str | int]) -> bytes | None:
-    """None unless the entry is intact, of this version and about this very file."""
+    """The digest in a cache entry, if that is intact, of this version and about this very file."""
     try:
         digest = bytes.fromhex(json.loads(stored)["sha256"])
     except (ValueError, TypeError, KeyError):

@@ -1,26 +1,12 @@
-"""From a model's name to its folder, downloading what is missing."""
+"""Finds a model's folder by its name, and downloads what is missing from the Hugging Face hub."""
 
 from contextlib import suppress
 from pathlib import Path
 
-from sdcp.models.folder import (
-    CONFIG,
-    WEIGHT_INDEX,
-    WEIGHTS,
-    ModelError,
-    check,
-    has_tokenizer,
-    one_line,
-    shard_names,
-)
+from sdcp.errors import one_line
+from sdcp.models.checkpoint import CONFIG, Checkpoint
+from sdcp.models.errors import ModelError
 
-_OPTIONAL = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)
 _LISTING_TIMEOUT_S = 30
 
 
@@ -35,7 +21,7 @@ def locate(name: str | Path, weights: bool = True) -> Path:
     except (OSError, RuntimeError) as error:
         raise ModelError(f"model {name}: {one_line(error)}") from None
     if is_folder:
-        check(path, weights)
+        Checkpoint(path).check(weights)
         return path.absolute()
     if exists:
         raise ModelError(f"model {name} is a file; give the folder that holds {CONFIG}")
@@ -71,10 +57,10 @@ def _cached(name: str, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, CONFIG)
-    if isinstance(config, str) and has_tokenizer(folder := Path(config).parent):
+    if isinstance(config, str) and (cached := Checkpoint(Path(config).parent)).has_tokenizer:
         with suppress(ModelError):
-            check(folder, weights)
-            return folder
+            cached.check(weights)
+            return cached.folder
     return None
 
 
@@ -84,23 +70,4 @@ def _download(name: str, weights: bool) -> Path:
     hub = HfApi()
     listing = hub.model_info(name, timeout=_LISTING_TIMEOUT_S)
     offered = {file.rfilename for file in listing.siblings or ()}
-    vocabulary = ["tokenizer.json"] if "tokenizer.json" in offered else ["vocab.json", "merges.txt"]
-    if CONFIG not in offered:
-        raise ModelError(f"it has no {CONFIG}")
-    if not offered.issuperset(vocabulary):
-        raise ModelError("it has no tokenizer.json")
-    if weights and offered.isdisjoint((WEIGHTS, WEIGHT_INDEX)):
-        raise ModelError(f"it has no {WEIGHTS} or {WEIGHT_INDEX}; only safetensors is read")
-
-    def fetch(file: str) -> Path:
-        return Path(hub.hf_hub_download(name, file))
-
-    # Optional files come first, so that an interrupted download never looks complete.
-    for file in (*[file for file in _OPTIONAL if file in offered], *vocabulary):
-        fetch(file)
-    folder = fetch(CONFIG).parent
-    if weights:
-        for file in [WEIGHTS] if WEIGHTS in offered else shard_names(fetch(WEIGHT_INDEX)):
-            fetch(file)
-    check(folder, weights)
-    return folder
+    return Checkpoint.download(offered, lambda file: Path(hub.hf_hub_download(name, file)), weights)

@@ -7,7 +7,7 @@ from sdcp.models.tokenizer import Tokenizer
 
 
 class TextStream:
-    """The joined pieces are the text that the tokens add to the prompt, up to the first stop."""
+    """An incremental detokenizer. Its pieces join to the text after the prompt, up to a stop."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Iterable[int], stop: str | Iterable[str] = ()
@@ -20,7 +20,7 @@ class TextStream:
         self._held = ""  # the beginning of a stop string, so always shorter than one
 
     def push(self, token: int) -> str:
-        """The text that is now safe to show. Nothing, once stopped."""
+        """Takes a token, and returns the text that has become safe to show. Empty once stopped."""
         if self.stopped or not self._tokenizer.is_text(token):
             return ""
         data = self._tokenizer.token_bytes(token, self._first)
@@ -28,7 +28,7 @@ class TextStream:
         return self._release(self._utf8.decode(data))
 
     def flush(self) -> str:
-        """What was held back, when no more tokens will come."""
+        """Returns the text that was held back. Call it when no more tokens will come."""
         if self.stopped:
             return ""
         text = self._release(self._utf8.decode(b"", final=True)) + self._held

@@ -1,22 +1,21 @@
-"""Text to tokens and back."""
+"""Turns text and chats into tokens, and tokens back into text."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-import cbor2
-
-from sdcp.errors import SdcpError
-from sdcp.models.chat import Json, read_templates, render
-from sdcp.models.folder import CONFIG, ModelError, one_line, read_json
-from sdcp.models.vocabulary import Speller, load_backend
+from sdcp.errors import SdcpError, one_line
+from sdcp.models.chat import Json, render
+from sdcp.models.checkpoint import Checkpoint, TokenizerParts
+from sdcp.models.digests import cbor_digest
+from sdcp.models.errors import ModelError
+from sdcp.models.speller import Speller
 
 _LONG_TEXT_CHARS = 4096
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """A model's tokenizer, chat template and stop tokens. It is safe to share between threads."""
 
     size: int  # one more than the highest id; a model's logits may be wider
     stop_tokens: tuple[int, ...]  # every end-of-sequence id that the model's files name, ascending
@@ -24,20 +23,15 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path | str) -> "Tokenizer":
         try:
-            return cls(Path(folder))
+            return cls(Checkpoint(Path(folder)).tokenizer_parts())
         except SdcpError:
             raise
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise ModelError(f"cannot use the tokenizer in {folder}: {one_line(error)}") from None
 
-    def __init__(self, folder: Path) -> None:
-        config = read_json(folder / CONFIG)
-        settings = read_json(folder / "tokenizer_config.json")
-        if "added_tokens_decoder" not in settings:  # the older layout
-            settings |= read_json(folder / "special_tokens_map.json")
-        self._backend = load_backend(folder, settings, config.get("model_type"))
+    def __init__(self, parts: TokenizerParts) -> None:
+        self._backend, settings, self._templates, config, generation_config = parts
         self._speller = Speller(self._backend)
-        self._templates = read_templates(folder, settings)
 
         self._named: dict[str, str] = {}
         for name, value in settings.items():
@@ -58,7 +52,7 @@ class Tokenizer:
             if name not in settings and (ids := _ids(config.get(f"{name}_id"))):
                 self._named[name] = self._pieces.get(ids[0], "")
 
-        sources = (read_json(folder / "generation_config.json"), config, config.get("text_config"))
+        sources = (generation_config, config, config.get("text_config"))
         stops = {
             token for source in sources if source for token in _ids(source.get("eos_token_id"))
         }
@@ -70,15 +64,14 @@ class Tokenizer:
     @cached_property
     def digest(self) -> bytes:
         """SHA-256 of the CBOR array of tokens by id (null for a gap), whatever the file layout."""
-        table = [self._pieces.get(token) for token in range(self.size)]
-        return hashlib.sha256(cbor2.dumps(table, canonical=True)).digest()
+        return cbor_digest([self._pieces.get(token) for token in range(self.size)])
 
     @property
     def has_chat_template(self) -> bool:
         return "default" in self._templates
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """`special` adds what the model expects around a plain prompt, such as its BOS token."""
+        """Tokenizes a text. `special` adds what a plain prompt needs, such as the BOS token."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -105,7 +98,7 @@ class Tokenizer:
         return token if token in self._special else None
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """Leaves out special tokens and unknown ids. Invalid UTF-8 becomes U+FFFD."""
+        """The text without special tokens and unknown ids. Invalid UTF-8 becomes U+FFFD."""
         shown = filter(self.is_text, tokens)
         parts = [self.token_bytes(token, first=not index) for index, token in enumerate(shown)]
         return b"".join(parts).decode(errors="replace")
@@ -114,7 +107,7 @@ class Tokenizer:
         return token in self._pieces and token not in self._special
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
-        """A token inside a text, or `first` in one. A special token gives its name."""
+        """A token's bytes inside a text, or `first` in one. A special token gives its name."""
         piece = self._pieces.get(token)
         if piece is None:
             return b""

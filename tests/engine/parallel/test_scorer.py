@@ -15,11 +15,11 @@ import psutil
 import pytest
 import torch
 
+import sdcp.engine.parallel.scorer
 from sdcp.engine.base import EngineLost, EngineOptions, Job, Spread, UnsupportedModel
 from sdcp.engine.llama.config import parse
 from sdcp.engine.load import load
 from sdcp.engine.parallel import ranks, split
-from sdcp.engine.parallel import scorer as parallel
 from sdcp.models.checkpoint import Checkpoint
 from tests.support.engines import load_path
 from tests.support.tiny_models import NEAR_TIE, assert_greedy, tiny_model
@@ -90,7 +90,9 @@ def test_ranks_score_as_one_device_does(name, count, how, tmp_path):
     options = replace(TWO, device=device, dtype="float32", tensor_parallel=count)
     options = replace(options, device_logits=True, flex_attention="flex" in how)
     if how.startswith("cpu"):  # the code that a GPU runs, but for NCCL
-        scorer = parallel.load(Checkpoint(folder), options, ["cpu"] * count, packed=False)
+        scorer = sdcp.engine.parallel.scorer.load(
+            Checkpoint(folder), options, ["cpu"] * count, packed=False
+        )
     else:
         scorer = load(folder, options)
     with closing(scorer):
@@ -186,7 +188,7 @@ def test_the_failure_of_a_rank_to_load_is_named(tmp_path):
     short.write_bytes(head.file.read_bytes()[: head.offset + 4 * np.prod(head.shape) - 1])
     checkpoint.tensors["lm_head.weight"] = head._replace(file=short)
     with pytest.raises(EngineLost, match=r"rank 1 failed: .*short has been cut short"):
-        parallel.load(checkpoint, TWO, ["cpu", "cpu"], packed=True)
+        sdcp.engine.parallel.scorer.load(checkpoint, TWO, ["cpu", "cpu"], packed=True)
     assert not followers() and "sdcp-ranks" not in [each.name for each in threading.enumerate()]
 
 

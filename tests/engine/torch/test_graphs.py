@@ -7,7 +7,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from sdcp.engine.base import Job
 from sdcp.engine.paging import PagedJob
-from sdcp.engine.torch import graphs as torch_graphs
+from sdcp.engine.torch import graphs
 from sdcp.engine.torch.tiles import FlexTiles, Shape, pack
 from tests.support.engines import DEVICES, FLAGS, load_path
 from tests.support.tiny_models import reference_logits, tiny_model
@@ -24,25 +24,25 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def recorded(monkeypatch):
-    shapes, record = [], torch_graphs.Graphs._record
+    shapes, record = [], graphs.Graphs._record
 
     def counting(self, indices, shape):
         shapes.append(shape)
         return record(self, indices, shape)
 
-    monkeypatch.setattr(torch_graphs.Graphs, "_record", counting)
+    monkeypatch.setattr(graphs.Graphs, "_record", counting)
     return shapes
 
 
 @pytest.mark.parametrize("flags", ["cuda_graphs", "cuda_graphs+flex_attention"])
 def test_steps_share_graphs_and_the_rest_run_without(device, flags, folder, recorded, monkeypatch):
-    monkeypatch.setattr(torch_graphs, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
     scorer = load_path(f"fused-torch:{device}+{flags}", folder, kv_tokens=640)
     expected, at = reference_logits(folder, TOKENS), 0
-    for count, graphs in [(520, 0), (7, 1), (1, 1), (5, 1), (16, 2), (9, 2), (20, 2), (2, 2)]:
+    for count, expected in [(520, 0), (7, 1), (1, 1), (5, 1), (16, 2), (9, 2), (20, 2), (2, 2)]:
         logits = scorer.score([Job(0, at, TOKENS[at : at + count], count)])
         np.testing.assert_allclose(logits, expected[at : at + count], atol=1e-3)
-        assert len(recorded) == graphs
+        assert len(recorded) == expected
         at += count
 
 
@@ -62,7 +62,7 @@ def test_flex_attention_visits_just_the_blocks_that_its_mask_shows(device, windo
         PagedJob([5, 2, 3], 32, [1], 1),
         PagedJob([8], 0, [1, 2], 2),
     ]
-    shape = torch_graphs.bucket(Shape.of(jobs))
+    shape = graphs.bucket(Shape.of(jobs))
     tiles = FlexTiles(torch.from_numpy(pack(jobs, shape, 9)).to(device), shape)
     mask = tiles._mask(10 * 16, window)
     shown = create_mask(mask.mask_mod, 1, 1, *mask.seq_lengths, device).view(-1, 16, 10, 16)

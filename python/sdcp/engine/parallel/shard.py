@@ -13,6 +13,7 @@ from torch.nn.functional import linear, pad
 
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
+from sdcp.engine.cpu import packed_dtype
 from sdcp.engine.llama.config import LlamaConfig, parse
 from sdcp.engine.llama.weights import Projection, Weights
 from sdcp.engine.paging import KvStore, PagedJob, block_budget
@@ -22,7 +23,7 @@ from sdcp.engine.torch.attention import LayerKv, free_bytes, torch_dtype
 from sdcp.engine.torch.kv import TorchKv
 from sdcp.engine.torch.llama import Llama, check_flex
 from sdcp.engine.torch.logits import deliver
-from sdcp.models.checkpoint import Checkpoint, packed_dtype
+from sdcp.models.checkpoint import Checkpoint
 
 
 class Matrix(NamedTuple):

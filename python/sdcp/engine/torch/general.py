@@ -15,12 +15,13 @@ from torch import Tensor
 
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
+from sdcp.engine.cpu import packed_dtype
 from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
 from sdcp.engine.torch.attention import Batch, LayerKv, free_bytes, torch_dtype
 from sdcp.engine.torch.kv import TorchKv
 from sdcp.engine.torch.logits import deliver
 from sdcp.engine.torch.packed_modules import pack_model
-from sdcp.models.checkpoint import Checkpoint, packed_dtype
+from sdcp.models.checkpoint import Checkpoint
 
 ATTENTION = "sdcp_ragged"
 LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}

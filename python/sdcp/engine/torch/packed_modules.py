@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from sdcp._native import kernels
-from sdcp.models.checkpoint import packed_dtype
+from sdcp.engine.cpu import packed_dtype
 
 # Experts that are gated MLPs and nothing more. Those of other models stay with torch.
 PLAIN_EXPERTS = {"MixtralExperts", "OlmoeExperts", "Qwen2MoeExperts", "Qwen3MoeExperts"}
