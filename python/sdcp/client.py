@@ -14,11 +14,11 @@ from sdcp.errors import SdcpError
 
 Json = dict[str, Any]
 
-_FRUITLESS_FAILURES = 3
+_MAX_FAILURES = 3  # error events in a row
 
 
-class _Course:
-    """One response, through all its connections. No I/O."""
+class _Stream:
+    """The state of one streamed response, across all the connections that carry it. No I/O."""
 
     def __init__(self, client: "_Base", path: str, body: Json) -> None:
         self._client = client
@@ -31,7 +31,7 @@ class _Course:
         self._url = client._urls[client._turn % len(client._urls)]
         client._turn += 1
         self._trouble = ""
-        self._strangers: set[str] = set()  # routers that do not know the response
+        self._unaware: set[str] = set()  # routers that do not know the response
         self._cut_short = False  # this connection has brought an error event
         self._failures = 0
         self._pauses = backoff(0.05)
@@ -49,7 +49,7 @@ class _Course:
         if "x-request-id" not in response.headers:
             raise SdcpError(f"{self._url} is not an sdcp router")
         self._response_id = response.headers["x-request-id"]
-        self._strangers.clear()
+        self._unaware.clear()
 
     def refused(self, response: httpx.Response) -> None:
         try:
@@ -57,8 +57,8 @@ class _Course:
         except (ValueError, LookupError, TypeError):
             self._trouble = f"status {response.status_code}"
         if response.status_code == 404:
-            self._strangers.add(self._url)
-            if len(self._strangers) < len(self._client._urls):
+            self._unaware.add(self._url)
+            if len(self._unaware) < len(self._client._urls):
                 return
         if response.status_code < 500 and response.status_code not in (408, 429):
             raise SdcpError(f"{self._url}: {self._trouble}")
@@ -69,7 +69,7 @@ class _Course:
             raise SdcpError(f"{self._url}: {self._trouble}") from None
 
     def take(self, line: str) -> Json | None:
-        """An event counts only once the blank line after it has come."""
+        """Reads a line of the stream, and returns a chunk once its closing blank line comes."""
         if line:
             name, _, value = line.partition(":")
             self._fields[name] = value.strip()
@@ -88,13 +88,13 @@ class _Course:
         return None
 
     def _failed(self, error: Json) -> None:
-        """Another router may do better, unless the session itself has failed."""
+        """Notes an error event. Another router may do better, unless the session has failed."""
         self._cut_short, self._trouble = True, error["message"]
         self._failures += error["code"] != "shutting_down"
-        if self._failures >= _FRUITLESS_FAILURES:
+        if self._failures >= _MAX_FAILURES:
             raise SdcpError(self._trouble)
 
-    def turn_away(self) -> float:
+    def next_router(self) -> float:
         """Chooses the next router, and returns how long to wait."""
         client = self._client
         if self._deadline is None:
@@ -151,27 +151,27 @@ class Client(_Base):
 
     def chat(self, **body: Any) -> Iterator[Json]:
         """Takes the members of a chat completion request, and yields its chunks."""
-        return self._stream(_Course(self, "/v1/chat/completions", body))
+        return self._chunks(_Stream(self, "/v1/chat/completions", body))
 
     def complete(self, **body: Any) -> Iterator[Json]:
         """Takes the members of a text completion request, and yields its chunks."""
-        return self._stream(_Course(self, "/v1/completions", body))
+        return self._chunks(_Stream(self, "/v1/completions", body))
 
-    def _stream(self, course: _Course) -> Iterator[Json]:
+    def _chunks(self, stream: _Stream) -> Iterator[Json]:
         while True:
             try:
-                with self._http.stream(**course.request()) as response:
+                with self._http.stream(**stream.request()) as response:
                     if response.status_code == 200:
-                        course.accepted(response)
-                        yield from filter(None, map(course.take, response.iter_lines()))
+                        stream.accepted(response)
+                        yield from filter(None, map(stream.take, response.iter_lines()))
                     else:
                         response.read()
-                        course.refused(response)
+                        stream.refused(response)
             except httpx.TransportError as error:
-                course.broke(error)
-            if course.done:
+                stream.broke(error)
+            if stream.done:
                 return
-            time.sleep(course.turn_away())
+            time.sleep(stream.next_router())
 
 
 class AsyncClient(_Base):
@@ -190,25 +190,25 @@ class AsyncClient(_Base):
         await self._http.aclose()
 
     def chat(self, **body: Any) -> AsyncIterator[Json]:
-        return self._stream(_Course(self, "/v1/chat/completions", body))
+        return self._chunks(_Stream(self, "/v1/chat/completions", body))
 
     def complete(self, **body: Any) -> AsyncIterator[Json]:
-        return self._stream(_Course(self, "/v1/completions", body))
+        return self._chunks(_Stream(self, "/v1/completions", body))
 
-    async def _stream(self, course: _Course) -> AsyncIterator[Json]:
+    async def _chunks(self, stream: _Stream) -> AsyncIterator[Json]:
         while True:
             try:
-                async with self._http.stream(**course.request()) as response:
+                async with self._http.stream(**stream.request()) as response:
                     if response.status_code == 200:
-                        course.accepted(response)
+                        stream.accepted(response)
                         async for line in response.aiter_lines():
-                            if (event := course.take(line)) is not None:
+                            if (event := stream.take(line)) is not None:
                                 yield event
                     else:
                         await response.aread()
-                        course.refused(response)
+                        stream.refused(response)
             except httpx.TransportError as error:
-                course.broke(error)
-            if course.done:
+                stream.broke(error)
+            if stream.done:
                 return
-            await asyncio.sleep(course.turn_away())
+            await asyncio.sleep(stream.next_router())

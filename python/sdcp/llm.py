@@ -15,12 +15,15 @@ from sdcp.cluster import LocalCluster, Settings
 from sdcp.config.settings import NO_DRAFT
 from sdcp.drafter.options import Source
 from sdcp.errors import SdcpError
+from sdcp.frontend import request
 from sdcp.frontend.completion import Completion, Delta, Logprob
 from sdcp.frontend.params import Params
+from sdcp.frontend.prepare import Preparer, encode
 from sdcp.models import Tokenizer
 from sdcp.router.request import BadRequest, FinishReason
 
 _CLEAN_UP_S = 10.0
+_MAX_PREPARING = 32  # more callers wait, where the preparer would refuse them
 
 T = TypeVar("T")
 Model = str | os.PathLike[str]
@@ -30,6 +33,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, tokens or ch
 
 @dataclass(frozen=True)
 class Result:
+    """The output of a finished generation, with its counts and timings."""
+
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
@@ -58,24 +63,28 @@ class Result:
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, raw: bool) -> list[int]:
-    """Text becomes a user's message if the model has a chat template, unless `raw`."""
+    """Tokenizes a prompt as `AsyncLLM.generate` would."""
+    return encode(_neutral(tokenizer, prompt, raw), tokenizer)
+
+
+def _neutral(tokenizer: Tokenizer, prompt: Prompt, raw: bool) -> request.Prompt:
+    """Checks a prompt. Text becomes a user's message if there is a template, unless `raw`."""
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise BadRequest(f"a prompt is text, token ids or messages, not {type(prompt).__name__}")
     if not prompt:
         raise BadRequest("the prompt is empty")
     if isinstance(prompt, str):
-        if raw or not tokenizer.has_chat_template:
-            return tokenizer.encode(prompt)
-        return tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        chat = tokenizer.has_chat_template and not raw
+        return request.Conversation([request.Message("user", prompt)]) if chat else prompt
     if all(type(item) is int for item in prompt):
         return list(cast(Sequence[int], prompt))
     if all(isinstance(item, Mapping) for item in prompt):
-        return tokenizer.encode_chat([dict(cast(Mapping[str, Any], item)) for item in prompt])
+        return request.Conversation(cast(Sequence[Mapping[str, Any]], prompt))
     raise BadRequest("a prompt that is a list holds only token ids, or only chat messages")
 
 
 class AsyncLLM:
-    """Runs inside `async with`. Concurrent calls are batched.
+    """Generates text in this process, inside `async with`. Concurrent calls are batched.
 
     `target` and `draft` mean what the flags do, and replace those of `settings`.
     """
@@ -96,17 +105,18 @@ class AsyncLLM:
             names = tuple(os.fspath(each) for each in drafts if not isinstance(each, Source))
             settings = replace(settings, draft=names or (NO_DRAFT,))
         self._cluster = LocalCluster(settings, sources)
-        self._running = False
+        self._preparer: Preparer | None = None  # None unless it is running
 
     async def __aenter__(self) -> Self:
-        if self._running:
+        if self._preparer is not None:
             raise SdcpError("this cluster is already running")
         await self._cluster.__aenter__()
-        self._running = True
+        self._preparer = Preparer(self._cluster.router, [self._cluster.model], max_choices=1)
+        self._preparing = asyncio.Semaphore(_MAX_PREPARING)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._running = False
+        self._preparer = None  # its threads end once the last request has let go of it
         await self._cluster.__aexit__()
 
     async def generate(
@@ -118,20 +128,19 @@ class AsyncLLM:
     async def stream(
         self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
     ) -> AsyncGenerator[Delta, None]:
-        """Closing the generator ends the generation."""
+        """Yields the output as it is committed. Closing the generator ends the generation."""
         with await self._start(prompt, params, raw) as completion:
             async for delta in completion:
                 yield delta
 
     async def _start(self, prompt: Prompt, params: Params | None, raw: bool) -> Completion:
-        if not self._running:
+        if (preparer := self._preparer) is None:
             raise SdcpError("the cluster is not running; use it inside its `with` block")
-        router, model = self._cluster.router, self._cluster.model
-        tokens = encode_prompt(model.tokenizer, prompt, raw)
-        params = params or Params()
-        if params.constraint is not None:
-            await asyncio.to_thread(params.vet)
-        return await Completion.start(router, model, tokens, params)
+        router, tokenizer = self._cluster.router, self._cluster.model.tokenizer
+        asked = request.Request([_neutral(tokenizer, prompt, raw)], params or Params())
+        async with self._preparing:
+            ready = await preparer.prepare(lambda: asked)
+        return await Completion.start(router, ready.model, ready.prompts[0], ready.params)
 
 
 class LLM:
@@ -169,7 +178,7 @@ class LLM:
     def stream(
         self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
     ) -> Generator[Delta, None, None]:
-        """Leaving the loop early ends the generation."""
+        """Yields the output as it is committed. Leaving the loop early ends the generation."""
         deltas = self._llm.stream(prompt, params, raw=raw)
         try:
             while (delta := _wait(anext(deltas, None))) is not None:
@@ -197,7 +206,7 @@ def _background() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
 
 
 def _wait(work: Awaitable[T]) -> T:
-    """On Ctrl-C, cancels the work and lets it clean up."""
+    """Runs `work` on the background loop. On Ctrl-C, cancels it and lets it clean up."""
     over = threading.Event()
 
     async def run() -> T:

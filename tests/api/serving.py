@@ -14,7 +14,8 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
-from sdcp.api.http.server import ApiOptions, ApiServer
+from sdcp.api.options import ApiOptions
+from sdcp.api.server import ApiServer
 from sdcp.engine.base import EngineOptions
 from sdcp.engine.load import load
 from sdcp.frontend.completion import ServedModel
@@ -128,7 +129,8 @@ def _output(choices, usage):
 @contextlib.asynccontextmanager
 async def serve(cluster, **options):
     listen = socket.create_server(("127.0.0.1", 0))
-    server = await ApiServer.start(cluster.router, [cluster.model], ApiOptions(**options), listen)
+    server = ApiServer(cluster.router, [cluster.model], ApiOptions(**options), listen)
+    await server.start()
     key = options.get("api_keys", ["unused"])[0]
     transport = openai.DefaultAsyncHttpxClient(trust_env=False)
     client = openai.AsyncOpenAI(

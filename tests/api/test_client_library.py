@@ -11,6 +11,7 @@ from openai.types import completion_create_params as text_params
 from openai.types.chat import completion_create_params as chat_params
 
 from sdcp.api.openai.schema import ChatBody, TextBody
+from sdcp.frontend.request import Conversation, Message
 from tests.api.serving import cluster_of, serve
 from tests.support.pki import Authority
 from tests.support.tiny_models import tiny_model
@@ -37,7 +38,7 @@ async def test_only_the_parameters_of_hosted_services_are_unknown():
 async def test_a_cache_hint_in_a_message_changes_nothing():
     part = {"type": "text", "text": "Hello", "prompt_cache_breakpoint": {"mode": "explicit"}}
     body = ChatBody.parse(json.dumps({"messages": [{"role": "user", "content": [part]}]}).encode())
-    assert body.texts() == ["Hello"]
+    assert body.request().prompts == [Conversation([Message("user", "Hello", tool_calls=[])])]
 
 
 async def test_the_stream_helper_rebuilds_the_reply_and_its_message_can_be_sent_back(cluster):
@@ -77,3 +78,16 @@ async def test_a_stream_outlasts_the_certificate_that_it_began_under(cluster, tm
             assert await shown("127.0.0.1", urlsplit(url).port, after) == der(new.cert)
             events = await response.aread()
     assert b'"finish_reason":"length"' in events and events.endswith(b"[DONE]\n\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-8-sig"])
+async def test_a_body_in_another_encoding_gets_the_same_answer(cluster, encoding):
+    body = {"messages": [{"role": "user", "content": "Grüß"}], "max_tokens": 4, "temperature": 0}
+    text, headers = json.dumps(body, ensure_ascii=False), {"content-type": "application/json"}
+    async with serve(cluster) as api:
+        usual, other = [
+            (await api.http.post("/v1/chat/completions", content=data, headers=headers)).json()
+            for data in (text.encode(), text.encode(encoding))
+        ]
+    assert other["choices"][0]["message"] == usual["choices"][0]["message"]
+    assert other["usage"]["prompt_tokens"] == usual["usage"]["prompt_tokens"]

@@ -6,7 +6,8 @@ from sdcp import SdcpError
 from sdcp.cluster import LocalCluster, Settings, engines
 from sdcp.cluster.state import State, claim
 from sdcp.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
-from sdcp.frontend.completion import Completion, Params
+from sdcp.frontend.completion import Completion
+from sdcp.frontend.params import Params
 from tests.support.commands import ROOT
 from tests.support.tiny_models import assert_greedy
 

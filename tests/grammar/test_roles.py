@@ -8,7 +8,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from sdcp.frontend.completion import Completion, Params, ServedModel
+from sdcp.frontend.completion import Completion, ServedModel
+from sdcp.frontend.params import Params
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.router.request import BadRequest, GenerationFailed, Speculation
 from tests.support.cache import until

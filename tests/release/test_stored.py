@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.api.openai.choices import ResumeNote
+from sdcp.api.openai.note import ResumeNote
 from sdcp.api.openai.schema import ChatBody, TextBody
 from sdcp.protocol.codes import Action
 from sdcp.router.owner_log import SessionSpec

@@ -1,1 +1,1 @@
-"""The public front end: completions as text, the OpenAI API and the dashboard. No torch."""
+"""The public HTTP port: the OpenAI API, status, metrics and the dashboard."""

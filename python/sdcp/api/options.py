@@ -9,6 +9,8 @@ from sdcp.limits import PositiveFloat, PositiveInt, Text, UpToAnHour
 
 @dataclass(frozen=True)
 class ApiOptions:
+    """The public port's API keys, TLS files and limits."""
+
     api_keys: tuple[Text, ...] = field(default=(), repr=False)  # none: anyone who can connect
     tls_cert: Path | None = None
     tls_key: Path | None = None  # None if the certificate's file holds the key too

@@ -1,17 +1,47 @@
-"""The document behind the dashboard and `sdcp status`."""
+"""The routes for operators: health, metrics, and the status that the dashboard shows."""
 
 import time
 from collections.abc import Mapping, Sequence
 
-from sdcp.api.openai.replies import Json
+from fastapi import FastAPI, Response
+
+from sdcp.api.http.responses import json_response
+from sdcp.api.openai import errors
+from sdcp.api.scrape import scrape
 from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.request import Json
 from sdcp.router.registry import Instance
+from sdcp.router.request import NotReady
 from sdcp.router.service import Router
 
 VERSION = 1
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def describe(
+def add_routes(
+    app: FastAPI, router: Router, models: Sequence[ServedModel], totals: Mapping[str, int]
+) -> None:
+    started_at = time.monotonic()
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        """Healthy while any model is, so that one's outage does not take the others out."""
+        ready = [router.ready(model.target) for model in models]
+        if any(ready):
+            return json_response({"status": "ok" if all(ready) else "degraded"})
+        # It names no model, since it needs no key.
+        return errors.response(NotReady("there is no verifier at the moment"))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await scrape(router), media_type=_METRICS_TYPE)
+
+    @app.get("/sdcp/status")
+    async def status() -> Response:
+        return json_response(_describe(router, models, totals, time.monotonic() - started_at))
+
+
+def _describe(
     router: Router, models: Sequence[ServedModel], totals: Mapping[str, int], uptime_s: float
 ) -> Json:
     instances = sorted(

@@ -5,7 +5,7 @@ import logging
 import socket
 from collections.abc import Sequence
 
-from sdcp.api.http.server import ApiServer
+from sdcp.api.server import ApiServer
 from sdcp.config.settings import ApiSettings
 from sdcp.frontend.completion import ServedModel
 from sdcp.router.service import Router
@@ -18,7 +18,8 @@ async def serve_api(
 ) -> None:
     """Until cancelled. Takes over `listener`."""
     router.registry.sole_target = len(models) == 1
-    api = await ApiServer.start(router, models, settings, listener)
+    api = ApiServer(router, models, settings, listener)
+    await api.start()
     try:
         log.info("serving %s at %s", ", ".join(model.target.name for model in models), api.url)
         await asyncio.Future()

@@ -1,27 +1,19 @@
 """Small HTTP/1.1 servers beside the protocol: metrics, probes, and the public port as it loads."""
 
-import asyncio
 import json
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-import uvicorn
 from prometheus_client import CollectorRegistry, generate_latest
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from sdcp.api.http import tls
+from sdcp.api.http.server import HttpServer, tls_context
 from sdcp.api.options import ApiOptions
 
 _LOADING = {"message": "the models are loading", "type": "server_error", "param": None}
-
-
-class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 def metrics(
@@ -50,7 +42,7 @@ def loading(options: ApiOptions, listener: socket.socket) -> AbstractAsyncContex
     async def answer(_path: str) -> Response:
         return Response(body, 503, headers, "application/json")
 
-    return _serving(answer, listener, tls.context_for(options))
+    return _serving(answer, listener, tls_context(options))
 
 
 @asynccontextmanager
@@ -65,23 +57,10 @@ async def _serving(
         response = await answer(scope["path"])
         await response(scope, receive, send)
 
-    config = uvicorn.Config(
-        app,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        limit_concurrency=256,
-        timeout_graceful_shutdown=1,
-    )
-    tls.secure(config, context)
-    server = _Uvicorn(config)
-    serving = asyncio.create_task(server.serve([listener.dup()]))
+    limits = {"limit_concurrency": 256, "timeout_graceful_shutdown": 1}
+    server = HttpServer(app, listener.dup(), context, **limits)
+    await server.start()
     try:
-        while not server.started and not serving.done():
-            await asyncio.sleep(0.001)
         yield
     finally:
-        server.should_exit = True
-        await serving
+        await server.close()

@@ -1,1 +1,4 @@
-"""Requests as text and messages, for every API. It knows no HTTP and no API's JSON."""
+"""Turns prompts and conversations into text and tool calls, for every API. It knows no HTTP.
+
+A `request` is tokenized by `prepare`, run by `jobs`, and parsed into `events` by `output`.
+"""

@@ -1,16 +1,11 @@
-"""One completion, from prompt tokens to text, for every front end. No HTTP here.
-
-with await Completion.start(router, model, prompt, Params(max_tokens=20)) as completion:
-    async for delta in completion:
-        print(delta.text, end="")
-"""
+"""One choice of a request: starts a session at the router, and detokenizes its output."""
 
 import asyncio
 import struct
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from sdcp.frontend.params import Params
 from sdcp.models import TextStream, Tokenizer
@@ -20,25 +15,27 @@ from sdcp.router.generation import Generation
 from sdcp.router.request import OPEN_SCOPE, Chunk, FinishReason, Request, Target
 from sdcp.router.service import Router
 
-__all__ = ["Completion", "Delta", "Logprob", "Params", "ServedModel"]
-
 _SLICE_TOKENS = 128
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A target model and its tokenizer."""
+
     target: Target
     tokenizer: Tokenizer
 
 
 class Logprob(NamedTuple):
+    """An output token's log probability, and those of its alternatives."""
+
     token: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens at this position, best first
 
 
 class Delta(NamedTuple):
-    """What one or more rounds added. Each list has an entry for each token."""
+    """The output that one or more rounds added. Each list has an entry for each token."""
 
     text: str
     token_ids: list[int]
@@ -50,7 +47,7 @@ class Delta(NamedTuple):
 
 
 class Completion:
-    """Iterate over it once. Leaving its `with` block ends the session, finished or not.
+    """A stream of deltas, to be iterated once. Leaving its `with` block ends the session.
 
     `token_ids` ends with the stop token, or with the token that completed a stop string; `text`
     shows neither.
@@ -84,7 +81,7 @@ class Completion:
         scope: bytes = OPEN_SCOPE,
         note: bytes | None = None,
     ) -> Self:
-        """Each `choice` derives a seed of its own. Raises BadRequest, Overloaded or NotReady."""
+        """Starts a session, with a seed for this `choice`. Raises what `Router.generate` does."""
         started_at = time.monotonic()
         own_stops = () if params.ignore_eos else model.tokenizer.stop_tokens
         request = Request(
@@ -104,7 +101,7 @@ class Completion:
 
     @classmethod
     def resume(cls, generation: Generation, model: ServedModel, params: Params) -> Self:
-        """For an adopted generation, whose sampling may have been changed since it began."""
+        """Wraps an adopted generation, whose sampling may have changed since it began."""
         sampling = generation.sampling
         params = params.with_profile(
             temperature=sampling["temperature_milli"] / 1000,
@@ -114,7 +111,7 @@ class Completion:
         return cls(generation, model, params)
 
     def skip(self, count: int) -> AsyncIterator[Delta]:
-        """The first tokens of an adopted generation. Iteration starts after them."""
+        """Yields the first tokens of an adopted generation. Iteration starts after them."""
         return self._slices(self._generation.beginning(count))
 
     @property
@@ -146,11 +143,11 @@ class Completion:
         self.cancel()
 
     def cancel(self) -> None:
-        """Harmless once the completion has finished."""
+        """Ends the session. It does nothing once the completion has finished."""
         self._generation.cancel()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        """Raises GenerationFailed if the session fails or is cancelled."""
+        """Yields the deltas. Raises GenerationFailed if the session fails or is cancelled."""
         if self.finish_reason is not None:
             return
         try:
@@ -170,19 +167,10 @@ class Completion:
             pass
         return self
 
-    async def update_sampling(
-        self,
-        *,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        top_k: int | None = None,
-    ) -> int:
-        """Changes what is given, and returns the first round that it governs."""
-        params = self.params.with_profile(
-            temperature=self.params.temperature if temperature is None else temperature,
-            top_p=self.params.top_p if top_p is None else top_p,
-            top_k=self.params.top_k if top_k is None else top_k,
-        )
+    async def update_sampling(self, **changes: Any) -> int:
+        """Changes temperature, top_p or top_k, and returns the first round that obeys."""
+        profile = {key: getattr(self.params, key) for key in ("temperature", "top_p", "top_k")}
+        params = self.params.with_profile(**profile | changes)
         sampling = replace(params, seed=None).sampling()
         if "seed" in self._generation.sampling:
             sampling["seed"] = self._generation.sampling["seed"]
@@ -191,7 +179,7 @@ class Completion:
         return from_round
 
     async def _slices(self, chunk: Chunk) -> AsyncIterator[Delta]:
-        """A resumed response comes in one chunk, which would hold up every other stream."""
+        """Detokenizes in slices, as a resumed response's one long chunk would stall others."""
         tokens, marks, logprobs, finish = chunk
         for start in range(0, max(len(tokens), 1), _SLICE_TOKENS):
             if start:

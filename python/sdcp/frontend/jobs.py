@@ -1,185 +1,129 @@
-"""Runs the choices of a request for as long as its client stays."""
+"""Runs prepared requests: starts their choices, or takes them over from another router."""
 
 import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
-
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import NamedTuple, Protocol, TypeVar
 
 from sdcp.aio import together
-from sdcp.api.http.sse import Cursor, EventStream
-from sdcp.api.metrics import RequestMetrics
-from sdcp.api.openai import choices
-from sdcp.api.openai.errors import ApiError, json_response
-from sdcp.api.openai.replies import Json, Reply
-from sdcp.api.openai.schema import SamplingUpdate
-from sdcp.frontend.completion import Completion, Delta, ServedModel
-from sdcp.frontend.prepare import PreparedRequest
-from sdcp.router.request import OPEN_SCOPE, BadRequest, GenerationFailed
+from sdcp.errors import SdcpError
+from sdcp.frontend.completion import Completion, Delta
+from sdcp.frontend.events import Event
+from sdcp.frontend.metrics import Meter, RequestMetrics
+from sdcp.frontend.output import OutputParser
+from sdcp.frontend.prepare import PreparedRequest, Preparer
+from sdcp.frontend.request import Request
+from sdcp.frontend.tools.toolset import ToolSet
+from sdcp.router.generation import Generation
+from sdcp.router.request import OPEN_SCOPE, BadRequest, GenerationFailed, UnknownSession
 from sdcp.router.service import Router
 
 log = logging.getLogger(__name__)
 
-_Take = Callable[[int, Delta], Awaitable[None]]
+Take = Callable[[int, Delta, list[Event]], Awaitable[None]]  # a choice's index, and its output
 
 
-class WhileConnected(Response):
-    """Runs an ASGI callable, and cancels it when the client goes. The body has been read."""
+class ShuttingDown(SdcpError):
+    """The server is closing, and will not finish the request."""
 
-    def __init__(self, serve: Callable[[Scope, Receive, Send], Coroutine[Any, Any, None]]) -> None:
-        super().__init__()
-        self._serve = serve
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def departure() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        await together([self._serve(scope, receive, send), departure()], asyncio.FIRST_COMPLETED)
+    def __init__(self) -> None:
+        super().__init__("the server is shutting down")
 
 
-def _scope_of(key: str) -> bytes:
-    """The same on every router. Drafters see it, so it is made slow to guess the key from."""
-    return hashlib.scrypt(key.encode(), salt=b"SDCP-SCOPE-1", n=1 << 12, r=8, p=1, dklen=16)
+class Note(Protocol):
+    """What an API stores with a resumable job, in an encoding of its own."""
+
+    @property
+    def others(self) -> Sequence[str]:
+        """The sessions of every choice but the first."""
+
+    def request(self) -> Request:
+        """The request. Its prompts and grammar are not read, since the sessions hold them."""
 
 
-class _Running(NamedTuple):
-    caller: int | None
-    completions: Sequence[Completion]
+N = TypeVar("N", bound=Note)
 
 
-class Jobs:
-    """The requests in progress."""
+class Usage(NamedTuple):
+    """A job's token counts. A prompt counts once, however many choices it has."""
+
+    prompt: int
+    cached: int
+    output: int
+
+
+class Job:
+    """A running request. Its choices are ordered by prompt, and its id is the first's session."""
 
     def __init__(
-        self,
-        router: Router,
-        find_model: Callable[[str], ServedModel],
-        metrics: RequestMetrics,
-        keys: Sequence[str],
+        self, request: PreparedRequest, completions: list[Completion], metrics: RequestMetrics
     ) -> None:
-        self._find_model = find_model
-        self._scopes = [_scope_of(key) for key in keys]
-        self._router = router
+        self.id = completions[0].id
+        self.request = request
+        self.completions = completions
+        tokenizer = request.model.tokenizer
+        self.outputs = [OutputParser(request.tools, tokenizer, each.id) for each in completions]
         self._metrics = metrics
-        self._running: dict[str, _Running] = {}
         self._aborted = False
 
     def abort(self) -> None:
-        """Ends each request with an error that its client can read."""
         self._aborted = True
-        for running in self._running.values():
-            for completion in running.completions:
-                completion.cancel()
+        for completion in self.completions:
+            completion.cancel()
 
-    async def serve(
-        self, order: PreparedRequest, arrived_at: float, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        with ExitStack() as stack:
-            reply = await choices.begin(self._router, order, self._scope(scope["auth"]), stack)
-            self._enrol(reply, scope["auth"], stack)
-            self._metrics.admit(order.model.target.name, sum(map(len, order.prompts)))
-            if order.body.stream:
-                await self._stream(reply, Cursor.at("", len(reply.completions)), arrived_at, send)
-                return
+    def usage(self) -> Usage:
+        n, completions = self.request.n, self.completions
+        groups = (completions[at : at + n] for at in range(0, len(completions), n))
+        return Usage(
+            sum(map(len, self.request.prompts)),
+            sum(min(choice.cached_tokens for choice in group) for group in groups),
+            sum(len(completion.token_ids) for completion in completions),
+        )
 
-            async def keep(index: int, delta: Delta) -> None:
-                reply.keep(index, delta)
+    async def skip(self, index: int, tokens: int, take: Take) -> None:
+        """Replays the first tokens of an adopted choice, so that `run` starts after them."""
+        async for delta in self.completions[index].skip(tokens):
+            await take(index, delta, self.outputs[index].parse(delta))
 
-            await self._follow_all(reply, arrived_at, keep)
-            response = json_response(reply.whole(), headers={"x-request-id": reply.id})
-            await response(scope, receive, send)
-
-    async def resume(self, response_id: str, event_id: str, caller: int | None, send: Send) -> None:
-        """Sends the events after `event_id`, whichever router began the response."""
-        arrived_at = time.monotonic()
-        with ExitStack() as stack:
-            reply, cursor = await choices.take_over(
-                self._router, self._find_model, response_id, event_id, self._scope(caller), stack
-            )
-            self._enrol(reply, caller, stack)
-            await self._stream(reply, cursor, arrived_at, send)
-
-    def _scope(self, caller: int | None) -> bytes:
-        return OPEN_SCOPE if caller is None else self._scopes[caller]
-
-    def _enrol(self, reply: Reply, caller: int | None, stack: ExitStack) -> None:
-        if self._aborted:
-            raise _shutting_down()
-        running = self._running[reply.id] = _Running(caller, reply.completions)
-
-        @stack.callback
-        def strike_off() -> None:
-            if self._running.get(reply.id) is running:  # else it has been resumed here
-                del self._running[reply.id]
-
-    async def _stream(self, reply: Reply, cursor: Cursor, arrived_at: float, send: Send) -> None:
-        resumable = reply.order.body.sdcp.resumable
-        events = EventStream(reply, cursor, resumable, send)
-        await events.open()
-        failure = None
-        try:
-            work = self._follow_all(reply, arrived_at, events.relay)
-            if resumable:
-                work = together([work, events.keep_alive()], asyncio.FIRST_COMPLETED)
-            await work
-        except Exception as error:  # the status has gone out, so an event must tell the client
-            if not isinstance(error, GenerationFailed | ApiError):
-                log.exception("a stream failed")
-            failure = ApiError.of(error)
-        await events.close(failure)
-
-    async def _follow_all(self, reply: Reply, arrived_at: float, take: _Take) -> None:
+    async def run(self, take: Take, arrived_at: float) -> None:
+        """Gives `take` the output of every choice. Raises GenerationFailed or ShuttingDown."""
         await together(
-            self._follow(reply.order, index, completion, arrived_at, take)
-            for index, completion in enumerate(reply.completions)
+            self._follow(index, take, arrived_at)
+            for index, completion in enumerate(self.completions)
             if completion.finish_reason is None
         )
 
-    async def update(self, request_id: str, caller: int | None, update: SamplingUpdate) -> Json:
-        running = self._running.get(request_id)
-        if running is None or running.caller != caller:  # alike, so that ids cannot be probed
-            raise ApiError(404, "no running request of yours has this id", "request_not_found")
-        changes = update.model_dump(exclude_none=True)
-        if not changes:
-            raise BadRequest("give at least one of temperature, top_p and top_k")
+    async def update_sampling(self, **changes: float) -> list[int | None]:
+        """Changes all choices, and returns the round from which each obeys. None: it refused."""
         refusals: list[BadRequest] = []
 
-        async def change(index: int, completion: Completion) -> Json:
+        async def change(completion: Completion) -> int | None:
             try:
-                return {"index": index, "from_round": await completion.update_sampling(**changes)}
+                return await completion.update_sampling(**changes)
             except BadRequest as refusal:
                 refusals.append(refusal)
-                return {"index": index, "from_round": None}
+                return None
 
-        changed = await asyncio.gather(*(change(*each) for each in enumerate(running.completions)))
-        if len(refusals) == len(changed):
+        rounds = await asyncio.gather(*map(change, self.completions))
+        if len(refusals) == len(rounds):
             raise refusals[0]
-        return {"id": request_id, "choices": changed}
+        return rounds
 
-    async def _follow(
-        self,
-        order: PreparedRequest,
-        index: int,
-        completion: Completion,
-        arrived_at: float,
-        take: _Take,
-    ) -> None:
-        meter = self._metrics.meter(order.model.target.name, arrived_at)
+    async def _follow(self, index: int, take: Take, arrived_at: float) -> None:
+        completion, output = self.completions[index], self.outputs[index]
+        meter = Meter(self._metrics, self.request.model.target.name, arrived_at)
         outcome = "cancelled"
         try:
             async for delta in completion:
                 meter.take(delta)
-                await take(index, delta)
+                await take(index, delta, output.parse(delta))
         except GenerationFailed:
             outcome = "failed"
             if self._aborted:
-                raise _shutting_down() from None
+                raise ShuttingDown from None
             raise
         finally:
             outcome = completion.finish_reason or outcome
@@ -194,5 +138,99 @@ class Jobs:
             )
 
 
-def _shutting_down() -> ApiError:
-    return ApiError(503, "the server is shutting down", "shutting_down")
+class Jobs:
+    """The jobs in progress. A job lasts as long as the `async with` that started or adopted it.
+
+    A `caller` is the index of an API key, or None. Callers share neither jobs nor cached prompts.
+    """
+
+    def __init__(self, router: Router, preparer: Preparer, keys: Sequence[str]) -> None:
+        self.metrics = RequestMetrics(router.metrics)
+        self._router = router
+        self._preparer = preparer
+        self._scopes = {None: OPEN_SCOPE} | dict(enumerate(map(_scope_of, keys)))
+        self._running: dict[tuple[str, int | None], Job] = {}
+        self._aborted = False
+
+    def find(self, job_id: str, caller: int | None) -> Job | None:
+        return self._running.get((job_id, caller))
+
+    def abort(self) -> None:
+        """Ends every job, and any that starts later, with ShuttingDown."""
+        self._aborted = True
+        for job in self._running.values():
+            job.abort()
+
+    @asynccontextmanager
+    async def start(
+        self,
+        request: PreparedRequest,
+        caller: int | None,
+        encode_note: Callable[[list[str]], bytes] | None = None,
+    ) -> AsyncIterator[Job]:
+        """Starts all the choices or none. With `encode_note`, given `others`, it is resumable."""
+        started: dict[int, Completion] = {}
+        model, scope = request.model, self._scopes[caller]
+
+        async def start(index: int, note: bytes | None) -> None:
+            prompt, choice = request.prompts[index // request.n], index % request.n
+            completion = await Completion.start(
+                self._router, model, prompt, request.params, choice, scope, note
+            )
+            started[index] = stack.enter_context(completion)
+
+        indices = range(len(request.prompts) * request.n)
+        with ExitStack() as stack:
+            if encode_note is None:
+                await together(start(index, None) for index in indices)
+            else:  # the first choice starts last, since its note lists the others
+                await together(start(index, b"") for index in indices[1:])
+                await start(0, encode_note([started[index].id for index in indices[1:]]))
+            with self._listed(request, [started[index] for index in indices], caller) as job:
+                self.metrics.admit(model.target.name, sum(map(len, request.prompts)))
+                yield job
+
+    @asynccontextmanager
+    async def adopt(
+        self, job_id: str, caller: int | None, decode_note: Callable[[bytes], N]
+    ) -> AsyncIterator[tuple[Job, N]]:
+        """Takes over a resumable job, whichever router started it. Raises UnknownSession."""
+        adopted: dict[str, Generation] = {}
+
+        async def adopt(session: str) -> None:
+            adopted[session] = await self._router.adopt(session, self._scopes[caller])
+            stack.callback(adopted[session].cancel)
+
+        with ExitStack() as stack:
+            await adopt(job_id)
+            if not (stored := adopted[job_id].request.note):
+                raise UnknownSession
+            note = decode_note(stored)
+            await together(map(adopt, note.others))
+            generations = [adopted[session] for session in (job_id, *note.others)]
+            asked, model = note.request(), self._preparer.model(generations[0].request.target.name)
+            prompts = [generation.request.prompt for generation in generations[:: asked.n]]
+            tools = ToolSet(asked.tools, asked.tool_choice)
+            request = PreparedRequest(model, prompts, asked.params, asked.n, tools)
+            completions = [Completion.resume(each, model, asked.params) for each in generations]
+            with self._listed(request, completions, caller) as job:
+                yield job, note
+
+    @contextmanager
+    def _listed(
+        self, request: PreparedRequest, completions: list[Completion], caller: int | None
+    ) -> Iterator[Job]:
+        if self._aborted:
+            raise ShuttingDown
+        job = Job(request, completions, self.metrics)
+        self._running[job.id, caller] = job
+        try:
+            yield job
+        finally:
+            if self.find(job.id, caller) is job:  # else this router has adopted it since
+                del self._running[job.id, caller]
+
+
+def _scope_of(key: str) -> bytes:
+    """A key's cache scope, the same on every router. The hash is slow, as drafters see it."""
+    return hashlib.scrypt(key.encode(), salt=b"SDCP-SCOPE-1", n=1 << 12, r=8, p=1, dklen=16)

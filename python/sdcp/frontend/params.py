@@ -1,4 +1,4 @@
-"""A request's parameters in the units that users know, and their form in a contract."""
+"""Sampling parameters in the units that users know, and their form in a session's contract."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from sdcp.frontend.formats import grammar_of
 from sdcp.grammar.precheck import vet
-from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar
+from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar, json_part
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
 from sdcp.protocol.messages import Options, Sampling
 from sdcp.router.request import BadRequest, Speculation
@@ -18,19 +17,20 @@ _MAX_STOPS = 64
 _MAX_STOP_CHARS = 1024
 _MAX_STOP_TOKENS = 1024
 _MAX_TOKEN = 2**32 - 1
+_SCHEMA_MEMBERS = {"name", "description", "strict", "schema"}
 
 
 class BadParameter(BadRequest):
-    """Its text begins with the parameter's name."""
+    """A parameter has a value that cannot be served. The message begins with its name."""
 
     def __init__(self, param: str, complaint: str) -> None:
         super().__init__(f"{param} {complaint}")
-        self.param = param
+        self.param, self.complaint = param, complaint
 
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    """How to generate. Real numbers are rounded to thousandths, as the contract carries them."""
+    """How to generate, like vLLM's `SamplingParams`. Real numbers are rounded to thousandths."""
 
     max_tokens: int | None = None  # cut to what the context holds; None fills it
     temperature: float = 0.0
@@ -44,7 +44,7 @@ class Params:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report beside each token
-    response_format: Mapping[str, Any] | None = None  # as in OpenAI's API
+    response_format: Mapping[str, Any] | None = None  # see `format_rule`
     grammar: str | None = None  # in llguidance's Lark syntax
     speculation: Speculation = field(default_factory=Speculation)
 
@@ -79,19 +79,19 @@ class Params:
     def constraint(self) -> str | None:
         """The grammar that the output follows, whichever field asks for it."""
         try:
-            formatted = grammar_of(self.response_format)
+            rule = format_rule(self.response_format)
         except BadGrammar as error:
             raise BadParameter("response_format", str(error)) from None
         if self.grammar is None:
-            return formatted
-        if formatted is not None:
+            return rule and f"start: {rule}"
+        if rule is not None:
             raise BadParameter("response_format", "cannot be combined with another grammar")
         if not isinstance(self.grammar, str) or len(self.grammar) > MAX_GRAMMAR_CHARS:
             raise BadParameter("grammar", f"must be text of at most {MAX_GRAMMAR_CHARS} characters")
         return self.grammar
 
     def vet(self, grammar_param: str = "grammar") -> None:
-        """Blocks. Raises BadParameter if the constraint does not compile within the limits."""
+        """Checks that the constraint compiles within the limits. Blocks; raises BadParameter."""
         if self.constraint is None:
             return
         try:
@@ -101,7 +101,7 @@ class Params:
             raise BadParameter(param, str(error)) from None
 
     def with_profile(self, temperature: float, top_p: float, top_k: int) -> Self:
-        """A copy, made without reading a schema again."""
+        """A copy with other sampling settings, made without reading a schema again."""
         return replace(
             self,
             temperature=temperature,
@@ -112,7 +112,7 @@ class Params:
         )
 
     def sampling(self, choice: int = 0) -> Sampling:
-        """A temperature or top_p that rounds to 0 leaves only the likeliest token."""
+        """The contract's sampling profile. A temperature or top_p that rounds to 0 is greedy."""
         sampling: Sampling = {"temperature_milli": _milli(self.temperature)}
         if _milli(self.top_p) < 1000:
             sampling["top_p_milli"] = _milli(self.top_p)
@@ -123,7 +123,7 @@ class Params:
         return sampling
 
     def options(self) -> Options:
-        """Empty when all is neutral, so that a verifier without extensions can serve it."""
+        """The options that need the protocol's extensions. Neutral values are left out."""
         options: Options = {}
         if presence := _milli(self.presence_penalty):
             options["presence_milli"] = presence
@@ -137,6 +137,28 @@ class Params:
         if self.constraint is not None:
             options["grammar"] = self.constraint
         return options
+
+
+def format_rule(response_format: object) -> str | None:
+    """The grammar rule for a `response_format`, or None for plain text. Raises BadGrammar."""
+    if response_format is None:
+        return None
+    if not isinstance(response_format, Mapping):
+        raise BadGrammar("must be an object with a type")
+    given = {key: value for key, value in response_format.items() if value is not None}
+    kind = given.pop("type", None)
+    if kind not in ("text", "json_object", "json_schema"):
+        raise BadGrammar("needs a type of text, json_object or json_schema")
+    schema: object = {"type": "object"}
+    if kind == "json_schema":
+        wrapper = given.pop("json_schema", None)
+        if not isinstance(wrapper, Mapping) or "schema" not in wrapper:
+            raise BadGrammar("of type json_schema needs json_schema.schema")
+        given |= {f"json_schema.{key}": None for key in wrapper if key not in _SCHEMA_MEMBERS}
+        schema = wrapper["schema"]
+    if given:
+        raise BadGrammar(f"of type {kind} has no member {next(iter(given))}")
+    return None if kind == "text" else json_part(schema)
 
 
 def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
@@ -159,7 +181,7 @@ def _milli(value: float) -> int:
 
 
 def _derive_seed(seed: int, choice: int) -> int:
-    """Hashed, since with seed + choice a sweep over seeds would repeat its own choices."""
+    """A choice's seed. Hashed, as with seed + choice a sweep of seeds would repeat choices."""
     if choice == 0:
         return seed
     return int.from_bytes(hashlib.sha256(seed.to_bytes(8) + choice.to_bytes(8)).digest()[:8])

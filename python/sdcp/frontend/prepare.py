@@ -1,18 +1,18 @@
-"""From the bytes of a request to prompts and parameters, without stalling the running streams."""
+"""Checks and tokenizes requests, on other threads if that would stall the running streams."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from sdcp.aio import BoundedExecutor
-from sdcp.api.http.uploads import Uploads
-from sdcp.api.openai.errors import ApiError
-from sdcp.api.openai.schema import ChatBody, Generate
-from sdcp.api.options import ApiOptions
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.params import BadParameter, Params
+from sdcp.frontend.request import Conversation, Json, Message, Prompt, Request
+from sdcp.frontend.tools.formats import format_of, template_turn
+from sdcp.frontend.tools.toolset import ToolSet
 from sdcp.models import Tokenizer
-from sdcp.router.request import Overloaded
+from sdcp.router.request import BadRequest, Overloaded
 from sdcp.router.service import Router
 
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
@@ -20,11 +20,31 @@ _LARGE_BYTES = 256 << 10
 _SLICE_CHARS = 64 << 10
 
 
+class UnknownModel(BadRequest):
+    """The request names a model that is not served."""
+
+    param = "model"
+
+
+class PromptTooLong(BadRequest):
+    """A prompt leaves the model's context no room for an answer."""
+
+    def __init__(self, prompt: Prompt, tokens: str, context: int) -> None:
+        super().__init__(
+            f"the prompt is too long: it has {tokens} tokens, and the model's maximum "
+            f"context length is {context} tokens, the answer included"
+        )
+        self.param = "messages" if isinstance(prompt, Conversation) else "prompt"
+
+
 class PreparedRequest(NamedTuple):
-    body: Generate
+    """A request that is ready to run: prompts are tokens, and `params` has the tools' grammar."""
+
     model: ServedModel
     prompts: list[list[int]]
     params: Params
+    n: int
+    tools: ToolSet
 
 
 def _lane(max_calls: int, refusal: str) -> BoundedExecutor:
@@ -32,11 +52,12 @@ def _lane(max_calls: int, refusal: str) -> BoundedExecutor:
 
 
 class Preparer:
-    def __init__(self, router: Router, models: Sequence[ServedModel], options: ApiOptions) -> None:
+    """Prepares requests for the served models, and owns the threads that do so."""
+
+    def __init__(self, router: Router, models: Sequence[ServedModel], max_choices: int) -> None:
+        self.models = {model.target.name: model for model in models}
         self._router = router
-        self._models = {model.target.name: model for model in models}
-        self._options = options
-        self.read = Uploads(options).read
+        self._max_choices = max_choices
         # Two, so that an ordinary prompt never waits behind a huge one.
         crowded = "too many long prompts are waiting to be tokenized"
         self._ordinary, self._large = _lane(1024, crowded), _lane(32, crowded)
@@ -47,63 +68,79 @@ class Preparer:
             lane.close()
 
     def model(self, name: str) -> ServedModel:
-        """No name means the first."""
-        model = self._models.get(name or next(iter(self._models)))
-        if model is None:
-            served = ", ".join(self._models)
-            message = f"the model {name[:200]!r} does not exist; this server has: {served}"
-            raise ApiError(404, message, "model_not_found", "model")
+        """The served model of this name, or the first if the name is empty."""
+        if (model := self.models.get(name or next(iter(self.models)))) is None:
+            served = ", ".join(self.models)
+            raise UnknownModel(
+                f"the model {name[:200]!r} does not exist; this server has: {served}"
+            )
         return model
 
     def context(self, model: ServedModel) -> int:
-        """The longest that any verifier offers."""
+        """The longest context that any of the model's verifiers offers."""
         target = model.target
         verifiers = self._router.registry.shortlist(target, self._router.host.now())
         reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
         return max(reported, default=target.context)
 
-    async def order(self, kind: type[Generate], data: bytes) -> PreparedRequest:
-        contexts = {name: self.context(model) for name, model in self._models.items()}
+    async def prepare(self, decode: Callable[[], Request], size_bytes: int = 0) -> PreparedRequest:
+        """Prepares what `decode` returns. A large request is decoded on another thread too."""
+        contexts = {name: self.context(model) for name, model in self.models.items()}
         # A template can make a long prompt of a few tools.
-        if len(data) <= _INLINE_BYTES and not (body := kind.parse(data)).offer():
-            order = self._prepare(body, contexts)
+        if size_bytes <= _INLINE_BYTES and not (request := decode()).tools:
+            prepared = self._prepare(request, contexts)
         else:
-            lane = self._ordinary if len(data) <= _LARGE_BYTES else self._large
-            order = await lane.run(lambda: self._prepare(kind.parse(data), contexts))
-        if order.params.constraint is not None:
-            await self._grammars.run(lambda: order.params.vet("tools"))
-        return order
+            lane = self._ordinary if size_bytes <= _LARGE_BYTES else self._large
+            prepared = await lane.run(lambda: self._prepare(decode(), contexts))
+        if prepared.params.constraint is not None:
+            param = "tools" if prepared.tools.names else "grammar"
+            await self._grammars.run(lambda: prepared.params.vet(param))
+        return prepared
 
-    def _prepare(self, body: Generate, contexts: Mapping[str, int]) -> PreparedRequest:
-        model = self.model(body.model)
-        params = body.offer().enforce(body.params(), model.tokenizer)
-        if body.n * body.prompt_count > self._options.max_choices:
-            raise BadParameter(
-                "n", f"times the number of prompts may be at most {self._options.max_choices}"
-            )
-        context = contexts[model.target.name]
-        if any(_far_too_long(text, model.tokenizer, context) for text in body.texts()):
-            raise _too_long(body, f"over {context}", context)
-        prompts = body.prompts(model.tokenizer)
+    def _prepare(self, request: Request, contexts: Mapping[str, int]) -> PreparedRequest:
+        model = self.model(request.model)
+        tokenizer, context = model.tokenizer, contexts[model.target.name]
+        tools = ToolSet(request.tools, request.tool_choice)
+        params = tools.enforce(request.params, tokenizer)
+        if request.n * len(request.prompts) > (most := self._max_choices):
+            raise BadParameter("n", f"times the number of prompts may be at most {most}")
+        for prompt in request.prompts:
+            if not prompt:  # checked before encoding, which may add a BOS token
+                raise BadParameter("prompt", "is empty")
+            if _far_too_long("\n".join(_texts(prompt, tools.described)), tokenizer, context):
+                raise PromptTooLong(prompt, f"over {context}", context)
+        prompts = [encode(prompt, tokenizer, tools.described) for prompt in request.prompts]
         if (longest := max(map(len, prompts))) >= context:
-            raise _too_long(body, str(longest), context)
-        return PreparedRequest(body, model, prompts, params)
+            raise PromptTooLong(request.prompts[0], str(longest), context)
+        return PreparedRequest(model, prompts, params, request.n, tools)
+
+
+def encode(prompt: Prompt, tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> list[int]:
+    """A prompt's tokens. A conversation goes through the chat template, along with `tools`."""
+    if not isinstance(prompt, Conversation):
+        return tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    turns = [template_turn(m) if isinstance(m, Message) else dict(m) for m in prompt.messages]
+    typed = (message for message in prompt.messages if isinstance(message, Message))
+    if tools or any(message.tool_calls or message.role == "tool" for message in typed):
+        return format_of(tokenizer).prompt(tokenizer, turns, tools)
+    return tokenizer.encode_chat(turns)
+
+
+def _texts(prompt: Prompt, tools: Sequence[Json]) -> Iterator[str]:
+    """All the client's text that would be tokenized, without what a template adds."""
+    if isinstance(prompt, str):
+        yield prompt
+    elif isinstance(prompt, Conversation):
+        for each in (message for message in prompt.messages if isinstance(message, Message)):
+            yield from filter(None, (each.content, each.name, each.reasoning_content))
+            yield from filter(None, (each.tool_call_id, *chain(*each.tool_calls)))
+        yield from (json.dumps(tool, ensure_ascii=False) for tool in tools)
 
 
 def _far_too_long(text: str, tokenizer: Tokenizer, context: int) -> bool:
-    """Counts slice by slice, because tokenising 8 MB at once takes a gigabyte of memory."""
+    """Counts tokens slice by slice, since tokenising 8 MB at once takes a gigabyte of memory."""
     if len(text) <= _LARGE_BYTES:
         return False
     starts = range(0, len(text), _SLICE_CHARS)
     counts = (len(tokenizer.encode(text[at : at + _SLICE_CHARS], False)) for at in starts)
     return any(total > 2 * context for total in accumulate(counts))
-
-
-def _too_long(body: Generate, tokens: str, context: int) -> ApiError:
-    return ApiError(
-        400,
-        f"the prompt is too long: it has {tokens} tokens, and the model's maximum "
-        f"context length is {context} tokens, the answer included",
-        "context_length_exceeded",
-        "messages" if isinstance(body, ChatBody) else "prompt",
-    )

@@ -15,7 +15,8 @@ import openai
 import pytest
 import pytest_asyncio
 
-from sdcp.api.http.server import ApiOptions, ApiServer
+from sdcp.api.options import ApiOptions
+from sdcp.api.server import ApiServer
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Response, TimedOut
 from tests.api.serving import cluster_of, likeness, serve
@@ -99,7 +100,7 @@ async def test_tls(cluster, tmp_path):
     for key in (other.key, tmp_path / "missing.key"):
         options = ApiOptions(tls_cert=credentials.cert, tls_key=key)
         with socket.socket() as listen, pytest.raises(SdcpError, match=key.name):
-            await ApiServer.start(cluster.router, [cluster.model], options, listen)
+            ApiServer(cluster.router, [cluster.model], options, listen)
 
 
 @pytest.mark.parametrize(
@@ -310,13 +311,13 @@ async def test_logs_name_the_session_and_never_the_prompt(api, caplog):
     body = {"messages": [{"role": "user", "content": "xyzzy"}], "max_tokens": 4}
     reply = (await api.http.post("/v1/chat/completions", json=body)).json()
     assert (await api.http.post("/v1/completions", json=body)).status_code == 400
-    sessions = [r.session for r in caplog.records if r.name.startswith("sdcp.api")]
+    sessions = [r.session for r in caplog.records if r.name.startswith("sdcp.frontend")]
     assert sessions == [reply["choices"][0]["sdcp"]["session"]]
     assert "xyzzy" not in caplog.text
 
 
 async def test_the_front_end_imports_no_torch():
-    code = "import sys, sdcp.api.http.server; sys.exit('torch' in sys.modules)"
+    code = "import sys, sdcp.api.server; sys.exit('torch' in sys.modules)"
     assert (await asyncio.to_thread(subprocess.run, [sys.executable, "-c", code])).returncode == 0
 
 

@@ -6,7 +6,8 @@ import socket
 
 import pytest
 
-from sdcp.api.http import connections, server
+from sdcp.api import server
+from sdcp.api.http import connections
 from sdcp.frontend.completion import ServedModel
 from sdcp.models import Tokenizer
 from tests.api.serving import Cluster, serve
@@ -58,7 +59,7 @@ async def served(api):
 
 
 def open_connections(api):
-    return len(api.server._uvicorn.server_state.connections)
+    return len(api.server.server_state.connections)
 
 
 async def test_a_client_that_stalls_or_trickles_is_dropped(cluster, monkeypatch):
@@ -111,7 +112,7 @@ async def test_a_client_that_does_not_read_is_dropped(cluster):
     page = b"GET /dashboard/style.css HTTP/1.1\r\nHost: localhost\r\n\r\n"
     async with serve(cluster, body_timeout_s=1) as api, client_of(api, HEALTH) as (reader, writer):
         await reader.readline()
-        (connection,) = api.server._uvicorn.server_state.connections
+        (connection,) = api.server.server_state.connections
         accepted = connection.transport.get_extra_info("socket")
         accepted.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         writer.transport.pause_reading()

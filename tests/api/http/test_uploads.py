@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sdcp.api.http import uploads
-from sdcp.api.openai.errors import ApiError
+from sdcp.api.http.responses import ApiError
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

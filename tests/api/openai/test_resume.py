@@ -12,9 +12,9 @@ import pytest_asyncio
 
 import sdcp
 from sdcp.api.http import sse as events
-from sdcp.api.openai.errors import ApiError
 from sdcp.frontend import completion
 from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.jobs import ShuttingDown
 from sdcp.models import Tokenizer, describe
 from tests.api.serving import Cluster, likeness, scorer_of, serve
 from tests.support.rig import Rig
@@ -123,16 +123,19 @@ async def test_an_error_event_does_not_vouch_for_an_event_that_was_never_sent():
 
     async def send(message):
         await asyncio.sleep(0)  # as for a client that reads slowly
-        sent.append(message["body"])
+        sent.append(message.get("body", b""))
 
-    reply = SimpleNamespace(event=lambda *_: {}, closing=list)
-    stream = events.EventStream(reply, events.Cursor(["0"]), True, send)
-    delta = completion.Delta("a", [1], ["a"], None, None, None)
-    await stream.relay(0, delta)
-    lost = asyncio.create_task(stream.relay(0, delta))
-    await asyncio.sleep(0)
-    lost.cancel()
-    await stream.close(ApiError(503, "stopping"))
+    async def run(relay, _arrived_at):
+        delta = completion.Delta("a", [1], ["a"], None, None, None)
+        await relay(0, delta, [])
+        lost = asyncio.create_task(relay(0, delta, []))
+        await asyncio.sleep(0)
+        lost.cancel()
+        raise ShuttingDown
+
+    job = SimpleNamespace(completions=[None], run=run)
+    encoder = SimpleNamespace(id="", encode=lambda *_: [{}], trailer=lambda _: events.frame({}))
+    await events.EventStream(job, encoder, "0", True, send).run(0)
     assert [line for line in b"".join(sent).splitlines() if line.startswith(b"id")] == [b"id: 1"]
 
 

@@ -5,10 +5,14 @@ import re
 
 import pytest
 
-from sdcp.api.openai.errors import ApiError
+from sdcp.api.openai import errors
 from sdcp.api.openai.schema import ChatBody
 from sdcp.errors import SdcpError
+from sdcp.frontend.events import CallArguments, CallStart, Text
+from sdcp.frontend.prepare import encode
 from sdcp.frontend.tools.formats import HERMES, LLAMA_3, SMOLLM2, format_of
+from sdcp.frontend.tools.reader import CallReader
+from sdcp.frontend.tools.toolset import ToolSet
 from sdcp.grammar.compiler import GrammarTokenizer
 from tests.frontend.tools.families import TOOLS, WEATHER, tokenizer_of, tool
 from tests.support.tiny_tokenizer import EOS
@@ -54,20 +58,24 @@ READINGS = [
 @pytest.mark.parametrize(("form", "text", "content", "calls"), READINGS)
 def test_text_is_parted_alike_wherever_it_is_cut(form, text, content, calls):
     for pieces in ([*text, ""], *([text[:cut], text[cut:]] for cut in range(len(text) + 1))):
-        reader, said, found = form.reader(["weather", "now"], parallel=True), "", []
+        reader, said, found = CallReader(form, ["weather", "now"], True, "s"), "", []
         for number, piece in enumerate(pieces, 1):
-            reading = reader.read(piece, last=number == len(pieces))
-            said += reading.content
-            for part in reading.calls:
-                found += [] if part.name is None else [(part.name, "")]
-                found[part.index] = (found[part.index][0], found[part.index][1] + part.arguments)
+            for event in reader.read(piece, last=number == len(pieces)):
+                match event:
+                    case Text(more):
+                        said += more
+                    case CallStart(_, name):
+                        found.append((name, ""))
+                    case CallArguments(more):
+                        found[-1] = (found[-1][0], found[-1][1] + more)
         assert (said, found) == (content, calls)
 
 
 def test_arguments_and_plain_text_are_not_held_back():
-    [part] = HERMES.reader(["weather"], True).read("<tool_call>" + call()[:-8], False).calls
-    assert part.arguments == OSLO[:-7]
-    assert LLAMA_3.reader(["weather"], True).read('{"answer": "lo', False).content.endswith("lo")
+    _, part = CallReader(HERMES, ["weather"], True, "s").read("<tool_call>" + call()[:-8], False)
+    assert part.text == OSLO[:-7]
+    [part] = CallReader(LLAMA_3, ["weather"], True, "s").read('{"answer": "lo', False)
+    assert part.text.endswith("lo")
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +85,13 @@ def tokenizers(tmp_path_factory):
     return {name: tokenizer_of(name, folder / name) for name in names}
 
 
-def body(**members):
-    return ChatBody.parse(json.dumps({"messages": QUESTION, "tools": TOOLS, **members}).encode())
+def prepared(tokenizer, **members):
+    """The prompt and the grammar of a chat request with these members."""
+    body = ChatBody.parse(json.dumps({"messages": QUESTION, "tools": TOOLS, **members}).encode())
+    request = body.request()
+    tools = ToolSet(request.tools, request.tool_choice)
+    grammar = tools.enforce(request.params, tokenizer).constraint
+    return encode(request.prompts[0], tokenizer, tools.described), grammar
 
 
 def written(family, *calls):
@@ -103,14 +116,13 @@ def test_a_prompt_has_the_tools_the_earlier_call_and_its_result(tokenizers, fami
     ]
     tokenizer = tokenizers[family]
     for choice in ("auto", "none"):
-        [prompt] = body(messages=messages, tool_choice=choice).prompts(tokenizer)
-        text = b"".join(map(tokenizer.token_bytes, prompt)).decode()
+        text = prompt_of(tokenizer, messages=messages, tool_choice=choice)
         assert "Be brief." in text and "sleet" in text.partition(written(family, (OSLO,)))[2]
         assert ("Lima" in text) == (choice == "auto")
 
 
 def prompt_of(tokenizer, **members):
-    [prompt] = body(**members).prompts(tokenizer)
+    prompt, _ = prepared(tokenizer, **members)
     return b"".join(map(tokenizer.token_bytes, prompt)).decode()
 
 
@@ -141,11 +153,6 @@ def test_what_client_libraries_add_to_a_message_is_taken(tokenizers):
     assert "Clouds first." in prompt_of(tokenizers["qwen"], messages=messages)
 
 
-def test_the_name_of_an_earlier_call_is_measured_before_the_prompt_is_tokenized():
-    [text] = body(messages=[earlier_calls("f" * 5000)]).texts()
-    assert len(text) > 5000
-
-
 def nested(depth, width):
     return {"default": json.loads("[" * depth + ",".join("1" * width) + "]" * depth)}
 
@@ -167,8 +174,7 @@ def test_a_grammar_admits_what_was_asked_for_and_no_more(tokenizers, family):
         texts["listed"] = f"[{texts['bad']}]"
 
     def admitted(**members):
-        request = body(**members)
-        grammar = request.offer().enforce(request.params(), tokenizer).constraint
+        _, grammar = prepared(tokenizer, **members)
         names = set()
         for name, text in texts.items():
             tokens = tokenizer.encode(text, special=False)
@@ -186,14 +192,14 @@ def test_a_grammar_admits_what_was_asked_for_and_no_more(tokenizers, family):
     assert admitted(tools=strict) == {"good", "other"} | two | free
     either = admitted(response_format={"type": "json_object"})
     assert either - {"bad"} == {"good", "other", "json"} | two
-    assert body().offer().enforce(body().params(), tokenizer).constraint is None
+    assert prepared(tokenizer)[1] is None
 
 
 def test_the_format_is_told_from_the_template(tokenizers):
     forms = [format_of(tokenizers[name]) for name in ("qwen", "hermes", "llama", "smollm2")]
     assert forms == [HERMES, HERMES, LLAMA_3, SMOLLM2]
     with pytest.raises(SdcpError, match="none of the formats"):
-        body().prompts(tokenizers["other"])
+        prepared(tokenizers["other"])
 
 
 @pytest.mark.parametrize(
@@ -221,7 +227,5 @@ def test_the_format_is_told_from_the_template(tokenizers):
 )
 def test_a_mistake_is_named(tokenizers, param, members):
     with pytest.raises(SdcpError) as refusal:
-        request = body(**members)
-        request.offer().enforce(request.params(), tokenizers["qwen"])
-        request.prompts(tokenizers["qwen"])
-    assert ApiError.of(refusal.value).param == param
+        prepared(tokenizers["qwen"], **members)
+    assert errors.refusal(refusal.value).param == param

@@ -10,7 +10,7 @@ import json
 import zlib
 
 from sdcp.api.app import App
-from sdcp.api.openai.errors import ApiError
+from sdcp.api.openai import errors
 from sdcp.api.openai.schema import ChatBody, Control, TextBody
 from sdcp.api.options import ApiOptions
 from sdcp.errors import SdcpError
@@ -85,7 +85,10 @@ def target(folder):
         await rig.verifier(scorer, ttl_ms=3_600_000)
         model = ServedModel(rig.target, Tokenizer.load(folder))
         options = ApiOptions(max_choices=2)
-        app, preparer = App(router, [model], options), Preparer(router, [model], options)
+        app, preparer = (
+            App(router, [model], options),
+            Preparer(router, [model], options.max_choices),
+        )
         stack.callback(app.close)
         stack.callback(preparer.close)
         return rig, scorer, preparer, app.asgi(loopback=True)
@@ -144,12 +147,12 @@ def choices_in(documents):
 
 async def check_reading(preparer, kind, body):
     try:
-        order = await preparer.order(kind, body)
+        prepared = await preparer.prepare(lambda: kind.parse(body).request(), len(body))
     except SdcpError as error:
-        response = ApiError.of(error).response()
+        response = errors.response(error)
         check_refusal(response.status_code, response.body)
         return False
-    assert all(0 < len(prompt) < 64 for prompt in order.prompts)
+    assert all(0 < len(prompt) < 64 for prompt in prepared.prompts)
     return True
 
 

@@ -3,13 +3,14 @@
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sdcp.api.openai.errors import ApiError
+from sdcp.api.http.responses import ApiError
 from sdcp.api.options import ApiOptions
 
 _POLICY = (
@@ -26,11 +27,17 @@ _SAFETY_HEADERS = [
 
 
 class Auth:
-    """ASGI middleware. It leaves the number of the caller's key, or None, in `scope["auth"]`."""
+    """ASGI middleware that checks API keys. `scope["auth"]` gets the key's index, or None."""
 
     def __init__(
-        self, app: ASGIApp, options: ApiOptions, loopback: bool, open_paths: Collection[str]
+        self,
+        app: ASGIApp,
+        options: ApiOptions,
+        loopback: bool,
+        open_paths: Collection[str],
+        refuse: Callable[[ApiError], Response],
     ) -> None:
+        self._refuse = refuse
         self._app = app
         self._keys = [_digest(key) for key in options.api_keys]
         self._hosts = {"localhost", *(host.lower() for host in options.allowed_hosts)}
@@ -47,7 +54,7 @@ class Auth:
         try:
             scope["auth"] = self._admit(scope)
         except ApiError as error:
-            app = error.response()
+            app = self._refuse(error)
         await app(scope, receive, send_safely)
 
     def _admit(self, scope: Scope) -> int | None:
@@ -64,7 +71,7 @@ class Auth:
                 "set a key, or add the name in the Host header to the allowed hosts",
                 "host_not_allowed",
             )
-        # A browser asks leave before it sends this type to another site, and we never give it.
+        # A browser asks permission before it sends this type to another site, and we never give it.
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if scope["method"] == "POST" and media_type != "application/json":
             raise ApiError(415, "Content-Type must be application/json", "unsupported_media_type")
@@ -93,5 +100,5 @@ class Auth:
 
 
 def _digest(key: str) -> bytes:
-    """Makes all keys one length, so that comparing them reveals none."""
+    """Hashes a key, so that the time of a comparison does not reveal its length."""
     return hashlib.sha256(key.encode()).digest()

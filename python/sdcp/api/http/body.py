@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from sdcp.api.http import uploads
-from sdcp.api.openai.errors import ApiError
+from sdcp.api.http.responses import ApiError
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -21,9 +21,12 @@ class _Refused(ValueError):
 
 
 class Body(BaseModel):
+    """A JSON object in a request. Null means absent, and an unknown key is refused by name."""
+
     model_config = ConfigDict(strict=True, frozen=True)
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    harmless: ClassVar[tuple[str, ...]] = ()
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # with the values that may pass
+    harmless: ClassVar[tuple[str, ...]] = ()  # keys that are ignored
+    nullable: ClassVar[tuple[str, ...]] = ()  # keys whose null is kept
 
     @model_validator(mode="before")
     @classmethod
@@ -39,7 +42,7 @@ class Body(BaseModel):
         return {
             key: value
             for key, value in members.items()
-            if key in known and (value is not None or key == "max_tokens")
+            if key in known and (value is not None or key in cls.nullable)
         }
 
     @classmethod

@@ -10,7 +10,7 @@ MAX_CONNECTIONS = 8192  # or half of the file descriptors
 
 
 def bounded_protocol(stall_s: float) -> type[asyncio.Protocol]:
-    """For one server. A client has `stall_s` to send a request's head, or to resume reading."""
+    """A protocol class for one server, which drops a client that stalls for `stall_s`."""
     most = min(MAX_CONNECTIONS, os.sysconf("SC_OPEN_MAX") // 2)
     # The connections whose next request may be incomplete, the longest waiting first.
     waiting: dict[Any, None] = {}

@@ -1,27 +1,52 @@
-"""A reply as server-sent events, and the event ids from which it can be resumed."""
+"""Streams a job as server-sent events, with event ids from which it can be resumed."""
 
 import asyncio
+import logging
 import re
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from starlette.types import Send
 
-from sdcp.api.openai.errors import ApiError, to_json
-from sdcp.api.openai.replies import Json, Reply
+from sdcp.aio import together
+from sdcp.api.http.responses import ApiError, to_json
+from sdcp.errors import SdcpError
 from sdcp.frontend.completion import Delta
+from sdcp.frontend.events import Event
+from sdcp.frontend.jobs import Job
+from sdcp.frontend.request import Json
+
+log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 2.0
 _UNOPENED, _FINISHED, _CLOSED = "-", "f", "end"
 _EVENT_ID = re.compile(r"end|(-|f|[0-9]{1,9})(\.(-|f|[0-9]{1,9}))*")
 
 
+class Encoder(Protocol):
+    """Writes a job's output as the stream events of one API."""
+
+    id: str  # of the response
+
+    def opening(self, index: int) -> list[Json]:
+        """The events that go before a choice's first token."""
+
+    def encode(self, index: int, delta: Delta, events: list[Event]) -> list[Json]:
+        """The events for more of a choice's output, if it has anything to show."""
+
+    def closing(self) -> list[Json]:
+        """The events that follow the end of every choice."""
+
+    def trailer(self, error: Exception | None) -> bytes:
+        """The last bytes of the stream, which report the error if there is one."""
+
+
 @dataclass
 class Cursor:
-    """What a client has of each choice. Tokens are counted, as a replay groups them otherwise."""
+    """An event id: the tokens sent of each choice. Not events, which a replay cuts otherwise."""
 
     places: list[str]
-    closed: bool = False  # it has the event with the usage too
+    closed: bool = False  # the closing events have been sent too
 
     @staticmethod
     def check(event_id: str) -> None:
@@ -30,7 +55,7 @@ class Cursor:
 
     @classmethod
     def at(cls, event_id: str, choices: int) -> Self:
-        """An empty id is the start."""
+        """Reads a checked event id. An empty one is the start."""
         if event_id in ("", _CLOSED):
             return cls([_FINISHED if event_id else _UNOPENED] * choices, closed=bool(event_id))
         if event_id.count(".") + 1 != choices:
@@ -48,55 +73,88 @@ class Cursor:
 
 
 class EventStream:
-    """Only a resumable stream has ids and comments: some clients take every line for data."""
+    """Sends a job's events, from after `event_id`.
 
-    def __init__(self, reply: Reply, cursor: Cursor, resumable: bool, send: Send) -> None:
-        self._reply = reply
-        self._cursor = cursor
+    Only a resumable stream has ids and comments, since some clients take every line for data.
+    """
+
+    def __init__(
+        self, job: Job, encoder: Encoder, event_id: str, resumable: bool, send: Send
+    ) -> None:
+        self._job = job
+        self._encoder = encoder
+        self._cursor = Cursor.at(event_id, len(job.completions))
         self._resumable = resumable
         self._send = send
-        self._turn = asyncio.Lock()  # an id speaks for every event before it
+        self._turn = asyncio.Lock()  # keeps writes in order, as an id covers all before it
 
-    async def open(self) -> None:
+    async def catch_up(self) -> None:
+        """Brings an adopted job and the encoder to their state when the event was sent."""
+
+        async def replay(index: int, delta: Delta, events: list[Event]) -> None:
+            self._encoder.encode(index, delta, events)
+
+        for index, completion in enumerate(self._job.completions):
+            await self._job.skip(index, self._cursor.tokens(index), replay)
+            if self._cursor.finished(index):  # it still counts in the usage
+                await completion.wait()
+
+    async def run(self, arrived_at: float) -> None:
+        """Runs the job, and sends the whole response."""
+        await self._open()
+        try:
+            work = self._job.run(self._relay, arrived_at)
+            if self._resumable:
+                work = together([work, self._keep_alive()], asyncio.FIRST_COMPLETED)
+            await work
+        except Exception as error:  # the status has gone out, so an event must tell the client
+            if not isinstance(error, SdcpError):
+                log.exception("a stream failed")
+            # It has no id, since the cursor may count events that never went out.
+            body = self._encoder.trailer(error)
+        else:
+            closing = [] if self._cursor.closed else self._encoder.closing()
+            self._cursor.closed = True
+            body = self._frames(closing) + self._encoder.trailer(None)
+        await self._write(body, more=False)
+
+    async def _open(self) -> None:
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-            (b"x-request-id", self._reply.id.encode()),
+            (b"x-request-id", self._encoder.id.encode()),
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         body = b""
-        for index, event in enumerate(self._reply.opening()):
-            if self._cursor.places[index] == _UNOPENED:
+        for index, place in enumerate(self._cursor.places):
+            if place == _UNOPENED and (opening := self._encoder.opening(index)):
                 self._cursor.places[index] = "0"
-                body += self._frame(event)
+                body += self._frames(opening)
         await self._write(body)
 
-    async def relay(self, index: int, delta: Delta) -> None:
+    async def _relay(self, index: int, delta: Delta, events: list[Event]) -> None:
         count = self._cursor.tokens(index) + len(delta.token_ids)
         self._cursor.places[index] = _FINISHED if delta.finish_reason else str(count)
-        if (event := self._reply.event(index, delta)) is not None:
-            await self._write(self._frame(event))
+        if documents := self._encoder.encode(index, delta, events):
+            await self._write(self._frames(documents))
 
-    async def keep_alive(self) -> None:
-        """Lets a client tell a slow model from a frozen router. Until cancelled."""
+    async def _keep_alive(self) -> None:
+        """Sends comments, so that a client can tell a slow model from a frozen router."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_S)
             await self._write(b":\n\n")
 
-    async def close(self, error: ApiError | None) -> None:
-        """An error has no id, since the cursor may count events that never went out."""
-        if error is None:
-            events = [] if self._cursor.closed else self._reply.closing()
-            self._cursor.closed = True
-            body = b"".join(map(self._frame, events))
-        else:
-            body = b"data: %s\n\n" % to_json(error.document())
-        await self._write(body + b"data: [DONE]\n\n", more=False)
-
-    def _frame(self, event: Json) -> bytes:
-        head = f"id: {self._cursor}\n".encode() if self._resumable else b""
-        return b"%sdata: %s\n\n" % (head, to_json(event))
+    def _frames(self, documents: list[Json]) -> bytes:
+        """Frames events. Only the last has the id, which is true only once all have arrived."""
+        frames = [*map(frame, documents)]
+        if frames and self._resumable:
+            frames.insert(-1, f"id: {self._cursor}\n".encode())
+        return b"".join(frames)
 
     async def _write(self, body: bytes, more: bool = True) -> None:
         async with self._turn:
             await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+def frame(document: Json) -> bytes:
+    return b"data: %s\n\n" % to_json(document)

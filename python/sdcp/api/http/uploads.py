@@ -5,7 +5,7 @@ import json
 
 from starlette.requests import ClientDisconnect, Request
 
-from sdcp.api.openai.errors import ApiError
+from sdcp.api.http.responses import ApiError
 from sdcp.api.options import ApiOptions
 from sdcp.router.request import Overloaded
 
@@ -16,12 +16,14 @@ _SLICE_CHARS = 64 << 10
 
 
 class Uploads:
+    """Reads request bodies, within one memory budget for all that are arriving."""
+
     def __init__(self, options: ApiOptions) -> None:
         self._options = options
         self._arriving_bytes = 0
 
     async def read(self, request: Request) -> bytes:
-        """The start of each is outside the budget, so that stalled uploads shut no one else out."""
+        """Reads a body. Its start is outside the budget, so stalled uploads block no small one."""
         limit, budget = self._options.max_body_bytes, self._options.buffered_bytes
         too_large = f"the body is over {limit} bytes", "request_too_large"
         if int(request.headers.get("content-length", 0)) > limit:
@@ -47,6 +49,7 @@ class Uploads:
 
 
 def parse(data: bytes) -> object:
+    """Parses JSON in UTF-8, UTF-16 or UTF-32."""
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         _check_shape(text)
@@ -56,7 +59,7 @@ def parse(data: bytes) -> object:
 
 
 def _check_shape(text: str) -> None:
-    """Parsing holds the GIL, and turns three bytes of `{},` into seventy of memory."""
+    """Refuses too many values: parsing holds the GIL, and turns `{},` into seventy bytes."""
     if len(text) <= MAX_STRUCTURES:
         return
     values = structures = quotes = 0

@@ -1,71 +1,53 @@
-"""Failures in OpenAI's shape and with its statuses."""
+"""Gives each error the status and the body that OpenAI's API would."""
 
-import json
-from collections.abc import Mapping
-
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from sdcp.api.http.responses import ApiError, json_response
 from sdcp.errors import SdcpError
+from sdcp.frontend.jobs import ShuttingDown
 from sdcp.frontend.params import BadParameter
+from sdcp.frontend.prepare import PromptTooLong, UnknownModel
+from sdcp.frontend.request import Json
 from sdcp.router.request import GenerationFailed, NotReady, Overloaded, UnknownSession
 
+_STATUSES = {
+    PromptTooLong: (400, "context_length_exceeded"),
+    UnknownModel: (404, "model_not_found"),
+    UnknownSession: (404, "request_not_found"),
+    Overloaded: (429, "rate_limit_exceeded"),
+    GenerationFailed: (500, "generation_failed"),
+    NotReady: (503, "not_ready"),
+    ShuttingDown: (503, "shutting_down"),
+    SdcpError: (400, None),
+}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
     503: {"retry-after": "2"},
 }
-_MESSAGE_CHARS = 600  # a message may quote the request
 
 
-class ApiError(SdcpError):
-    def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
-    ) -> None:
-        super().__init__(message[:_MESSAGE_CHARS])
-        self.status = status
-        self.code = code
-        self.param = param and param[:_MESSAGE_CHARS]
-
-    @classmethod
-    def of(cls, error: Exception) -> "ApiError":
-        match error:
-            case ApiError():
-                return error
-            case BadParameter():
-                return cls(400, str(error), "invalid_value", error.param)
-            case UnknownSession():
-                return cls(404, str(error), "request_not_found")
-            case Overloaded():
-                return cls(429, str(error), "rate_limit_exceeded")
-            case NotReady():
-                return cls(503, str(error), "not_ready")
-            case GenerationFailed():
-                return cls(500, str(error), "generation_failed")
-            case SdcpError():
-                return cls(400, str(error))
-            case HTTPException():
-                return cls(error.status_code, error.detail)
-        return cls(500, "internal error; the server's log has the cause")
-
-    def document(self) -> dict[str, object]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
-
-    def response(self) -> Response:
-        return json_response(self.document(), self.status, _HEADERS.get(self.status))
+def refusal(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, BadParameter):
+        param = error.param.replace("].parameters", "].function.parameters")  # of a tool
+        return ApiError(400, f"{param} {error.complaint}", "invalid_value", param)
+    for kind, (status, code) in _STATUSES.items():
+        if isinstance(error, kind):
+            return ApiError(status, str(error), code, getattr(error, "param", None))
+    return ApiError(500, "internal error; the server's log has the cause")
 
 
-def to_json(document: object) -> bytes:
-    """ASCII only: some clients split a stream at U+2028, and a lone surrogate has no UTF-8."""
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+def document(error: ApiError) -> Json:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _TYPES.get(error.status, usual)
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
 
 
-def json_response(
-    document: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(to_json(document), status, headers, "application/json")
+def response(error: Exception) -> Response:
+    refused = refusal(error)
+    return json_response(document(refused), refused.status, _HEADERS.get(refused.status))

@@ -1,169 +1,166 @@
-"""The documents that the two completion routes send back. No I/O."""
+"""Writes a job's output as OpenAI's chunks or as one completion object. No I/O."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from typing import ClassVar
 
-from sdcp.frontend.completion import Completion, Delta, Logprob
-from sdcp.frontend.prepare import PreparedRequest
-
-Json = dict[str, Any]
+from sdcp.api.http.sse import frame
+from sdcp.api.openai import errors
+from sdcp.api.openai.schema import ChatBody, Generate
+from sdcp.frontend.completion import Delta, Logprob
+from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Text
+from sdcp.frontend.jobs import Job
+from sdcp.frontend.request import Json, Message
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
 
 
-class Reply:
-    """Takes each choice's deltas, and gives stream events or, at the end, the whole document."""
+def reply_to(job: Job, body: Generate, created: int) -> "Reply":
+    return (_ChatReply if isinstance(body, ChatBody) else _TextReply)(job, body, created)
+
+
+def job_id(response_id: str) -> str:
+    return response_id.partition("-")[2]
+
+
+class Reply(ABC):
+    """The response to one request: an `sse.Encoder`, or `keep` for each delta and then `whole`."""
 
     prefix: ClassVar[str]
     kind: ClassVar[str]
-    event_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
 
-    def __init__(
-        self, order: PreparedRequest, completions: Sequence[Completion], created: int
-    ) -> None:
-        self.id = f"{self.prefix}-{completions[0].id}"
-        self.order = order
-        self.completions = completions
+    def __init__(self, job: Job, body: Generate, created: int) -> None:
+        self.id = f"{self.prefix}-{job.id}"
+        self._job = job
+        self._body = body
         self._created = created
-        self._logprobs: list[Json] = [{} for _ in completions]
-        self._tokens: list[list[Json]] = [[] for _ in completions]
+        self._tokenizer = job.request.model.tokenizer
+        # For each choice:
+        self._logprobs: list[Json] = [{} for _ in job.completions]
+        self._tokens: list[list[Json]] = [[] for _ in job.completions]
+        self._counts = [0] * len(job.completions)  # a chat's tool calls, or a text's characters
 
-    def opening(self) -> list[Json]:
-        """The events that go out before any token."""
+    def opening(self, index: int) -> list[Json]:
         return []
 
-    def event(self, index: int, delta: Delta) -> Json | None:
-        """None if the delta has nothing to show."""
-        part, shows = self._part(index, delta)
+    def encode(self, index: int, delta: Delta, events: list[Event]) -> list[Json]:
+        extra = {} if delta.finish_reason is None else self._summary(index)
+        if self._body.sdcp.tokens:
+            extra["tokens"] = _tokens(delta)
+        if not (events or delta.logprobs or extra):
+            return []
         choice = {
             "index": index,
-            **part,
+            **self._part(index, events),
             "logprobs": self._spell(index, delta.logprobs) if delta.logprobs else None,
-            "finish_reason": delta.finish_reason and self._finish_reason(index),
+            "finish_reason": _finish_reason(events),
         }
-        extra = {} if delta.finish_reason is None else self._summary(index)
-        if self.order.body.sdcp.tokens:
-            extra["tokens"] = _tokens(delta)
-        if extra:
-            choice["sdcp"] = extra
-        return self._event([choice]) if shows or delta.logprobs or extra else None
+        return [self._chunk([choice | {"sdcp": extra} if extra else choice])]
 
     def closing(self) -> list[Json]:
-        if not self.order.body.stream_options.include_usage:
-            return []
-        return [self._event([]) | {"usage": self._usage()}]
+        wanted = self._body.stream_options.include_usage
+        return [self._chunk([]) | {"usage": self._usage()}] if wanted else []
 
-    def keep(self, index: int, delta: Delta) -> None:
-        """Spells logprobs as they come, since a long answer's would hold up the loop at its end."""
-        self._part(index, delta)
+    def trailer(self, error: Exception | None) -> bytes:
+        report = b"" if error is None else frame(errors.document(errors.refusal(error)))
+        return report + b"data: [DONE]\n\n"
+
+    async def keep(self, index: int, delta: Delta, _events: list[Event]) -> None:
+        """Formats logprobs as they come, since a long answer's would stall the loop at its end."""
         if delta.logprobs is not None:
             for key, entries in self._spell(index, delta.logprobs).items():
                 self._logprobs[index].setdefault(key, []).extend(entries)
-        if self.order.body.sdcp.tokens:
+        if self._body.sdcp.tokens:
             self._tokens[index] += _tokens(delta)
 
     def whole(self) -> Json:
         choices = [
             {
                 "index": index,
-                **self._whole(index),
+                **self._whole(output.message()),
                 "logprobs": self._logprobs[index] or None,
-                "finish_reason": self._finish_reason(index),
+                "finish_reason": _finish_reason(output.events),
                 "sdcp": self._summary(index)
-                | ({"tokens": self._tokens[index]} if self.order.body.sdcp.tokens else {}),
+                | ({"tokens": self._tokens[index]} if self._body.sdcp.tokens else {}),
             }
-            for index in range(len(self.completions))
+            for index, output in enumerate(self._job.outputs)
         ]
-        return self._event(choices) | {"object": self.kind, "usage": self._usage()}
+        return self._chunk(choices) | {"object": self.kind, "usage": self._usage()}
 
-    def _event(self, choices: list[Json]) -> Json:
-        event: Json = {
+    def _chunk(self, choices: list[Json]) -> Json:
+        chunk: Json = {
             "id": self.id,
-            "object": self.event_kind,
+            "object": self.chunk_kind,
             "created": self._created,
-            "model": self.order.model.target.name,
+            "model": self._job.request.model.target.name,
             "choices": choices,
         }
-        if self.order.body.stream_options.include_usage:
-            event["usage"] = None
-        return event
+        if self._body.stream_options.include_usage:
+            chunk["usage"] = None
+        return chunk
 
     def _summary(self, index: int) -> Json:
-        completion = self.completions[index]
+        completion = self._job.completions[index]
         tally = completion.tally
         counts = {} if tally is None else tally._asdict()
         return {"session": completion.id, "rule": completion.rule, **counts}
 
     def _usage(self) -> Json:
-        prompt = sum(map(len, self.order.prompts))
-        output = sum(len(completion.token_ids) for completion in self.completions)
-        # A prompt counts once, however many choices it has.
-        n = self.order.body.n
-        choices = [self.completions[at : at + n] for at in range(0, len(self.completions), n)]
-        cached = sum(min(choice.cached_tokens for choice in group) for group in choices)
+        prompt, cached, output = self._job.usage()
         usage: Json = {
             "prompt_tokens": prompt,
             "completion_tokens": output,
             "total_tokens": prompt + output,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-        tallies = [tally for c in self.completions if (tally := c.tally) is not None]
-        if len(tallies) == len(self.completions):
+        tallies = [tally for c in self._job.completions if (tally := c.tally) is not None]
+        if len(tallies) == len(self._job.completions):
             usage["completion_tokens_details"] = {
                 "accepted_prediction_tokens": sum(t.accepted for t in tallies),
                 "rejected_prediction_tokens": sum(t.drafted - t.accepted for t in tallies),
             }
         return usage
 
-    def _bytes(self, token: int) -> bytes:
-        return self.order.model.tokenizer.token_bytes(token)
+    @abstractmethod
+    def _part(self, index: int, events: list[Event]) -> Json:
+        """The members that hold a choice's output in a chunk."""
 
-    def _finish_reason(self, index: int) -> str | None:
-        return self.completions[index].finish_reason
+    @abstractmethod
+    def _whole(self, message: Message) -> Json:
+        """The members that hold a choice's output in a completion object."""
 
-    def _part(self, index: int, delta: Delta) -> tuple[Json, bool]:
-        """A choice's members in an event, and whether they show anything. Sees every delta."""
-        raise NotImplementedError
-
-    def _whole(self, index: int) -> Json:
-        raise NotImplementedError
-
+    @abstractmethod
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
-        """Every member is a list with an entry for each token."""
-        raise NotImplementedError
+        """A `logprobs` object, of which every member is a list with an entry for each token."""
 
 
-class ChatReply(Reply):
-    prefix, kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class _ChatReply(Reply):
+    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(
-        self, order: PreparedRequest, completions: Sequence[Completion], created: int
-    ) -> None:
-        super().__init__(order, completions, created)
-        offer, tokenizer = order.body.offer(), order.model.tokenizer
-        self._calls = [offer.calls(tokenizer, each.id) for each in completions if offer]
+    def opening(self, index: int) -> list[Json]:
+        choice = {"index": index, "delta": {"role": "assistant", "content": ""}}
+        return [self._chunk([choice | {"logprobs": None, "finish_reason": None}])]
 
-    def opening(self) -> list[Json]:
-        delta = {"role": "assistant", "content": ""}
-        return [
-            self._event([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
-            for index in range(len(self.completions))
-        ]
+    def _part(self, index: int, events: list[Event]) -> Json:
+        text = _text(events)
+        delta: Json = {"content": text} if text or not self._job.request.tools.names else {}
+        calls: dict[int, Json] = {}
+        for event in events:
+            if isinstance(event, CallStart):
+                calls[self._counts[index]] = _call(event.id, event.name, "")
+                self._counts[index] += 1
+            elif isinstance(event, CallArguments):
+                call = calls.setdefault(self._counts[index] - 1, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += event.text
+        if calls:
+            delta["tool_calls"] = [{"index": number, **call} for number, call in calls.items()]
+        return {"delta": delta}
 
-    def _finish_reason(self, index: int) -> str | None:
-        reason = super()._finish_reason(index)
-        return "tool_calls" if reason == "stop" and self._calls and self._calls[index] else reason
-
-    def _part(self, index: int, delta: Delta) -> tuple[Json, bool]:
-        if not self._calls:
-            return {"delta": {"content": delta.text}}, bool(delta.text)
-        shown = self._calls[index].take(delta)
-        return {"delta": shown}, bool(shown)
-
-    def _whole(self, index: int) -> Json:
-        said = self._calls[index].message() if self._calls else {}
-        text = self.completions[index].text
-        return {"message": {"role": "assistant", "content": text, "refusal": None} | said}
+    def _whole(self, message: Message) -> Json:
+        said: Json = {"role": "assistant", "content": message.content, "refusal": None}
+        if calls := [_call(*call) for call in message.tool_calls]:
+            said |= {"content": message.content or None, "tool_calls": calls}
+        return {"message": said}
 
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
         content = [
@@ -173,7 +170,7 @@ class ChatReply(Reply):
         return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        data = self._bytes(token)
+        data = self._tokenizer.token_bytes(token)
         return {
             "token": data.decode(errors="replace"),
             "logprob": _finite(logprob),
@@ -181,28 +178,23 @@ class ChatReply(Reply):
         }
 
 
-class TextReply(Reply):
-    prefix, kind, event_kind = "cmpl", "text_completion", "text_completion"
+class _TextReply(Reply):
+    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(
-        self, order: PreparedRequest, completions: Sequence[Completion], created: int
-    ) -> None:
-        super().__init__(order, completions, created)
-        self._offsets = [0] * len(completions)
+    def _part(self, index: int, events: list[Event]) -> Json:
+        return {"text": _text(events)}
 
-    def _part(self, index: int, delta: Delta) -> tuple[Json, bool]:
-        return {"text": delta.text}, bool(delta.text)
-
-    def _whole(self, index: int) -> Json:
-        return {"text": self.completions[index].text}
+    def _whole(self, message: Message) -> Json:
+        return {"text": message.content}
 
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
         offsets = []
         for entry in logprobs:
-            offsets.append(self._offsets[index])
-            if self.order.model.tokenizer.is_text(entry.token):
+            offsets.append(self._counts[index])
+            if self._tokenizer.is_text(entry.token):
                 # Counts the bytes that begin a character.
-                self._offsets[index] += sum(b & 0xC0 != 0x80 for b in self._bytes(entry.token))
+                data = self._tokenizer.token_bytes(entry.token)
+                self._counts[index] += sum(byte & 0xC0 != 0x80 for byte in data)
         return {
             "tokens": [self._name(entry.token) for entry in logprobs],
             "token_logprobs": [_finite(entry.logprob) for entry in logprobs],
@@ -214,12 +206,25 @@ class TextReply(Reply):
         }
 
     def _name(self, token: int) -> str:
-        """Names are keys here, so parts of characters must not all become U+FFFD."""
-        data = self._bytes(token)
+        """A token's text as a key. Parts of characters must differ, so none becomes U+FFFD."""
+        data = self._tokenizer.token_bytes(token)
         try:
             return data.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _text(events: list[Event]) -> str:
+    return "".join([event.text for event in events if isinstance(event, Text)])
+
+
+def _finish_reason(events: list[Event]) -> str | None:
+    return last.reason if events and isinstance(last := events[-1], Finish) else None
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{call_id}", "type": "function", "function": function}
 
 
 def _finite(logprob: float) -> float:

@@ -1,22 +1,17 @@
-"""The bodies that clients send. A key is honoured, known to change nothing, or refused by name."""
+"""OpenAI's request bodies, and their translation into the front end's `Request`."""
 # ruff: noqa: RUF012 (pydantic copies these defaults)
 
-import json
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-)
+from pydantic import BeforeValidator, Field
 
 from sdcp.api.http.body import Body, Items
-from sdcp.api.openai.errors import ApiError
+from sdcp.api.http.responses import ApiError
 from sdcp.api.openai.tools import AUTO, EarlierCall, ToolChoice, Tools
 from sdcp.frontend.params import BadParameter, Params, check_integer
-from sdcp.frontend.tools.formats import format_of
-from sdcp.frontend.tools.toolset import ToolSet
-from sdcp.models import Tokenizer
+from sdcp.frontend.request import Conversation, Message, Request, Tool, ToolCall
 from sdcp.protocol.codes import M_LIMIT, Action, Rule
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
 from sdcp.router.request import Speculation
@@ -66,7 +61,7 @@ _HARMLESS = (
     "store",
     "user",
 )
-# What only shapes the prompt or the contract, and can be large.
+# Left out of a resume note: these only shape the prompt or the contract, and can be large.
 _SPENT: dict[str, Any] = {
     "logit_bias": True,
     "response_format": True,
@@ -86,7 +81,7 @@ def _rule_number(value: object) -> object:
 
 
 class Control(Body):
-    """The `sdcp` member."""
+    """The `sdcp` member of a request: how to speculate, and what to report."""
 
     drafters: Annotated[Items[str] | None, BeforeValidator(_listed), Field(max_length=64)] = None
     rule: Annotated[int | None, BeforeValidator(_rule_number)] = None
@@ -107,23 +102,26 @@ class Control(Body):
         )
 
 
-class StreamOptions(Body):
+class _StreamOptions(Body):
     harmless = ("include_obfuscation", "continuous_usage_stats")
 
     include_usage: bool = False
 
 
 class SamplingUpdate(Body):
+    """A change to the sampling of a running request."""
+
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
 
 
 class Generate(Body):
-    """What the two completion routes share."""
+    """The members that text and chat completion requests share."""
 
     unsupported = _UNSUPPORTED
     harmless = _HARMLESS
+    nullable = ("max_tokens",)
     no_prompts: ClassVar[Mapping[str, object]]
 
     model: str = ""
@@ -142,10 +140,13 @@ class Generate(Body):
     logit_bias: dict[str, Any] = {}
     response_format: dict[str, Any] | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: _StreamOptions = _StreamOptions()
     sdcp: Control = Control()
 
-    def params(self) -> Params:
+    @abstractmethod
+    def request(self) -> Request: ...
+
+    def _params(self, logprobs: int | None) -> Params:
         if self.max_completion_tokens is not None:
             check_integer("max_completion_tokens", self.max_completion_tokens, 1)
         if self.sdcp.resumable and not self.stream:
@@ -166,33 +167,16 @@ class Generate(Body):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=bias,
-            logprobs=self._alternatives(),
+            logprobs=logprobs,
             response_format=self.response_format,
             speculation=self.sdcp.speculation(),
         )
 
     def without_prompts(self) -> dict[str, Any]:
-        """A body that gives the same reply, for a response whose sessions have begun."""
+        """The body without its large members, which is enough to continue its response."""
         spent = _SPENT | dict.fromkeys(self.no_prompts, True)
         rest = self.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=spent)
         return {**rest, **self.no_prompts}
-
-    @property
-    def prompt_count(self) -> int:
-        return 1
-
-    def texts(self) -> list[str]:
-        """Each text prompt, without what a template would add."""
-        raise NotImplementedError
-
-    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
-        raise NotImplementedError
-
-    def offer(self) -> ToolSet:
-        return ToolSet([], AUTO, parallel=True)
-
-    def _alternatives(self) -> int | None:
-        raise NotImplementedError
 
 
 def _prompt_list(value: object) -> list[object]:
@@ -207,27 +191,16 @@ def _prompt_list(value: object) -> list[object]:
 
 
 class TextBody(Generate):
+    """The body of `/v1/completions`."""
+
     no_prompts: ClassVar[Mapping[str, object]] = {"prompt": ""}
 
     prompt: Annotated[list[Any], BeforeValidator(_prompt_list)]
     max_tokens: int | None = 16  # null fills the context
     logprobs: int | None = None
 
-    @property
-    def prompt_count(self) -> int:
-        return len(self.prompt)
-
-    def texts(self) -> list[str]:
-        return [prompt for prompt in self.prompt if isinstance(prompt, str)]
-
-    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
-        # Checked before encoding, which may add a BOS token.
-        if not all(self.prompt):
-            raise BadParameter("prompt", "is empty")
-        return [tokenizer.encode(p) if isinstance(p, str) else p for p in self.prompt]
-
-    def _alternatives(self) -> int | None:
-        return self.logprobs
+    def request(self) -> Request:
+        return Request(self.prompt, self._params(self.logprobs), self.model, self.n)
 
 
 class _Part(Body):
@@ -251,29 +224,21 @@ class _Message(Body):
     tool_calls: Annotated[Items[EarlierCall], Field(max_length=1024)] = []
     tool_call_id: str | None = None
 
-    def texts(self) -> list[str]:
-        """All that a template might write."""
-        texts = [part.text for part in self.content]
-        texts += filter(None, (self.name, self.reasoning_content, self.tool_call_id))
-        for call in self.tool_calls:
-            texts += call.id, call.function.name, call.function.arguments
-        return texts
-
-    def turn(self, place: int) -> dict[str, Any]:
+    def neutral(self, place: int) -> Message:
         if "content" not in self.model_fields_set and not self.tool_calls:
             raise _missing(f"messages[{place}].content")
         if self.role == "tool" and self.tool_call_id is None:
             raise _missing(f"messages[{place}].tool_call_id")
         if self.tool_calls and self.role != "assistant":
             raise BadParameter(f"messages[{place}].tool_calls", "belongs in an assistant's message")
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-            "name": self.name,
-            "reasoning_content": self.reasoning_content,
-            "tool_calls": [call.described() for call in self.tool_calls] or None,
-            "tool_call_id": self.tool_call_id,
-        }
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            "\n".join(part.text for part in self.content),
+            self.name,
+            self.reasoning_content,
+            [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
+            self.tool_call_id,
+        )
 
 
 def _missing(param: str) -> ApiError:
@@ -281,6 +246,8 @@ def _missing(param: str) -> ApiError:
 
 
 class ChatBody(Generate):
+    """The body of `/v1/chat/completions`."""
+
     no_prompts: ClassVar[Mapping[str, object]] = {"messages": [{"role": "user", "content": ""}]}
 
     messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
@@ -290,22 +257,11 @@ class ChatBody(Generate):
     tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
 
-    def texts(self) -> list[str]:
-        parts = [text for message in self.messages for text in message.texts()]
-        parts += (json.dumps(tool, ensure_ascii=False) for tool in self.offer().described())
-        return ["\n".join(parts)]
-
-    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
-        turns = [message.turn(place) for place, message in enumerate(self.messages)]
-        tools = self.offer().described()
-        if tools or any(turn["tool_calls"] or turn["role"] == "tool" for turn in turns):
-            return [format_of(tokenizer).prompt(tokenizer, turns, tools)]
-        return [tokenizer.encode_chat(turns)]
-
-    def offer(self) -> ToolSet:
-        return ToolSet(self.tools, self.tool_choice, self.parallel_tool_calls)
-
-    def _alternatives(self) -> int | None:
+    def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise BadParameter("top_logprobs", "needs logprobs to be true")
-        return self.top_logprobs if self.logprobs else None
+        params = self._params(self.top_logprobs if self.logprobs else None)
+        messages = [message.neutral(place) for place, message in enumerate(self.messages)]
+        tools = [Tool(**dict(tool.function)) for tool in self.tools]
+        choice = self.tool_choice.neutral(self.parallel_tool_calls)
+        return Request([Conversation(messages)], params, self.model, self.n, tools, choice)

@@ -1,53 +1,33 @@
 """The members of a chat request that concern tools."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sdcp.api.http.body import Body, Items
-from sdcp.grammar.schemas import BadGrammar
+from sdcp.frontend import request
 
 MAX_TOOLS = 128
 _MAX_DEPTH = 100
 _MAX_INDENTS = 1 << 18
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-class Function(Body):
+class _Function(Body):
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
-    def arguments_schema(self) -> dict[str, Any]:
-        schema = {"type": "object", **(self.parameters or _NO_ARGUMENTS)}
-        if schema["type"] not in ("object", ["object"]):
-            raise BadGrammar('must be of type "object"')
-        return schema
 
-
-class Tool(Body):
+class _Tool(Body):
     harmless = ("cache_control",)
 
     type: Literal["function"]
-    function: Function
-
-    def described(self) -> dict[str, Any]:
-        """As chat templates expect it."""
-        function = self.function
-        return {
-            "type": "function",
-            "function": {
-                "name": function.name,
-                "description": function.description or "",
-                "parameters": function.parameters or {"type": "object", "properties": {}},
-            },
-        }
+    function: _Function
 
 
-def _check_nesting(tools: list[Tool]) -> list[Tool]:
-    """A template may indent the schemas, so that their text grows with their size times depth."""
+def _check_nesting(tools: list[_Tool]) -> list[_Tool]:
+    """Refuses deep schemas: a template may indent them, so their text is size times depth."""
     level: list[Any] = [tool.function.parameters for tool in tools]
     indents = 0
     for depth in range(1, _MAX_DEPTH + 1):
@@ -61,7 +41,7 @@ def _check_nesting(tools: list[Tool]) -> list[Tool]:
     raise ValueError(f"are nested over {_MAX_DEPTH} deep")
 
 
-Tools = Annotated[Items[Tool], Field(max_length=MAX_TOOLS), AfterValidator(_check_nesting)]
+Tools = Annotated[Items[_Tool], Field(max_length=MAX_TOOLS), AfterValidator(_check_nesting)]
 
 
 class _Name(Body):
@@ -83,17 +63,12 @@ class _Choice(Body):
     function: _Name | None = None
     allowed_tools: _Allowed | None = None
 
-    @property
-    def mode(self) -> str:
-        return "required" if self.allowed_tools is None else self.allowed_tools.mode
-
-    @property
-    def names(self) -> list[str] | None:
-        """None for all."""
+    def neutral(self, parallel: bool) -> request.ToolChoice:
         if self.function is not None:
-            return [self.function.name]
-        tools = self.allowed_tools and self.allowed_tools.tools
-        return [tool.function.name for tool in tools] if tools else None
+            return request.ToolChoice("required", [self.function.name], parallel=False)
+        assert self.allowed_tools is not None  # see `_choice`
+        names = [tool.function.name for tool in self.allowed_tools.tools or ()]
+        return request.ToolChoice(self.allowed_tools.mode, names, parallel)
 
 
 def _choice(value: object) -> object:
@@ -118,19 +93,10 @@ class _Called(Body):
 
 
 class EarlierCall(Body):
-    """One in an assistant's message."""
+    """A tool call in an assistant's message."""
 
     harmless = ("index", "provider_specific_fields")
 
     id: str
     type: Literal["function"] = "function"
     function: _Called
-
-    def described(self) -> dict[str, Any]:
-        """Templates want the arguments as an object. Broken ones stay text, as the model wrote."""
-        try:
-            arguments = json.loads(self.function.arguments or "{}")
-        except (ValueError, RecursionError):
-            arguments = self.function.arguments
-        function = {"name": self.function.name, "arguments": arguments}
-        return {"id": self.id, "type": "function", "function": function}

@@ -1,1 +1,1 @@
-"""Tool calls: how they are asked for, put to a model, enforced, and read from its text."""
+"""Tool calls: how tools are described to a model, and its calls enforced and parsed."""

@@ -1,19 +1,17 @@
-"""The ways in which model families are told of tools, and write their calls."""
+"""How each model family is told of tools, and how it writes its calls."""
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from sdcp.errors import SdcpError
 from sdcp.frontend.params import BadParameter
-from sdcp.frontend.tools.reader import CallReader
-from sdcp.frontend.tools.reshape import one_call_a_turn, without_type_lists
+from sdcp.frontend.request import Json, Message, Tool, ToolCall
 from sdcp.models import Tokenizer
-
-Json = dict[str, Any]
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _INSTRUCTIONS = """\
@@ -28,7 +26,7 @@ _GO_ON = "If this is enough, now answer my question in a plain sentence."
 
 @dataclass(frozen=True)
 class Format:
-    """A run of calls is `opener before CALL between CALL after closer`, or one such for each."""
+    """A family's syntax for tool calls: `opener before CALL between CALL after closer`."""
 
     opener: str
     closer: str
@@ -42,18 +40,19 @@ class Format:
     def prompt(
         self, tokenizer: Tokenizer, turns: Sequence[Json], tools: Sequence[Json]
     ) -> list[int]:
+        """Tokenizes a conversation that has tools, calls or their results."""
         if self.single:
-            turns = list(one_call_a_turn(turns))
+            turns = list(_one_call_a_turn(turns))
         if not self.native or not (tools or _writes_calls_without_tools(tokenizer)):
             return tokenizer.encode_chat(self._spelt_out(turns, tools))
         try:
             text = tokenizer.render_chat(turns, tools or None)
         except SdcpError:  # Hermes' template recurses without end on "type": ["string", "null"]
-            text = tokenizer.render_chat(turns, without_type_lists([*tools]) or None)
+            text = tokenizer.render_chat(turns, _without_type_lists([*tools]) or None)
         return tokenizer.encode(text, special=False)
 
     def _spelt_out(self, turns: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-        """For a template that knows only the system, the user and the assistant."""
+        """Writes tools, calls and results as plain text, for a template that knows no tools."""
         plain: list[Json] = []
         for earlier, turn in zip([{}, *turns], turns, strict=False):
             role, content = turn["role"], turn["content"]
@@ -71,10 +70,6 @@ class Format:
             plain.insert(0, {"role": "system", "content": system})
         return plain
 
-    def reader(self, names: Collection[str], parallel: bool) -> CallReader:
-        most = None if parallel and not self.single else 1
-        return CallReader(self.opener, self.closer, names, most)
-
     def grammar(
         self,
         tokenizer: Tokenizer,
@@ -83,7 +78,7 @@ class Format:
         required: bool,
         answer: str | None,
     ) -> str:
-        """Lark, from the `%json` part of each tool, and that of an answer if it must be JSON."""
+        """Builds a Lark grammar from the `%json` rule of each tool, and of a JSON answer."""
 
         def spell(text: str) -> str:
             token = tokenizer.special_token(text)
@@ -134,10 +129,9 @@ _WRITTEN = {
 
 @lru_cache(maxsize=64)
 def format_of(tokenizer: Tokenizer) -> Format:
-    """Sees how the chat template writes a call, since a model's name says little."""
+    """Finds a model's format by rendering a sample call, since its name says little."""
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
-    function = {"name": _PROBE, "description": "A probe.", "parameters": parameters}
-    tools = [{"type": "function", "function": function}]
+    tools = [template_tool(Tool(_PROBE, "A probe.", parameters))]
     if _PROBE not in tokenizer.render_chat([_QUESTION], tools):
         return SMOLLM2
     text = _with_a_call(tokenizer, tools)
@@ -153,7 +147,7 @@ def format_of(tokenizer: Tokenizer) -> Format:
 
 @lru_cache(maxsize=64)
 def _writes_calls_without_tools(tokenizer: Tokenizer) -> bool:
-    """Not where tools have a template of their own, as in Hermes."""
+    """Whether the default template renders earlier calls. Hermes' does so only given tools."""
     return _PROBE in _with_a_call(tokenizer, None)
 
 
@@ -163,6 +157,58 @@ def _with_a_call(tokenizer: Tokenizer, tools: Sequence[Json] | None) -> str:
         return tokenizer.render_chat([_QUESTION, turn], tools)
     except SdcpError:
         return ""
+
+
+def template_tool(tool: Tool) -> Json:
+    """A tool as chat templates read it."""
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def template_turn(message: Message) -> Json:
+    """A message as chat templates read it."""
+    return message._asdict() | {"tool_calls": [*map(_template_call, message.tool_calls)] or None}
+
+
+def _template_call(call: ToolCall) -> Json:
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):  # they stay as the model wrote them
+        arguments = call.arguments
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _one_call_a_turn(turns: Sequence[Json]) -> Iterator[Json]:
+    """Makes each of a turn's calls a turn of its own, just before its result."""
+    unanswered: dict[str, list[Json]] = {}
+    for turn in turns:
+        if turn["role"] == "tool":
+            yield from unanswered.pop(turn["tool_call_id"], ())
+        else:
+            yield from chain(*unanswered.values())
+            unanswered = {}
+        calls = turn["tool_calls"] or ()
+        if len(calls) < 2:
+            yield turn
+            continue
+        for call in calls:
+            rest = {"role": "assistant", "content": ""} if unanswered else turn
+            unanswered.setdefault(call["id"], []).append(rest | {"tool_calls": [call]})
+    yield from chain(*unanswered.values())
+
+
+def _without_type_lists(value: Any) -> Any:
+    """Copies schemas, with `anyOf` in place of each list of types."""
+    if isinstance(value, list):
+        return [_without_type_lists(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {key: _without_type_lists(item) for key, item in value.items()}
+    if isinstance(copy.get("type"), list) and "anyOf" not in copy:
+        copy["anyOf"] = [{"type": kind} for kind in copy.pop("type")]
+    return copy
 
 
 def _dumps(value: object) -> str:

@@ -1,13 +1,16 @@
-"""Parts a model's text into content and tool calls, as it comes. No I/O.
+"""Splits a model's text into content and tool calls as it streams. No I/O.
 
 It goes character by character, so what it has released depends only on the text so far and not on
 how that was cut. Resuming a stream relies on it.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+
+from sdcp.frontend.events import CallArguments, CallStart, Event, Text
+from sdcp.frontend.tools.formats import Format
 
 _KEY = r'\s*"(?:arguments|parameters)"\s*:\s*'
 _HEAD = re.compile(rf'\{{\s*"name"\s*:\s*"([^"\\]+)"\s*,{_KEY}\{{')
@@ -15,50 +18,46 @@ _FIRST_KEY = re.compile(r'\{\s*"(?:name|arguments|parameters|type)"\s*:')
 _BETWEEN = " \t\r\n[],;"
 
 
-@dataclass
-class Call:
-    """More of a call. `name` comes once, with the first part."""
-
-    index: int
-    name: str | None
-    arguments: str = ""
-
-
-@dataclass
-class Reading:
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
-
-
 class CallReader:
-    """With no `opener`, calls can only begin the text. What is not a call stays content."""
+    """A streaming parser of calls to the tools in `names`. What is not such a call stays text.
 
-    def __init__(self, opener: str, closer: str, names: Collection[str], most: int | None) -> None:
+    In a format with no opener, calls can only begin the text.
+    """
+
+    def __init__(self, form: Format, names: Collection[str], parallel: bool, session: str) -> None:
         self.count = 0
-        self._opener, self._closer, self._names, self._most = opener, closer, names, most
-        self._state: Callable[[str], None] = self._in_text if opener else self._in_block
-        self._out = Reading()
+        self._opener, self._closer, self._names = form.opener, form.closer, names
+        self._most = None if parallel and not form.single else 1
+        self._session = session
+        self._state: Callable[[str], None] = self._in_text if form.opener else self._in_block
+        self._out: list[Event] = []
         self._held = ""  # released as content if no call comes of it
         self._mark = ""  # the object or the closer being read
         self._called = False  # in this block
         self._depth = self._keys = 0
         self._quoted = self._escaped = False
 
-    def read(self, text: str, last: bool) -> Reading:
+    def read(self, text: str, last: bool) -> list[Event]:
         for letter in text:
             self._state(letter)
         if last and (self._held.strip(_BETWEEN) or not self.count):
             self._release()
-        reading, self._out = self._out, Reading()
-        return reading
+        events, self._out = self._out, []
+        return events
+
+    def _emit(self, kind: type[Text | CallArguments], text: str) -> None:
+        if self._out and isinstance(last := self._out[-1], kind):
+            self._out[-1] = kind(last.text + text)
+        elif text:
+            self._out.append(kind(text))
 
     def _release(self, keep: int = 0) -> None:
         cut = len(self._held) - keep
-        self._out.content += self._held[:cut]
+        self._emit(Text, self._held[:cut])
         self._held = self._held[cut:]
 
     def _in_text(self, letter: str) -> None:
-        """Space is held back too, since that around calls is no content."""
+        """Outside calls. White space is held back, since that around a call is not content."""
         self._held += letter
         if self._opener and self._held.endswith(self._opener):
             self._state, self._mark, self._called = self._in_block, "", False
@@ -99,7 +98,7 @@ class CallReader:
         return True
 
     def _in_object(self, letter: str) -> None:
-        """A call whose name comes first is streamed. Any other is read once it is whole."""
+        """In a JSON object. A call whose name comes first is streamed, any other read whole."""
         self._held += letter
         self._mark += letter
         if not self._follow(letter):
@@ -133,14 +132,14 @@ class CallReader:
         if self.count == self._most:
             self._state = lambda _letter: None
             return
-        self._out.calls.append(Call(self.count, name, arguments))
+        digest = hashlib.sha256(f"{self._session}/{self.count}".encode()).hexdigest()
+        self._out.append(CallStart(digest[:24], name))
+        self._emit(CallArguments, arguments)
         self.count += 1
         self._state = then
 
     def _in_arguments(self, letter: str) -> None:
-        if not self._out.calls:
-            self._out.calls.append(Call(self.count - 1, None))
-        self._out.calls[-1].arguments += letter
+        self._emit(CallArguments, letter)
         self._follow(letter)
         if self._depth == 1:
             self._state = self._after_arguments

@@ -1,4 +1,4 @@
-"""What clients experience, as Prometheus metrics."""
+"""Prometheus metrics of requests: counts of tokens, and the latencies that clients see."""
 
 import time
 from collections import Counter as Counts
@@ -21,6 +21,8 @@ _TOTALS = (
 
 
 class RequestMetrics:
+    """The metrics of all requests. They are in the registry until `close`."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self.totals = Counts(dict.fromkeys(_TOTALS, 0))  # over all models, for the status route
         self._registry = registry
@@ -29,8 +31,6 @@ class RequestMetrics:
         self.choices = self._counter("choices", "Choices that have ended.", "outcome")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens admitted.")
         self.output_tokens = self._counter("generation_tokens", "Tokens delivered.", "origin")
-        self.errors = Counter("sdcp_http_errors", "Error replies.", ["status"], registry=registry)
-        self._owned.append(self.errors)
         self.first_token = self._histogram(
             "time_to_first_token", "From a request's arrival.", _REQUEST_BUCKETS_S
         )
@@ -50,9 +50,6 @@ class RequestMetrics:
         self.prompt_tokens.labels(model).inc(prompt_tokens)
         self.totals.update(requests=1, prompt_tokens=prompt_tokens)
 
-    def meter(self, model: str, arrived_at: float) -> "Meter":
-        return Meter(self, model, arrived_at)
-
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         counter = Counter(f"sdcp_{name}", meaning, ["model", *labels], registry=self._registry)
         self._owned.append(counter)
@@ -67,7 +64,7 @@ class RequestMetrics:
 
 
 class Meter:
-    """Measures one choice."""
+    """Records the tokens and latencies of one choice."""
 
     def __init__(self, metrics: RequestMetrics, model: str, arrived_at: float) -> None:
         self._metrics = metrics

@@ -1,0 +1,105 @@
+"""The routes of the OpenAI API, and sdcp's own that resume or adjust one of its responses."""
+
+import time
+from functools import cache
+
+from fastapi import FastAPI, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from sdcp.api.http.responses import ApiError, WhileConnected, json_response
+from sdcp.api.http.sse import Cursor, EventStream
+from sdcp.api.http.uploads import Uploads
+from sdcp.api.openai.note import ResumeNote
+from sdcp.api.openai.replies import job_id, reply_to
+from sdcp.api.openai.schema import ChatBody, Generate, SamplingUpdate, TextBody
+from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.jobs import Jobs
+from sdcp.frontend.prepare import Preparer
+from sdcp.frontend.request import Json
+
+
+class OpenAiRoutes:
+    """Adds the routes to `app`. Each decodes a body, calls the front end, and encodes a reply."""
+
+    def __init__(self, app: FastAPI, uploads: Uploads, preparer: Preparer, jobs: Jobs) -> None:
+        self._uploads = uploads
+        self._preparer = preparer
+        self._jobs = jobs
+        self._created = int(time.time())
+        app.post("/v1/chat/completions")(self._chat)
+        app.post("/v1/completions")(self._text)
+        app.get("/v1/models")(self._list_models)
+        app.get("/v1/models/{name:path}")(self._one_model)
+        app.post("/sdcp/requests/{request_id}/sampling")(self._update)
+        app.get("/sdcp/requests/{request_id}/stream")(self._resume)
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._complete(request, ChatBody)
+
+    async def _text(self, request: Request) -> Response:
+        return await self._complete(request, TextBody)
+
+    async def _complete(self, request: Request, kind: type[Generate]) -> Response:
+        arrived_at = time.monotonic()
+        data = await self._uploads.read(request)
+        parse = cache(lambda: kind.parse(data))  # first called on the thread that prepares
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            prepared = await self._preparer.prepare(lambda: parse().request(), len(data))
+            body, created = parse(), int(time.time())
+            resumable = body.sdcp.resumable
+
+            def note(others: list[str]) -> bytes:
+                return ResumeNote(body, created, others).encode()
+
+            async with self._jobs.start(prepared, request.auth, note if resumable else None) as job:
+                reply = reply_to(job, body, created)
+                if body.stream:
+                    await EventStream(job, reply, "", resumable, send).run(arrived_at)
+                    return
+                await job.run(reply.keep, arrived_at)
+                response = json_response(reply.whole(), headers={"x-request-id": reply.id})
+                await response(scope, receive, send)
+
+        return WhileConnected(serve)
+
+    async def _resume(self, request: Request, request_id: str) -> Response:
+        arrived_at, event_id = time.monotonic(), request.headers.get("last-event-id", "")
+        Cursor.check(event_id)
+
+        async def serve(_scope: Scope, _receive: Receive, send: Send) -> None:
+            adoption = self._jobs.adopt(job_id(request_id), request.auth, ResumeNote.decode)
+            async with adoption as (job, note):
+                reply = reply_to(job, note.body, note.created)
+                stream = EventStream(job, reply, event_id, True, send)
+                await stream.catch_up()
+                await stream.run(arrived_at)
+
+        return WhileConnected(serve)
+
+    async def _update(self, request: Request, request_id: str) -> Response:
+        update = SamplingUpdate.parse(await self._uploads.read(request))
+        # Another key's request looks like none, so that ids cannot be probed.
+        if (job := self._jobs.find(job_id(request_id), request.auth)) is None:
+            raise ApiError(404, "no running request of yours has this id", "request_not_found")
+        if not (changes := update.model_dump(exclude_none=True)):
+            raise ApiError(400, "give at least one of temperature, top_p and top_k")
+        rounds = await job.update_sampling(**changes)
+        choices = [{"index": index, "from_round": first} for index, first in enumerate(rounds)]
+        return json_response({"id": request_id, "choices": choices})
+
+    async def _list_models(self) -> Response:
+        cards = [self._card(model) for model in self._preparer.models.values()]
+        return json_response({"object": "list", "data": cards})
+
+    async def _one_model(self, name: str) -> Response:
+        return json_response(self._card(self._preparer.model(name)))
+
+    def _card(self, model: ServedModel) -> Json:
+        return {
+            "id": model.target.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "sdcp",
+            "max_model_len": self._preparer.context(model),
+        }
