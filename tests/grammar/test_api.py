@@ -117,7 +117,7 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(api):
 def test_a_checker_that_was_killed_is_replaced():
     params = Params(response_format={"type": "json_object"})
     params.vet()
-    (child := precheck.vet.__self__._child).kill()
+    (child := precheck.check_grammar.__self__._child).kill()
     child.wait()
     params.vet()
     with pytest.raises(BadParameter, match="grammar cannot be enforced"):

@@ -1,5 +1,6 @@
 """The `Cache` interface, through which a role uses its host's cache daemon, and its errors.
 
+Calls made in one turn of the event loop travel together.
 A reference is `{cache uri}/sessions/{id}/{name}`. It may name another host's cache, if the daemon
 lists that one as a peer; the daemon then fetches or forwards. For an object in one of its own
 scopes, `{cache uri}/scopes/{scope}/{name}`, the daemon looks through all its tiers.
@@ -57,10 +58,7 @@ class Append(NamedTuple):
 
 
 class Cache(Protocol):
-    """Immutable objects, such as KV pages and draft rows, and append-only commit logs.
-
-    Calls made in one turn of the event loop travel together. Every call ends in bounded time.
-    """
+    """Stores immutable objects, such as KV and draft rows, and commit logs. No call hangs."""
 
     @property
     def uri(self) -> str:

@@ -32,7 +32,7 @@ class GrpcCache:
         self._tasks: set[asyncio.Task[None]] = set()
         self._numbers = itertools.count()
         self._closed = False
-        self._uri = ""
+        self.uri = ""
         self._mbps: float | None = None
 
     @classmethod
@@ -64,10 +64,6 @@ class GrpcCache:
         if self._connection:
             self._connection.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    @property
-    def uri(self) -> str:
-        return self._uri
 
     @property
     def draining(self) -> bool:
@@ -158,5 +154,5 @@ class GrpcCache:
             self._tasks.add(connection.task)
             connection.task.add_done_callback(self._tasks.discard)
         welcome = await connection.welcome()
-        self._uri = welcome.uri
+        self.uri = welcome.uri
         return connection, welcome

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from sdcp.cache.base import Full, Missing, Unavailable
@@ -77,17 +78,12 @@ def _failures(path: str) -> Iterator[None]:
 async def read(path: str) -> bytes:
     try:
         if os.stat(path).st_size <= _INLINE_BYTES:
-            return _read(path)
-        return await asyncio.to_thread(_read, path)
+            return Path(path).read_bytes()
+        return await asyncio.to_thread(Path(path).read_bytes)
     except FileNotFoundError:
         raise Missing("the object was removed while it was being read") from None
     except OSError as error:
         raise Unavailable(f"cannot read {path}: {error.strerror}") from None
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
 
 
 def equal(first: str, second: str) -> bool:

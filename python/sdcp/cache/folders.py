@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sdcp.errors import SdcpError
@@ -38,19 +38,15 @@ def shared_memory(shm_dir: Path) -> Iterator[Path]:
     # Until a new folder is locked, another daemon's sweep can take it for a dead one's.
     for _ in range(_ATTEMPTS):
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=shm_dir.absolute()))
-        try:
-            descriptor = os.open(folder, os.O_RDONLY)
-        except FileNotFoundError:
-            continue
-        try:
+        with ExitStack() as stack:
+            try:
+                descriptor = stack.enter_context(_opened(folder))
+            except FileNotFoundError:
+                continue
             if _try_lock(descriptor) and folder.exists():
-                try:
-                    yield folder
-                finally:
-                    shutil.rmtree(folder, ignore_errors=True)
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                yield folder
                 return
-        finally:
-            os.close(descriptor)
     raise SdcpError(f"something keeps removing the cache's folder in {shm_dir}")
 
 

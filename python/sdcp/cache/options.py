@@ -1,4 +1,4 @@
-"""The cache daemon's options, and their checks."""
+"""The cache daemon's options. `Settings` checks their ranges, and this file how they combine."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +11,6 @@ from sdcp.limits import NonNegativeInt, PositiveFloat, PositiveInt, Text
 from sdcp.transport.patterns import UriPattern, UriSet
 from sdcp.transport.uris import normalise
 
-_POSITIVE = (
-    "retention_s",
-    "default_lease_ms",
-    "peer_timeout_s",
-    "tier_timeout_s",
-    "queue_bytes",
-    "redis_bytes",
-    "s3_bytes",
-    "etcd_timeout_s",
-)
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
@@ -73,11 +63,8 @@ class CacheOptions:
             raise SdcpError(f"the cache's kv_peers has {min(unlisted)}, which is not in peers")
         if self.memory_bytes < PAGE_BYTES:
             raise SdcpError(f"the cache's memory_bytes must be at least {PAGE_BYTES}")
-        if self.disk_bytes < 0 or (self.disk_dir and not self.disk_bytes):
+        if self.disk_dir and not self.disk_bytes:
             raise SdcpError("the cache's disk_bytes must be above 0 for it to have a disk tier")
-        for name in _POSITIVE:
-            if not getattr(self, name) > 0:
-                raise SdcpError(f"the cache's {name} must be above 0")
         _check_url("redis_url", self.redis_url, "redis", "rediss")
         _check_url("s3_url", self.s3_url, "s3")
         _check_url("s3_endpoint", self.s3_endpoint, "https", "http")

@@ -1,10 +1,10 @@
-"""What a commit log accepts (section 6.8). Every log store applies these rules."""
+"""The `LogStore` interface, and the rules by which every store admits records (section 6.8)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sdcp._native import wire
-from sdcp.cache.base import Conflict, Malformed
+from sdcp.cache.base import CacheError, Conflict, Log, Malformed
 from sdcp.protocol.messages import Record
 
 MAX_LOG_BYTES = 32 << 20
@@ -23,6 +23,27 @@ class LogWrite(NamedTuple):
     etag: str
     data: bytes
     infos: Sequence[RecordInfo]
+
+
+class LogStore(Protocol):
+    """Keeps a commit log for each session. Calls are linearisable, and durable on return."""
+
+    def __len__(self) -> int: ...
+
+    async def create(self, space: str) -> str:
+        """Returns a new log's entity tag, never used before. Raises Stale if the log exists."""
+
+    async def read(self, space: str) -> Log: ...
+
+    async def extend(self, writes: Sequence[LogWrite]) -> list[str | CacheError]:
+        """Appends to logs. Each write succeeds or fails alone, by its tag and `admit`."""
+
+    async def delete(self, space: str, etag: str | None = None) -> None: ...
+
+    async def expire(self, age_s: float) -> None:
+        """Drops the logs that have had no write for this long."""
+
+    async def close(self) -> None: ...
 
 
 def inspect(data: bytes, *, many: bool = False) -> list[RecordInfo]:

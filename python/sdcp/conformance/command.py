@@ -14,13 +14,13 @@ from sdcp.errors import SdcpError
 _MAX_PROMPT = 512
 
 
+def _option(metavar: str, text: str) -> object:
+    return Option(metavar=metavar, help=text)
+
+
 def conformance(
-    verifier: Annotated[
-        str | None, Option(metavar="URI", help="The base URI of a verifier to check.")
-    ] = None,
-    drafter: Annotated[
-        str | None, Option(metavar="URI", help="The base URI of a drafter to check.")
-    ] = None,
+    verifier: Annotated[str | None, _option("URI", "The base URI of a verifier to check.")] = None,
+    drafter: Annotated[str | None, _option("URI", "The base URI of a drafter to check.")] = None,
     state_dir: Annotated[
         Path | None, Option(help="Check the `sdcp serve` that uses this folder.")
     ] = None,
@@ -28,27 +28,22 @@ def conformance(
         Path | None, Option(help="A folder with the ca.crt that the instance trusts, and ca.key.")
     ] = None,
     cache: Annotated[
-        list[str] | None, Option(metavar="URI", help="A cache that the instance uses. Repeats.")
+        list[str] | None, _option("URI", "A cache that the instance uses. Repeats.")
     ] = None,
     target: Annotated[
-        str | None, Option(metavar="MODEL", help="The target model, to derive its digests.")
+        str | None, _option("MODEL", "The target model, to derive its digests.")
     ] = None,
-    target_digest: Annotated[
-        str | None, Option(metavar="HEX", help="The contract's `target`.")
-    ] = None,
-    tokenizer_digest: Annotated[
-        str | None, Option(metavar="HEX", help="The contract's `tokenizer`.")
-    ] = None,
+    target_digest: Annotated[str | None, _option("HEX", "The contract's `target`.")] = None,
+    tokenizer_digest: Annotated[str | None, _option("HEX", "The contract's `tokenizer`.")] = None,
     vocab: Annotated[int | None, Option(min=16, help="The width of the target's logits.")] = None,
     prompt: Annotated[
-        str | None, Option(metavar="IDS", help="The prompt, as token ids with commas between.")
+        str | None, _option("IDS", "The prompt, as token ids with commas between.")
     ] = None,
     host: Annotated[
         str, Option(help="The address at which the instance can reach this machine.")
     ] = Subject.host,
     router: Annotated[
-        str | None,
-        Option(metavar="URI", help="Serve as the router that the instance is configured with."),
+        str | None, _option("URI", "Serve as the router that the instance is configured with.")
     ] = None,
     only: Annotated[
         list[str] | None, Option(help="A section, or the start of a check's name. Repeats.")

@@ -16,7 +16,7 @@ from sdcp.conformance.exchange import Message, read
 from sdcp.conformance.stage import Stage, eventually
 from sdcp.protocol.codes import MEDIA_TYPE, StatusRole
 from sdcp.transport.base import Request
-from sdcp.transport.tls.pki import Credentials
+from sdcp.transport.tls.credentials import Credentials
 from sdcp.transport.uris import address, split
 
 _LONGEST_TTL_S = 60

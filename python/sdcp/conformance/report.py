@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import typer
 
@@ -35,11 +36,8 @@ class Printer:
 
     def __init__(self, subject: Subject, *, to_stderr: bool) -> None:
         self._subject = subject
-        self._to_stderr = to_stderr
+        self._print = partial(typer.echo, err=to_stderr)
         self._section: str | None = None
-
-    def _print(self, line: str) -> None:
-        typer.echo(line, err=self._to_stderr)
 
     def result(self, result: Result) -> None:
         if self._section is None:

@@ -15,7 +15,8 @@ from sdcp.conformance.subject import Subject
 from sdcp.transport.base import Handler, Request, Response, Role
 from sdcp.transport.h2.client import Http2Client
 from sdcp.transport.h2.server import Server, listen, serve
-from sdcp.transport.tls.pki import Credentials, init_ca, issue
+from sdcp.transport.tls.credentials import Credentials
+from sdcp.transport.tls.pki import init_ca, issue
 from sdcp.transport.uris import address
 
 _Found = TypeVar("_Found")
@@ -38,9 +39,6 @@ class Endpoint:
         """Breaks every connection, so that the replies still owed are lost."""
         await self.server.close()
         self.server = await serve(self.handler, self.credentials, listen(*address(self.uri)))
-
-    async def close(self) -> None:
-        await self.server.close()
 
 
 class Stage:
@@ -99,7 +97,7 @@ class Stage:
         uri = uri or f"https://{authority}:{listener.getsockname()[1]}/conformance/{role}"
         credentials = self.issue(role, uri, foreign=foreign)
         endpoint = Endpoint(handler, credentials, await serve(handler, credentials, listener))
-        self._stack.push_async_callback(endpoint.close)
+        self._stack.push_async_callback(lambda: endpoint.server.close())  # `restart` replaces it
         return endpoint
 
     async def _receive(self, request: Request) -> Response:

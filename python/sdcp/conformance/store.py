@@ -35,6 +35,10 @@ async def put(actor: Actor, ref: str, data: bytes) -> str:
     return ref
 
 
+async def put_tokens(actor: Actor, ref: str, tokens: list[int]) -> str:
+    return await put(actor, ref, cbor2.dumps(tokens))
+
+
 async def fetch(actor: Actor, ref: str, caches: tuple[str, ...]) -> bytes:
     """Follows a reference from the subject, but only into a cache that the user named."""
     if all(below(cache, ref) is None for cache in caches):

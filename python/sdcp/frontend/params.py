@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from sdcp.grammar.precheck import vet
+from sdcp.grammar.precheck import check_grammar
 from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar, json_part
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
 from sdcp.protocol.messages import Options, Sampling
@@ -95,7 +95,7 @@ class Params:
         if self.constraint is None:
             return
         try:
-            vet(self.constraint)
+            check_grammar(self.constraint)
         except BadGrammar as error:
             param = "response_format" if self.grammar is None else grammar_param
             raise BadParameter(param, str(error)) from None

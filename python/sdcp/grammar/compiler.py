@@ -1,4 +1,4 @@
-"""A tokenizer as llguidance sees it, and the threads that compile grammars for it."""
+"""Compiles grammars with llguidance, for a model's tokenizer and on threads of their own."""
 
 import threading
 from collections.abc import Collection, Sequence
@@ -9,14 +9,13 @@ from weakref import WeakValueDictionary
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from sdcp.aio import BoundedExecutor
-from sdcp.grammar.constraint import Constraint, GrammarFailed
-from sdcp.grammar.errors import cause
+from sdcp.grammar.constraint import Constraint, GrammarFailed, cause
 from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS
 from sdcp.models import Tokenizer
 from sdcp.protocol.problems import Kind, Problem
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 _LONGEST_BYTES = 32
 _SEPARATE = "\n"  # ends a word in every tokenizer that puts a space before the first
 
@@ -24,8 +23,8 @@ _loading = threading.Lock()
 _loaded: "WeakValueDictionary[Path, GrammarTokenizer]" = WeakValueDictionary()
 
 
-class _Spelling:
-    """What `TokenizerWrapper` reads. A token has the bytes that a client is shown for it."""
+class _TokenizerAdapter:
+    """A tokenizer for `TokenizerWrapper`. Each token has the bytes that a client is shown."""
 
     bos_token_id = None
 
@@ -54,7 +53,7 @@ class _Spelling:
         return self._longest_first(wanted)
 
     def _longest_first(self, data: bytes) -> list[int]:
-        """For text that the tokenizer would change, or would take for a special token."""
+        """Tokenizes greedily the text that the tokenizer would change, or take as special."""
         if not self._by_bytes:
             self._by_bytes = {b: t for t, b in enumerate(self.tokens) if t not in self._hidden}
         tokens = []
@@ -68,17 +67,19 @@ class _Spelling:
 
 
 class GrammarTokenizer:
-    """Making one holds the GIL for a good part of a second, so a role does it before it serves."""
+    """A model's tokenizer, prepared for llguidance. Make it before serving: that holds the GIL
+    for a good part of a second.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.digest = tokenizer.digest
         self.size = tokenizer.size
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer)))
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer)))
 
     def constrain(
         self, grammar: str, stop: Collection[int], vocab: int, output: Sequence[int] = ()
     ) -> Constraint:
-        """Blocks, without the GIL. The result has caught up with `output`. Raises GrammarFailed."""
+        """Compiles and feeds in `output`. Blocks without the GIL, and raises GrammarFailed."""
         if len(grammar) > MAX_GRAMMAR_CHARS:
             raise GrammarFailed(f"it is over {MAX_GRAMMAR_CHARS} characters")
         if not stop:
@@ -93,7 +94,7 @@ class GrammarTokenizer:
 
 
 def load_grammar_tokenizer(folder: Path) -> GrammarTokenizer:
-    """Blocks. The roles of one process share the result."""
+    """Loads a model folder's tokenizer, blocking. The roles of one process share the result."""
     with _loading:
         if (grammar_tokenizer := _loaded.get(folder)) is None:
             grammar_tokenizer = _loaded[folder] = GrammarTokenizer(Tokenizer.load(folder))
@@ -101,12 +102,12 @@ def load_grammar_tokenizer(folder: Path) -> GrammarTokenizer:
 
 
 class Compiler:
-    """Keeps compiling off a role's event loop, and off its engine's thread."""
+    """Compiles a role's grammars away from its event loop and its engine's thread."""
 
     def __init__(self, grammar_tokenizer: GrammarTokenizer) -> None:
         self.grammar_tokenizer = grammar_tokenizer
-        refusal = partial(Problem, 429, f"{_MOST_WAITING} grammars are waiting to be compiled")
-        self._threads = BoundedExecutor("sdcp-grammar", 2, _MOST_WAITING, refusal)
+        refusal = partial(Problem, 429, f"{_MAX_WAITING} grammars are waiting to be compiled")
+        self._threads = BoundedExecutor("sdcp-grammar", 2, _MAX_WAITING, refusal)
 
     def close(self) -> None:
         self._threads.close()
@@ -114,7 +115,7 @@ class Compiler:
     async def constrain(
         self, grammar: str, stop: Collection[int], vocab: int, output: Sequence[int]
     ) -> Constraint:
-        """Raises Problem."""
+        """Compiles a grammar. Raises Problem if it is bad, or if too many are waiting."""
         try:
             return await self._threads.run(
                 lambda: self.grammar_tokenizer.constrain(grammar, stop, vocab, output)

@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next."""
 
+import re
 import time
 from collections.abc import Collection, Sequence
 
@@ -7,10 +8,11 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from sdcp.grammar.errors import cause
-
 _MASK_CPU_S = 0.25  # llguidance's own limits let a long run of forced text take about this
 _ROUND_CPU_S = 0.025
+_CAUSE_CHARS = 300
+_PREAMBLE = re.compile(r"^at \d+\(\d+\): failed to compile JSON schema: ")
+_DUMP = re.compile(r"\n +\d+ \| |\n<state>|\n<non-verbose/>")
 
 
 class GrammarFailed(Exception):
@@ -18,6 +20,18 @@ class GrammarFailed(Exception):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"the grammar cannot be enforced: {reason}")
+
+
+def cause(error: str) -> str:
+    """Shortens an error of llguidance, dropping its copy of the grammar and its advice."""
+    text = " ".join(_DUMP.split(_PREAMBLE.sub("", error))[0].split())
+    if "coerce_one_of" in text:
+        return "the branches of a oneOf must plainly exclude each other; use anyOf"
+    if text.startswith("NoExtension"):
+        return "no text can satisfy it"
+    if len(text) > _CAUSE_CHARS:
+        return f"{text[: _CAUSE_CHARS // 2]} ... {text[-_CAUSE_CHARS // 2 :]}"
+    return text
 
 
 class Constraint:

@@ -12,35 +12,35 @@ import sys
 import threading
 
 from sdcp.grammar import precheck_child
-from sdcp.grammar.errors import cause
+from sdcp.grammar.constraint import cause
 from sdcp.grammar.schemas import BadGrammar
 
-_DEATHS = {
+_CAUSE_BY_STATUS = {
     -signal.SIGPROF: f"takes over {precheck_child.CPU_S:g} s to compile",
     -signal.SIGSEGV: "has references or rules that lead too deep to compile",
     -signal.SIGABRT: "needs too much memory to compile",
 }
 
 
-class _Vetter:
-    """The child starts with the first grammar, and ends when its input closes."""
+class _Checker:
+    """Owns the child, which starts with the first grammar and ends when its input closes."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         atexit.register(self._stop)
 
-    def vet(self, grammar: str) -> None:
-        """Blocks. Raises BadGrammar."""
-        with self._turn:
+    def check(self, grammar: str) -> None:
+        """Compiles the grammar in the child, blocking. Raises BadGrammar if that fails."""
+        with self._lock:
             # A child that something else has killed is replaced.
             for _ in range(2):
                 if answer := self._ask(grammar):
-                    if complaint := json.loads(answer):
-                        raise BadGrammar(f"cannot be enforced: {cause(complaint)}")
+                    if error := json.loads(answer):
+                        raise BadGrammar(f"cannot be enforced: {cause(error)}")
                     return
-                if (status := self._stop()) in _DEATHS:
-                    raise BadGrammar(_DEATHS[status])
+                if (status := self._stop()) in _CAUSE_BY_STATUS:
+                    raise BadGrammar(_CAUSE_BY_STATUS[status])
         raise RuntimeError(f"the process that checks grammars ended with status {status}")
 
     def _ask(self, grammar: str) -> bytes:
@@ -66,4 +66,4 @@ class _Vetter:
         return child.returncode
 
 
-vet = _Vetter().vet
+check_grammar = _Checker().check

@@ -1,4 +1,4 @@
-"""A program that compiles each line of its input, and answers with what is wrong, or with "".
+"""The child process of `precheck`: it compiles each input line, and prints the error or "".
 
 A grammar that takes too much time, stack or memory kills it. It imports nothing of sdcp.
 """
@@ -16,7 +16,7 @@ _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 4 << 20  # half of what the threads of the roles have
 
 
-def _complaint(grammar: str, tokenizer: LLTokenizer) -> str:
+def _compile_error(grammar: str, tokenizer: LLTokenizer) -> str:
     matcher = LLMatcher(tokenizer, grammar, log_level=0)
     if matcher.is_error():  # perhaps only because it names tokens of another vocabulary
         return LLMatcher.validate_grammar(grammar)
@@ -28,7 +28,7 @@ def _serve() -> None:
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_S)
-        print(json.dumps(_complaint(json.loads(line), tokenizer)), flush=True)
+        print(json.dumps(_compile_error(json.loads(line), tokenizer)), flush=True)
 
 
 if __name__ == "__main__":

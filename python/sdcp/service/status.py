@@ -68,10 +68,7 @@ class Reporting:
 
 
 class Reporter:
-    """Sends status to each router three times a TTL.
-
-    It sends none while the engine is stuck, so that the routers move its sessions.
-    """
+    """Reports status three times a TTL, but not if the engine is stuck, so its sessions move."""
 
     def __init__(
         self, host: Host, reporting: Reporting, status: Callable[[], Status], load: LoadMeter

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from itertools import chain
 
 from sdcp.transport.patterns import Pattern, UriSet
 
@@ -47,10 +48,7 @@ class Discovery:
         if found != self._found.get(pattern):
             log.info("%s stands for %d hosts", pattern, len(found))
             self._found[pattern] = found
-            everyone = (
-                uri for uris in (self._entries.named, *self._found.values()) for uri in uris
-            )
-            self.members = list(dict.fromkeys(everyone))
+            self.members = list(dict.fromkeys(chain(self._entries.named, *self._found.values())))
 
 
 async def _hosts(name: str) -> list[str]:

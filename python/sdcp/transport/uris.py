@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from functools import lru_cache
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 _MAX_URL_CHARS = 4096
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)([^?#]*)(?:\?([^#]*))?(#.*)?", re.DOTALL)
@@ -68,11 +68,8 @@ def check_path(path: str) -> None:
 
 def address(url: str) -> tuple[str, int]:
     """The host (without brackets) and port to connect to."""
-    authority = split(url)[0].removeprefix("https://")
-    host, _, port = authority.rpartition(":")
-    if not host or not port.isdigit():
-        host, port = authority, "443"
-    return host.strip("[]"), int(port)
+    origin = urlsplit(split(url)[0])
+    return origin.hostname or "", origin.port or 443
 
 
 _normalised = lru_cache(maxsize=1024)(normalise)

@@ -1,9 +1,8 @@
 import pytest
 
 from sdcp.cache.base import Full
-from sdcp.cache.daemon.lru_budget import PAGE_BYTES, LruBudget
+from sdcp.cache.daemon.lru_budget import PAGE_BYTES, LruBudget, Stored
 from sdcp.cache.refs import Ref
-from sdcp.cache.stores import Stored
 
 A, B, C = (Ref("", "sessions/s", name) for name in "abc")
 

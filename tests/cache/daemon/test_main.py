@@ -9,6 +9,7 @@ from sdcp.cache.base import Conflict, Missing, Unavailable
 from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon import grpc as daemon_grpc
 from sdcp.cache.daemon.main import CacheDaemon, CacheOptions
+from sdcp.config.settings import CacheSettings, Settings
 from sdcp.errors import SdcpError
 from tests.support.cache import append, commit, fence, until
 
@@ -127,9 +128,9 @@ async def test_connect_names_the_socket_that_it_waited_for(tmp_path):
         ({"retention_s": 0}, "retention_s"),
     ],
 )
-def test_a_bad_option_is_named(tmp_path, change, message):
+def test_a_bad_option_is_named(change, message):
     with pytest.raises(SdcpError, match=message):
-        CacheOptions(URI, tmp_path, tmp_path, **change)
+        Settings(cache=CacheSettings(**change))
 
 
 def test_nothing_reaches_stderr_and_torch_stays_out(tmp_path, shm_dir):

@@ -7,9 +7,8 @@ from itertools import chain
 from sdcp.cache.base import CacheError, Log, Malformed
 from sdcp.cache.daemon import permissions
 from sdcp.cache.daemon.peers import Forward, Peers
-from sdcp.cache.records import LogWrite, RecordInfo, inspect
+from sdcp.cache.records import LogStore, LogWrite, RecordInfo, inspect
 from sdcp.cache.refs import LOG, Ref
-from sdcp.cache.stores import LogStore
 from sdcp.transport.base import Role
 
 

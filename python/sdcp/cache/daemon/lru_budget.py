@@ -2,10 +2,11 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sdcp.cache.base import Full
 from sdcp.cache.refs import Ref
-from sdcp.cache.stores import Stored
+from sdcp.transport.base import Role
 
 PAGE_BYTES = 4096
 
@@ -13,6 +14,15 @@ PAGE_BYTES = 4096
 def charge(size: int) -> int:
     """The bytes that an object counts for: whole pages, and at least one, to bound their number."""
     return max(1, -(-size // PAGE_BYTES)) * PAGE_BYTES
+
+
+class Stored(NamedTuple):
+    """An object that is in shared memory."""
+
+    path: str  # a file in shared memory that never changes
+    size: int
+    etag: str
+    writer: Role
 
 
 @dataclass(slots=True)

@@ -22,8 +22,8 @@ from sdcp.cache.daemon.service import Service
 from sdcp.cache.logstore.embedded import EmbeddedLogs
 from sdcp.cache.logstore.etcd.logs import EtcdLogs
 from sdcp.cache.options import CacheOptions as CacheOptions
+from sdcp.cache.records import LogStore
 from sdcp.cache.refs import Resolver
-from sdcp.cache.stores import LogStore
 from sdcp.cache.tiers.base import TierStats
 from sdcp.cache.tiers.setup import open_tiers
 from sdcp.errors import SdcpError

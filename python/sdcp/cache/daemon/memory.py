@@ -7,12 +7,22 @@ import secrets
 import stat
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from sdcp.cache import files
 from sdcp.cache.base import Conflict, Full, Malformed, Unavailable
-from sdcp.cache.daemon.lru_budget import LruBudget
+from sdcp.cache.daemon.lru_budget import LruBudget, Stored
 from sdcp.cache.refs import Ref
-from sdcp.cache.stores import PutOptions, Stored
+from sdcp.transport.base import Role
+
+
+class PutOptions(NamedTuple):
+    """Who publishes an object, and how long it is kept."""
+
+    writer: Role
+    lease_s: float  # safe from eviction for this long
+    keep_s: float  # dropped after this long, leased or not
+    etag: str | None = None  # set for a copy of a peer's object
 
 
 class MemoryStore:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from sdcp.cache import files
 from sdcp.cache.base import Conflict, Malformed, Missing
 from sdcp.cache.daemon import batches, permissions
-from sdcp.cache.daemon.memory import MemoryStore
+from sdcp.cache.daemon.lru_budget import Stored
+from sdcp.cache.daemon.memory import MemoryStore, PutOptions
 from sdcp.cache.daemon.peers import Peers
 from sdcp.cache.refs import LOG, Ref
-from sdcp.cache.stores import PutOptions, Stored
 from sdcp.cache.tiers.stack import Tiers
 from sdcp.transport.base import Role
 

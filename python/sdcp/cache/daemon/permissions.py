@@ -45,16 +45,12 @@ def check_read(role: Role, name: str, writer: Role | None) -> None:
         raise Denied(f"a drafter may not read {name}, which is a verifier's")
 
 
-def check_write(role: Role, name: str, writer: Role | None) -> None:
-    _check_owner(role, "write", name, writer)
-
-
 def check_delete(role: Role, name: str, writer: Role | None) -> None:
     if role != "router":
-        _check_owner(role, "delete", name, writer)
+        check_write(role, name, writer, "delete")
 
 
-def _check_owner(role: Role, verb: str, name: str, writer: Role | None) -> None:
+def check_write(role: Role, name: str, writer: Role | None, verb: str = "write") -> None:
     for owner in _owners(name, writer):
         if role not in (owner, "cache"):
             raise Denied(f"a {role} may not {verb} {name}, which is a {owner}'s")

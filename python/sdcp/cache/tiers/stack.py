@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from sdcp.aio import Tasks
 from sdcp.cache import files
 from sdcp.cache.base import Full
-from sdcp.cache.daemon.memory import MemoryStore
+from sdcp.cache.daemon.lru_budget import Stored
+from sdcp.cache.daemon.memory import MemoryStore, PutOptions
 from sdcp.cache.refs import Ref
-from sdcp.cache.stores import PutOptions, Stored
 from sdcp.cache.tiers.base import TierStats
 from sdcp.cache.tiers.envelope import Metadata
 from sdcp.cache.tiers.tier import Tier

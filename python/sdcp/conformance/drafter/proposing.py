@@ -2,8 +2,6 @@
 
 import asyncio
 
-import cbor2
-
 from sdcp.conformance import store
 from sdcp.conformance.checks import Checks, Skipped, require, same
 from sdcp.conformance.drafter.session import Session, refusal
@@ -59,8 +57,8 @@ async def unknown_keys(trial: DrafterTrial) -> None:
 @checks("5.2 takes the prompt by reference")
 async def prompt_by_reference(trial: DrafterTrial) -> None:
     session = await trial.prepare()
-    ref, data = session.fresh_ref("prompt"), cbor2.dumps(session.prompt)
-    reply = await session.send_assignment(prompt=await store.put(trial.stage.router, ref, data))
+    ref = await store.put_tokens(trial.stage.router, session.fresh_ref("prompt"), session.prompt)
+    reply = await session.send_assignment(prompt=ref)
     if 400 <= reply.status < 500:
         raise Skipped(f"the draft gives the object no format, and a CBOR array fails: {reply}")
     reply.success()

@@ -101,8 +101,8 @@ class Session(SessionRecord):
         stage = self.stage
         assignment = self.assignment(self.verifier, stage.subject.uri)
         if self.tokens:
-            ref, data = self.fresh_ref("tokens"), cbor2.dumps(self.tokens)
-            assignment["committed_tokens"] = await store.put(stage.router, ref, data)
+            ref = await store.put_tokens(stage.router, self.fresh_ref("tokens"), self.tokens)
+            assignment["committed_tokens"] = ref
         assignment |= members
         self.m_cap, self.expecting = assignment["m_init"], True
         url = f"{stage.subject.uri}/assignments"

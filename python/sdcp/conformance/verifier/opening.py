@@ -1,7 +1,5 @@
 """Checks of contracts, digests, opening a session and naming its drafter (sections 4 to 6.1)."""
 
-import cbor2
-
 from sdcp.conformance import store
 from sdcp.conformance.checks import Checks, Skipped, same
 from sdcp.conformance.exchange import UNKNOWN_KEYS, Message
@@ -81,8 +79,7 @@ async def chain(trial: VerifierTrial) -> None:
 async def prompt_by_reference(trial: VerifierTrial) -> None:
     await trial.greedy()
     session = await trial.prepare()
-    ref = session.fresh_ref("prompt")
-    await store.put(trial.stage.router, ref, cbor2.dumps(session.prompt))
+    ref = await store.put_tokens(trial.stage.router, session.fresh_ref("prompt"), session.prompt)
     reply = await session.send_open(prompt=ref)
     if 400 <= reply.status < 500:
         raise Skipped(f"the draft gives the object no format, and a CBOR array fails: {reply}")
@@ -99,9 +96,7 @@ async def unknown_keys(trial: VerifierTrial) -> None:
     await session.assign(session.drafter, **UNKNOWN_KEYS)
     await session.play("+-", status=session.proposal([])["status"] | UNKNOWN_KEYS, **UNKNOWN_KEYS)
     sampling = {"temperature_milli": 0} | UNKNOWN_KEYS
-    policy = {"session": session.id, "from_round": 2, "sampling": sampling} | UNKNOWN_KEYS
-    url, asked = f"{session.url}/policy", "a policy with one"
-    session.check_state(await trial.stage.router.send("verifier", "POST", url, policy, asked=asked))
+    session.check_state(await session.send_policy(2, sampling, "a policy with one", **UNKNOWN_KEYS))
 
 
 @checks("5.2 refuses a proposal outside its CDDL")

@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import suppress
 
-import cbor2
-
 from sdcp.conformance import store
 from sdcp.conformance.checks import Checks, require, same
 from sdcp.conformance.verifier.session import Session
@@ -93,7 +91,7 @@ async def _resumed(trial: VerifierTrial) -> Session:
         await session.log.append(stage.verifier, record)
     session.epoch = 2
     await session.log.fence(2)
-    ref = await store.put(stage.router, session.fresh_ref("tokens"), cbor2.dumps(session.tokens))
+    ref = await store.put_tokens(stage.router, session.fresh_ref("tokens"), session.tokens)
     resume = {key: session.state()[key] for key in ("round", "committed", "digest")}
     reply = await session.send_open("the resumption", resume=resume | {"committed_tokens": ref})
     session.check_state(reply)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdcp.conformance.checks import Checks, require, same
-from sdcp.conformance.exchange import Message, Reply
+from sdcp.conformance.exchange import Message
 from sdcp.conformance.verifier.session import Session
 from sdcp.conformance.verifier.trial import VerifierTrial
 from sdcp.protocol.codes import Rule
@@ -135,17 +135,11 @@ async def unseeded(trial: VerifierTrial) -> None:
     require(first.tokens != second.tokens, "two sessions with equal proposals gave equal output")
 
 
-async def _send_policy(session: Session, from_round: int, sampling: Message) -> Reply:
-    policy = {"session": session.id, "from_round": from_round, "sampling": sampling}
-    url = f"{session.url}/policy"
-    return await session.stage.router.send("verifier", "POST", url, policy, asked="the policy")
-
-
 @checks("6.6 applies a policy from its round on, and not before")
 async def policy_timing(trial: VerifierTrial) -> None:
     session = await trial.scripted(rule=Rule.SPECULATIVE, sampling=_ARGMAX)
     await _play(trial, session, "+")
-    session.check_state(await _send_policy(session, 4, _FLAT))
+    session.check_state(await session.send_policy(4, _FLAT))
     for _ in range(2):
         await _propose_unlikely(trial, session, session.guess("-")[0], accepted=0)
     for _ in range(3):
@@ -156,8 +150,8 @@ async def policy_timing(trial: VerifierTrial) -> None:
 async def policy_limits(trial: VerifierTrial) -> None:
     session = await trial.scripted()
     await session.play("+")
-    await _send_policy(session, 1, _FLAT)  # the draft gives no error for a past round
-    reply = await _send_policy(session, 2, _FLAT)
+    await session.send_policy(1, _FLAT)  # the draft gives no error for a past round
+    reply = await session.send_policy(2, _FLAT)
     if reply.ok:
         session.check_state(reply)
     else:  # it may find a temperature senseless under rule 1

@@ -121,6 +121,13 @@ class Session(SessionRecord):
         same(f"`emitted` {where}", verdict["emitted"], emitted)
         return verdict
 
+    async def send_policy(
+        self, from_round: int, sampling: Message, asked: str = "the policy", **members: Any
+    ) -> Reply:
+        body = {"session": self.id, "from_round": from_round, "sampling": sampling} | members
+        url = f"{self.url}/policy"
+        return await self.stage.router.send("verifier", "POST", url, body, asked=asked)
+
     async def send_poll(self, start: int) -> Reply:
         url = f"{self.url}/output?from={start}"
         return await self.stage.router.send("verifier", "GET", url, asked="the read of output")

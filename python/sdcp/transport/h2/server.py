@@ -34,10 +34,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    """A running server, made by `serve`.
-
-    It accepts connections itself, to bound handshakes and give each the current certificate.
-    """
+    """A running server. It accepts by hand, to bound handshakes and use renewed certificates."""
 
     def __init__(
         self, state: ServerState, credentials: Credentials, listener: socket.socket

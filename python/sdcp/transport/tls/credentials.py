@@ -32,10 +32,7 @@ class _Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class Credentials:
-    """A role's PEM files, and the TLS contexts made from them.
-
-    They are read on first use and again whenever they change. Only the first use can fail.
-    """
+    """A role's PEM files, read on first use and when they change. Only the first use can fail."""
 
     ca: Path
     cert: Path

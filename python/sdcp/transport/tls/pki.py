@@ -24,8 +24,6 @@ from sdcp.transport.tls.credentials import (
 )
 from sdcp.transport.uris import address, normalise
 
-__all__ = ["Credentials", "init_ca", "issue"]
-
 _CA_DAYS = 3650
 _CLOCK_SKEW = timedelta(hours=1)
 
