@@ -16,11 +16,11 @@ from sdcp.engine.llama.weights import Weights
 BLOCK_TOKENS: Final[int]
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, fastest first."""
+    """The instruction sets that this CPU can run, fastest first."""
 
 @final
 class Cpu:
-    """By default every core that the process may use, and the fastest instruction set."""
+    """The threads and instruction set to compute with: by default all cores, and the fastest."""
 
     def __new__(cls, threads: int = 0, instruction_set: str | None = None) -> Cpu: ...
     @property
@@ -39,7 +39,7 @@ class Matrix:
         """Stacks row-major parts, each given as file, byte offset, stored dtype and rows."""
     @staticmethod
     def pack(cpu: Cpu, rows: NDArray[np.uint8], stored: str, dtype: str) -> Matrix:
-        """`rows` holds the bytes of each output's weights."""
+        """Packs weights from memory. `rows` holds the bytes of each output's weights."""
     def apply(self, cpu: Cpu, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         """`rows @ weights.T`."""
     def look_up(self, outputs: Sequence[int]) -> NDArray[np.float32]:
@@ -54,6 +54,8 @@ class Kv:
 
 @final
 class Llama:
+    """A loaded Llama-family model."""
+
     def __new__(
         cls, config: LlamaConfig, weights: Weights[Matrix, NDArray[np.float32]]
     ) -> Llama: ...

@@ -33,14 +33,14 @@ __all__ = [
 ]
 
 class BadRows(ValueError):
-    """Draft rows that are no distributions, or that give a proposed token no mass."""
+    """Draft rows that are not probability distributions, or that give a proposed token no mass."""
 
 class BadLogits(ValueError):
     """Logits with a NaN, a +inf or no finite value."""
 
 @final
 class Profile:
-    """Temperature, then top-k, then top-p (section 4.1)."""
+    """Sampling parameters, applied in order: temperature, then top-k, then top-p (section 4.1)."""
 
     def __new__(
         cls, temperature_milli: int = 1000, top_k: int = 0, top_p_milli: int = 1000
@@ -67,18 +67,18 @@ class DraftRows:
     def dense(data: bytes, tokens: Sequence[int], vocab: int) -> DraftRows: ...
     @staticmethod
     def sparse(data: bytes, tokens: Sequence[int], vocab: int) -> DraftRows:
-        """Each row is a uint32 count, that many rising uint32 ids, then their binary32 values.
+        """Reads sparse rows: a uint32 count, that many rising uint32 ids, their binary32 values.
 
         All are little-endian.
         """
 
 def greedy_round(logits: NDArray[np.float32], tokens: Sequence[int]) -> tuple[int, int]:
-    """Rule 1."""
+    """Verifies a proposal greedily (rule 1)."""
 
 def speculative_round(
     logits: NDArray[np.float32], rows: DraftRows | None, profile: Profile, draws: Draws
 ) -> tuple[int, int]:
-    """Rule 2. `rows` is None for M = 0."""
+    """Verifies a proposal by rejection sampling (rule 2). `rows` is None for M = 0."""
 
 def coupled_key(seed: int, prompt: Sequence[int]) -> bytes:
     """The key of rule 192's noise."""
@@ -86,7 +86,7 @@ def coupled_key(seed: int, prompt: Sequence[int]) -> bytes:
 def coupled_round(
     logits: NDArray[np.float32], tokens: Sequence[int], profile: Profile, key: bytes, index: int
 ) -> tuple[int, int]:
-    """Rule 192. `index` counts the output tokens before the first proposed one."""
+    """Verifies by noise shared with the drafter (rule 192), after `index` tokens of output."""
 
 def draft_greedy(logits: NDArray[np.float32]) -> tuple[int, float]: ...
 def draft_coupled(

@@ -27,11 +27,11 @@ def decode(kind: str, data: bytes) -> Any:
     """One message, checked against the rule `kind` of proto/sdcp.cddl. Unknown keys are dropped."""
 
 def decode_sequence(kind: str, data: bytes) -> list[Any]:
-    """A CBOR sequence of such messages."""
+    """Each message of a CBOR sequence, checked as by `decode`."""
 
 def contract_digest(contract: object) -> bytes: ...
 def chain_start(contract_digest: bytes, prompt: Sequence[int]) -> bytes:
-    """d[0]."""
+    """The digest of a session with no output yet, d[0]."""
 
 def chain_extend(digest: bytes, tokens: Sequence[int]) -> bytes:
-    """d[n + len(tokens)], given d[n]."""
+    """The digest after these further tokens: d[n + len(tokens)], given d[n]."""

@@ -1,4 +1,4 @@
-//! `sdcp._native.wire`. A message takes microseconds, less than handing the GIL over would.
+//! `sdcp._native.wire`: the codec and digests. They keep the GIL, as a call takes microseconds.
 
 use pyo3::create_exception;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
@@ -84,7 +84,7 @@ fn encoded(value: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
     Ok(out.finish())
 }
 
-/// Interned once, so that a decoded dict costs no string and no hashing.
+/// A rule's keys, interned once so that a decoded dict costs no string and no hashing.
 fn keys(py: Python<'_>, rule: &'static Rule) -> &'static [Py<PyString>] {
     static KEYS: PyOnceLock<Vec<Vec<Py<PyString>>>> = PyOnceLock::new();
     let intern = |rule: &&Rule| {

@@ -21,7 +21,7 @@ pub fn chain_extend(digest: &Hash, tokens: &[u32]) -> Hash {
     })
 }
 
-/// Of the prompt alone, whatever the contract.
+/// The hash of the prompt alone, whatever the contract.
 pub fn prompt_hash(prompt: &[u32]) -> Hash {
     finish_with_prompt(Sha256::new(), prompt)
 }

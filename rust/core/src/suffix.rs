@@ -1,4 +1,4 @@
-//! Drafting without a model: what followed the last time the text ended like this?
+//! Drafting without a model: proposes what followed an earlier occurrence of the text's end.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -56,7 +56,7 @@ impl Default for SuffixIndex {
 }
 
 impl SuffixIndex {
-    /// Adds nothing and returns `None` if the sequence would pass `MAX_TOKENS`.
+    /// Appends tokens, or nothing and returns `None` if the sequence would pass `MAX_TOKENS`.
     pub fn extend(&mut self, tokens: &[u32]) -> Option<()> {
         (self.tokens.len() + tokens.len() <= MAX_TOKENS)
             .then(|| tokens.iter().for_each(|&token| self.push(token)))
@@ -141,7 +141,7 @@ impl SuffixIndex {
         self.states.len() as u32 - 1
     }
 
-    /// Leaves an existing edge alone, and returns where it leads.
+    /// Adds an edge. If there is one already, leaves it alone and returns where it leads.
     fn add_edge(&mut self, from: u32, token: u32, to: u32) -> Option<u32> {
         match self.edges.entry((from, token)) {
             Entry::Occupied(edge) => return Some(*edge.get()),

@@ -14,7 +14,7 @@ use crate::memory::{Disjoint, scratch};
 use crate::pool::Turn;
 use crate::simd::{LANES, Lanes, Lookahead, Simd, for_height, vectorised};
 
-/// Fewer pages than this are written sooner than another thread could be told.
+/// Below this many pages, writing them takes less time than waking another thread.
 const PARALLEL_WRITES: usize = 8;
 
 thread_local! {
@@ -34,7 +34,7 @@ pub(crate) struct Attention<'a> {
     pub projected: &'a [f32],
     /// For each token: the cosines and sines of its position.
     pub turns: &'a [f32],
-    /// Whether only the rows that need logits ask queries.
+    /// Whether queries are computed only for the rows that need logits.
     pub wanted_only: bool,
 }
 
@@ -42,14 +42,14 @@ pub(crate) struct Attention<'a> {
 struct QueryTile<'a> {
     blocks: &'a [u32],
     queries: Range<usize>,
-    /// The position, row of input and row of output of the job's first asking token.
+    /// The position, row of input and row of output of the job's first token with a query.
     position: usize,
     row: usize,
     out_row: usize,
 }
 
 impl Attention<'_> {
-    /// Stores every token's key and value, then writes a row of `out` for each asking token.
+    /// Stores every token's key and value, then writes a row of `out` for each token with a query.
     pub fn run(&self, turn: &mut Turn, kv: &mut Kv, out: &mut [f32]) {
         if kv.shape.half {
             self.store::<F16Line>(turn, kv);

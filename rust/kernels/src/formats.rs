@@ -45,7 +45,7 @@ impl Line for F16Line {
     }
 }
 
-/// Interleaved so that one shift and one mask widen it.
+/// A line of bfloat16, interleaved so that one shift and one mask widen it.
 pub(crate) type Bf16Line = [u32; LANES / 2];
 
 impl Line for Bf16Line {

@@ -41,7 +41,7 @@ impl KvShape {
         self.head_size.div_ceil(LANES)
     }
 
-    /// Odd, or one head's pages in successive blocks would compete for the same cache sets.
+    /// Pages in a block: odd, or a head's pages in successive blocks would share cache sets.
     fn block_pages(self) -> usize {
         (self.layers * self.heads) | 1
     }
@@ -63,6 +63,7 @@ impl KvShape {
     }
 }
 
+/// The KV cache: a fixed number of blocks.
 pub struct Kv {
     pub(crate) pages: Buffer,
     pub(crate) shape: KvShape,

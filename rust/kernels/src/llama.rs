@@ -12,6 +12,7 @@ use crate::pool::{Cpu, Turn};
 use crate::simd::{TILE_ROWS, vectorised};
 use crate::{Error, require};
 
+/// A linear layer, with its bias if it has one.
 pub struct Projection {
     pub weights: Arc<Matrix>,
     pub bias: Option<Vec<f32>>,
@@ -29,6 +30,7 @@ impl Projection {
     }
 }
 
+/// The weights of one transformer block.
 pub struct Layer {
     pub attention_norm: Vec<f32>,
     /// Queries, keys and values, stacked.
@@ -43,6 +45,7 @@ pub struct Layer {
     pub down: Projection,
 }
 
+/// The hyperparameters that the sizes of the weights do not give.
 pub struct Shape {
     pub heads: usize,
     pub kv_heads: usize,
@@ -53,6 +56,7 @@ pub struct Shape {
     pub rope_gain: f32,
 }
 
+/// A loaded model.
 pub struct Llama {
     shape: Shape,
     embedding: Arc<Matrix>,
@@ -126,7 +130,7 @@ impl Llama {
             layers: self.layers.len(),
             heads: self.shape.kv_heads,
             head_size: 2 * self.shape.frequencies.len(),
-            // Beside the error of 8-bit weights, that of 16-bit KV is nothing.
+            // 16-bit KV adds far less error than 8-bit weights do.
             half: self.head.precision() == Precision::Int8,
         }
     }
@@ -229,7 +233,7 @@ impl Llama {
 }
 
 impl Shape {
-    /// Angles are rounded to float32 before the cosine, as they were when the model was trained.
+    /// RoPE's cosines and sines for each token, from angles rounded to float32 as in training.
     fn turns(&self, jobs: &[Job]) -> Vec<f32> {
         let mut turns = Vec::new();
         for position in jobs

@@ -5,7 +5,7 @@ use crate::simd::{LANES, Lanes};
 /// Adding this leaves the nearest integer in a float's low bits.
 pub(crate) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
-/// Within 2 units in the last place. Exactly 0 below -87, and saturates above 88.
+/// e^x, within 2 units in the last place. Exactly 0 below -87, and saturates above 88.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -22,7 +22,7 @@ pub(crate) fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power }
 }
 
-/// Unlike `f32::max`, one instruction.
+/// The larger of two values: one instruction, unlike `f32::max`.
 #[inline(always)]
 pub(crate) fn larger(a: f32, b: f32) -> f32 {
     if b > a { b } else { a }
@@ -61,7 +61,7 @@ pub(crate) fn swiglu(gates: &[f32], ups: &[f32], out: &mut [f32]) {
     }
 }
 
-/// Turns each pair `(head[i], head[i + half])`. `turns` holds the cosines, then the sines.
+/// Applies RoPE to each pair `(head[i], head[i + half])`. `turns` holds cosines, then sines.
 #[inline(always)]
 pub(crate) fn rotate(head: &mut [f32], turns: &[f32]) {
     let (cosines, sines) = turns.split_at(turns.len() / 2);

@@ -48,6 +48,7 @@ macro_rules! for_precision {
 }
 pub(crate) use for_precision;
 
+/// Where a part's weights are read from.
 pub enum Source<'a> {
     Memory(&'a [u8]),
     /// Read piece by piece rather than mapped, so that the process never holds the weights twice.
@@ -91,6 +92,7 @@ impl Part<'_> {
     }
 }
 
+/// The packed weights of one linear layer.
 pub struct Matrix {
     pub(crate) panels: Buffer,
     precision: Precision,

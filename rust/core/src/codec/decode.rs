@@ -1,4 +1,4 @@
-//! Strict about meaning, liberal about spelling: any key order, integer width or length form.
+//! Decodes CBOR and checks it against the schema, in any key order, integer width or length form.
 
 use std::borrow::Cow;
 
@@ -40,7 +40,7 @@ pub fn decode<'a>(kind: &Type, data: &'a [u8]) -> Result<Value<'a>> {
     }
 }
 
-/// The limits apply to each message. Nothing follows an error.
+/// Decodes a CBOR sequence, up to its first error. The limits apply to each message.
 pub fn decode_sequence<'a>(
     kind: &'a Type,
     mut data: &'a [u8],
@@ -234,7 +234,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// The library's own `skip` has no depth limit and passes over a stray break.
+    /// Skips one item. The library's own `skip` has no depth limit and passes over a stray break.
     fn skip(&mut self, depth_left: usize) -> Result<()> {
         let Some(depth_left) = depth_left.checked_sub(1) else {
             return Err(DecodeError::new(format_args!(
@@ -275,7 +275,7 @@ fn is_negative(found: Cbor) -> bool {
     )
 }
 
-/// A peer's key ends up in logs, so it is escaped and cut short.
+/// Escapes and shortens a peer's key, since it ends up in logs.
 fn quote(key: &str) -> String {
     format!("{:?}", key.chars().take(40).collect::<String>())
 }

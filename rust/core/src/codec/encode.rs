@@ -1,3 +1,5 @@
+//! Encodes messages as deterministic CBOR.
+
 use minicbor::Encoder;
 use minicbor::data::Int;
 
@@ -11,7 +13,7 @@ impl Default for Writer {
     }
 }
 
-/// Every write goes to a `Vec`, whose error type is `Infallible`.
+/// Unwraps a write's result. Every write goes to a `Vec`, whose error type is `Infallible`.
 fn written<T, E: std::fmt::Debug>(result: Result<T, E>) {
     result.expect("a write to memory cannot fail");
 }
@@ -21,7 +23,7 @@ impl Writer {
         written(self.0.u64(value));
     }
 
-    /// Writes nothing and returns `None` outside CBOR's range of -2^64 to 2^64 - 1.
+    /// Writes an integer, or nothing and returns `None` outside CBOR's range, -2^64 to 2^64 - 1.
     pub fn int(&mut self, value: i128) -> Option<()> {
         written(self.0.int(Int::try_from(value).ok()?));
         Some(())
@@ -48,7 +50,7 @@ impl Writer {
         items.try_for_each(|item| write(self, item))
     }
 
-    /// The keys must be distinct.
+    /// Writes a map with its keys sorted. They must be distinct.
     pub fn map<T, E>(
         &mut self,
         entries: &mut [(&str, T)],

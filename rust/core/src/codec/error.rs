@@ -1,3 +1,5 @@
+//! The decoder's error, with the path to the member at fault.
+
 use std::fmt;
 
 /// Why some bytes are not the message asked for, and where.
@@ -42,7 +44,7 @@ impl DecodeError {
         self
     }
 
-    /// A body that was cut short is no fault of the contract that the cut fell in.
+    /// Whether the fault is in a contract. A body that is cut short inside one does not count.
     pub fn is_bad_contract(&self) -> bool {
         self.0.in_contract && !self.0.malformed
     }
@@ -54,7 +56,7 @@ impl From<minicbor::decode::Error> for DecodeError {
     }
 }
 
-/// Reads on from the message's kind: `.status.load: ...`.
+/// The text that follows the message's kind: `.status.load: ...`.
 impl fmt::Display for DecodeError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.0.path, self.0.cause)

@@ -2,6 +2,7 @@
 
 use Type::{Array, Bool, Bytes, Contract, Int, Ladder, Map, NonEmpty, Prompt, Reply, Sized, Text};
 
+/// What a member's value may be.
 pub enum Type {
     /// Inclusive bounds.
     Uint(u64, u64),
@@ -30,12 +31,14 @@ pub enum Presence {
     Together,
 }
 
+/// One key of a map.
 pub struct Member {
     pub key: &'static str,
     pub presence: Presence,
     pub value: Type,
 }
 
+/// One map of the CDDL.
 pub struct Rule {
     pub members: &'static [Member],
 }

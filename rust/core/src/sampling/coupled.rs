@@ -13,7 +13,7 @@ use super::profile::Support;
 use super::{BLOCK, vector};
 use crate::digest::prompt_hash;
 
-/// Part of the rule's definition, unlike the block size that it must equal here.
+/// Tokens in a group. The rule fixes it, and this code needs the block size to equal it.
 const GROUP: usize = 256;
 const _: () = assert!(GROUP == BLOCK);
 /// As many words as the cipher makes at once.
@@ -36,7 +36,7 @@ fn keystream(key: &CoupledKey, index: u64, stream: u32, first_word: usize, words
     cipher.write_keystream(words.as_flattened_mut());
 }
 
-/// From the top 52 bits, centred so that the uniform is strictly inside 0..1.
+/// A unit exponential from the top 52 bits, centred so that its uniform is strictly inside 0..1.
 fn exponential(word: Word) -> f64 {
     -(((u64::from_le_bytes(word) >> 12) as f64 + 0.5) / (1u64 << 52) as f64).ln()
 }

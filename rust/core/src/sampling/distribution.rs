@@ -5,6 +5,7 @@ use super::profile::{Profile, Support};
 use super::rows::DraftRow;
 use super::{BLOCK, Error, Result, vector};
 
+/// The probabilities of one position's tokens under a sampling profile.
 pub struct Distribution<'a> {
     pub support: Support<'a>,
     block_sums: Vec<f64>,

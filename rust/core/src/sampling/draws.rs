@@ -8,7 +8,7 @@ use super::{Error, Result};
 pub const ACCEPTANCE: u8 = 0;
 pub const ADDITIONAL_TOKEN: u8 = 1;
 
-/// Holds the MAC over all that a round's values share, or nothing if they come from the system.
+/// One round's random numbers: from a MAC of the seed, session and round, or from the system.
 pub struct Draws(Option<Hmac<Sha256>>);
 
 pub fn seeded_mac(seed: u64, label: &[u8]) -> Hmac<Sha256> {
@@ -23,12 +23,12 @@ impl Draws {
         Self(Some(mac.chain_update(round.to_be_bytes())))
     }
 
-    /// Every value is fresh, so reusing the object cannot repeat one.
+    /// Draws from the system. Every value is fresh, so reusing the object cannot repeat one.
     pub fn secure() -> Self {
         Self(None)
     }
 
-    /// In `[0, 1)`. Positions count from 1.
+    /// A number in `[0, 1)`. Positions count from 1.
     pub fn uniform(&self, position: u32, purpose: u8) -> Result<f64> {
         let bits = match &self.0 {
             Some(mac) => {

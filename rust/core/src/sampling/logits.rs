@@ -1,8 +1,10 @@
+//! A checked row of logits, and the search for its best tokens.
+
 use std::ops::Range;
 
 use super::{BLOCK, Error, Result, vector};
 
-/// One row, checked, with the maximum of each block.
+/// One row of logits, checked, with the maximum of each block.
 pub struct Logits<'a> {
     pub values: &'a [f32],
     pub block_max: Vec<f32>,
@@ -64,7 +66,7 @@ impl<'a> Logits<'a> {
             .filter(move |&token| self.values[token] >= floor)
     }
 
-    /// The smallest id wins a tie.
+    /// The token with the largest logit. The smallest id wins a tie.
     pub fn argmax(&self) -> usize {
         self.tokens_from(self.max).next().unwrap_or(0)
     }

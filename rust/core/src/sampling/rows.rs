@@ -29,6 +29,7 @@ struct Layout {
     sum: f64,
 }
 
+/// The drafter's probabilities at one position, dense or sparse.
 pub struct DraftRow<'a> {
     /// `None` for a dense row.
     ids: Option<&'a [Stored]>,
@@ -37,7 +38,7 @@ pub struct DraftRow<'a> {
 }
 
 impl DraftRows {
-    /// The file must not change while the rows are alive.
+    /// Maps a file of dense rows. It must not change while the rows are alive.
     pub fn mapped(path: &Path, tokens: Vec<u32>, vocab: usize) -> Result<Self> {
         // Opening a pipe would block for ever.
         if !path.metadata().map_err(Error::Io)?.is_file() {
@@ -202,7 +203,7 @@ impl DraftRow<'_> {
     }
 }
 
-/// `entries` must rise by id.
+/// Encodes one sparse row. `entries` must rise by id.
 pub fn encode_sparse(entries: &[(u32, f32)]) -> Vec<u8> {
     let ids = entries.iter().map(|entry| entry.0);
     let values = entries.iter().map(|entry| entry.1.to_bits());

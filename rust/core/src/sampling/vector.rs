@@ -87,7 +87,7 @@ pub fn excess(weight: f32, draft: Stored, draft_scale: f64) -> f64 {
     if difference > 0.0 { difference } else { 0.0 }
 }
 
-/// Within two units in the last place for -126 < x <= 0, and exactly 1 at 0.
+/// 2^x, within two units in the last place for -126 < x <= 0, and exactly 1 at 0.
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {
     let (power, fraction) = split(x);

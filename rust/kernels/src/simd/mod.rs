@@ -44,7 +44,7 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Fastest first.
+    /// The instruction sets that this CPU has, fastest first.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if let Some(proof) = avx2::Avx2::detect() {
