@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sdcp import SdcpError
-from sdcp.cli.flags import KEYS
+from sdcp.cli.flags import FLAGS
 from sdcp.cluster import Settings
 from sdcp.config.load import Given, load
 from sdcp.config.settings import keys
@@ -128,7 +128,7 @@ def test_variables(from_file):
 def test_every_option_is_a_key_and_takes_its_default():
     owners = {"transport": Limits, "verifier": VerifierOptions, "drafter": DrafterOptions}
     assert {f"{s}.{f.name}" for s, kind in owners.items() for f in fields(kind)} <= keys().keys()
-    assert {key for names in KEYS.values() for key in names} <= keys().keys()
+    assert {key for flag in FLAGS.values() for key in flag.keys} <= keys().keys()
     environ = {k.variable: str(k.default) for k in keys().values() if k.default not in (None, ())}
     assert load(None, environ) == Settings()
     assert len({key.variable for key in keys().values()}) == len(keys())

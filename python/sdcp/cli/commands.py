@@ -1,13 +1,13 @@
-"""The subcommands and their flags."""
+"""The `sdcp` command and its subcommands. Each imports what it needs only when it runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from sdcp import process
-from sdcp.cli import flags, output, roles
-from sdcp.cli.flags import settings_from
+from sdcp.cli import output, roles
+from sdcp.cli.flags import API, ENGINES, SERVER, AsJson, settings_from, takes
 from sdcp.cli.plan import plan
 from sdcp.conformance.command import conformance
 
@@ -19,15 +19,13 @@ app = typer.Typer(
 )
 pki = typer.Typer(help="Make a certificate authority, and certificates for the roles.")
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+_CLUSTER = ("state_dir", "verifiers", "processes")
 
 
 @app.command()
+@takes("target", "draft", *ENGINES, "no_extensions", "log_level", "config", "set")
 def generate(
-    context: typer.Context,
     prompt: str,
-    target: flags.Target = None,
-    draft: flags.Draft = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", help="At most this many.")] = 256,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(metavar="K", help="0 keeps every token.")] = 0,
@@ -36,55 +34,25 @@ def generate(
     rule: Annotated[int | None, typer.Option(metavar="R", help="1, 2 or 192.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template.")] = False,
     as_json: AsJson = False,
-    engine: flags.Engine = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    draft_dtype: flags.DraftDtype = None,
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = None,
-    no_extensions: flags.NoExtensions = False,
-    log_level: flags.LogLevel = None,
-    config: flags.Config = None,
-    set_: flags.Set = None,
+    **flags: Any,
 ) -> int:
     """Answer one prompt, with every role in this process."""
     from sdcp.cli import generating
 
-    settings = settings_from(context.params, quiet=True)
-    params = generating.params_from(settings, max_tokens, temperature, top_k, top_p, seed, rule)
+    settings = settings_from(flags, quiet=True)
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    params = generating.params_from(settings, rule, max_tokens=max_tokens, **sampling)
     number = process.run(generating.generate(settings, prompt, params, raw, as_json))
     return 0 if number is None else 128 + number
 
 
 @app.command()
-def serve(
-    context: typer.Context,
-    target: flags.Target = None,
-    draft: flags.Draft = None,
-    served_name: flags.ServedName = None,
-    host: flags.Host = None,
-    port: flags.Port = None,
-    api_key: flags.ApiKey = None,
-    state_dir: flags.StateDir = None,
-    verifiers: flags.Verifiers = None,
-    processes: flags.Processes = False,
-    engine: flags.Engine = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    draft_dtype: flags.DraftDtype = None,
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = None,
-    no_extensions: flags.NoExtensions = False,
-    metrics_port: flags.MetricsPort = None,
-    log_level: flags.LogLevel = None,
-    log_format: flags.LogFormat = None,
-    config: flags.Config = None,
-    set_: flags.Set = None,
-) -> None:
+@takes("target", "draft", "served_name", *API, *_CLUSTER, *ENGINES, "no_extensions", *SERVER)
+def serve(**flags: Any) -> None:
     """Serve the OpenAI API, with every role on this machine."""
     from sdcp.cluster.serve import serve
 
-    settings = settings_from(context.params)
+    settings = settings_from(flags)
     process.run(serve(settings), settings.api.drain_s + process.STOP_S)
 
 
@@ -95,35 +63,26 @@ app.command()(plan)
 
 
 @app.command()
+@takes("port", "state_dir", "api_key", "config")
 def status(
-    context: typer.Context,
     url: Annotated[str | None, typer.Option("--url", metavar="URL", help="The API's.")] = None,
-    port: flags.Port = None,
-    state_dir: flags.StateDir = None,
-    api_key: flags.ApiKey = None,
     as_json: AsJson = False,
-    config: flags.Config = None,
+    **flags: Any,
 ) -> None:
     """List the instances that a router knows."""
     from sdcp.cli.status import show
 
-    show(settings_from(context.params, quiet=True), url, as_json)
+    show(settings_from(flags, quiet=True), url, as_json)
 
 
 # One session identifier in 64 begins with a hyphen.
 @app.command(context_settings={"ignore_unknown_options": True})
-def log(
-    context: typer.Context,
-    session: str,
-    state_dir: flags.StateDir = None,
-    as_json: AsJson = False,
-    config: flags.Config = None,
-    set_: flags.Set = None,
-) -> int:
+@takes("state_dir", "config", "set")
+def log(session: str, as_json: AsJson = False, **flags: Any) -> int:
     """Print a session's commit log and verify its chain."""
     from sdcp.cli.history import show
 
-    number = process.run(show(settings_from(context.params, quiet=True), session, as_json))
+    number = process.run(show(settings_from(flags, quiet=True), session, as_json))
     return 0 if number is None else 128 + number
 
 

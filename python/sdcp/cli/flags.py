@@ -1,9 +1,10 @@
-"""The flags that stand for keys of the configuration. Their text is checked there."""
+"""The flags that commands share. Most set keys of the configuration, which checks their text."""
 
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -12,93 +13,97 @@ from sdcp.errors import SdcpError
 if TYPE_CHECKING:
     from sdcp.config.settings import Settings
 
-_Text = str | None
-_Texts = list[str] | None
+Command = TypeVar("Command", bound=Callable[..., object])
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def _flag(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+class Flag:
+    """A flag's help, and the keys that it sets. One without a metavar takes no value."""
+
+    def __init__(self, metavar: str | None, text: str, *keys: str, kind: Any = str) -> None:
+        self.metavar, self.text, self.keys, self.kind = metavar, text, keys, kind
+
+    def parameter(self, name: str) -> inspect.Parameter:
+        """The parameter that makes typer offer this flag."""
+        option = typer.Option(_spelt(name), metavar=self.metavar, help=self.text)
+        kind, default = (self.kind | None, None) if self.metavar else (bool, False)
+        annotation = Annotated[kind, option]  # type: ignore[valid-type]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(name, keyword, default=default, annotation=annotation)
 
 
-Config = Annotated[Path | None, _flag("--config", "FILE", "A TOML file; else $SDCP_CONFIG.")]
-Set = Annotated[_Texts, _flag("--set", "KEY=VALUE", "Any key of the configuration. Repeats.")]
-Target = Annotated[_Text, _flag("--target", "MODEL", "The target: a hub name or a folder.")]
-Draft = Annotated[_Texts, _flag("--draft", "MODEL", "A model, a URL, suffix or none. Repeats.")]
-ServedName = Annotated[_Text, _flag("--served-name", "NAME", "What clients call the target.")]
-Engine = Annotated[_Text, _flag("--engine", "MODULE:CLASS", "An engine to replace the built-in.")]
-Device = Annotated[_Text, _flag("--device", "DEVICE", "auto, cpu, cuda or cuda:N.")]
-Dtype = Annotated[_Text, _flag("--dtype", "DTYPE", "auto, float32, bfloat16, float16 or int8.")]
-DraftDtype = Annotated[_Text, _flag("--draft-dtype", "DTYPE", "For draft models; int8 by default.")]
-Threads = Annotated[_Text, _flag("--threads", "N", "CPU threads; every core by default.")]
-TensorParallel = Annotated[_Text, _flag("--tensor-parallel", "N", "Split the target N ways.")]
-NoExtensions = Annotated[bool, typer.Option("--no-extensions", help="Speak only the draft.")]
-Host = Annotated[_Text, _flag("--host", "HOST", "The API's address; 127.0.0.1 by default.")]
-Port = Annotated[_Text, _flag("--port", "PORT", "The API's port; 8000 by default.")]
-ApiKey = Annotated[_Texts, _flag("--api-key", "KEY", "Repeats. $SDCP_API_KEYS stays out of ps.")]
-StateDir = Annotated[_Text, _flag("--state-dir", "DIR", "Holds commit logs and sockets.")]
-Verifiers = Annotated[_Text, _flag("--verifiers", "N", "How many verifiers; 1 by default.")]
-Processes = Annotated[bool, typer.Option("--processes", help="A process for each instance.")]
-Ca = Annotated[_Text, _flag("--ca", "FILE", "The authority's certificate.")]
-Cert = Annotated[_Text, _flag("--cert", "FILE", "This instance's certificate, with its URI.")]
-Key = Annotated[_Text, _flag("--key", "FILE", "Its key; by default beside the certificate.")]
-Listen = Annotated[_Text, _flag("--listen", "HOST:PORT", "By default those of its URI.")]
-Router = Annotated[_Texts, _flag("--router", "URI", "A router to report to. Repeats.")]
-Peer = Annotated[_Texts, _flag("--peer", "URI", "Another host's cache daemon. Repeats.")]
-MetricsPort = Annotated[_Text, _flag("--metrics-port", "PORT", "Serves /metrics in plain HTTP.")]
-LogLevel = Annotated[_Text, _flag("--log-level", "LEVEL", "debug, info, warning, error or off.")]
-LogFormat = Annotated[_Text, _flag("--log-format", "FORMAT", "text or json.")]
+def _engines(field: str) -> tuple[str, str]:
+    return f"engine.{field}", f"draft_engine.{field}"
 
-# By the name of the command's parameter, which is that of the flag.
-KEYS = {
-    "target": ["target"],
-    "draft": ["draft"],
-    "served_name": ["served_name"],
-    "engine": ["engine.factory", "draft_engine.factory"],
-    "device": ["engine.device", "draft_engine.device"],
-    "threads": ["engine.threads", "draft_engine.threads"],
-    "tensor_parallel": ["engine.tensor_parallel"],
-    "dtype": ["engine.dtype"],
-    "draft_dtype": ["draft_engine.dtype"],
-    "no_extensions": ["extensions"],
-    "host": ["api.host"],
-    "port": ["api.port"],
-    "api_key": ["api.keys"],
-    "state_dir": ["state_dir"],
-    "verifiers": ["verifiers"],
-    "processes": ["processes"],
-    "ca": ["node.ca"],
-    "cert": ["node.cert"],
-    "key": ["node.key"],
-    "listen": ["node.listen"],
-    "router": ["node.routers"],
-    "peer": ["cache.peers"],
-    "metrics_port": ["metrics.port"],
-    "log_level": ["log.level"],
-    "log_format": ["log.format"],
+
+FLAGS = {
+    "config": Flag("FILE", "A TOML file; else $SDCP_CONFIG.", kind=Path),
+    "set": Flag("KEY=VALUE", "Any key of the configuration. Repeats.", kind=list[str]),
+    "target": Flag("MODEL", "The target: a hub name or a folder.", "target"),
+    "draft": Flag("MODEL", "A model, a URL, suffix or none. Repeats.", "draft", kind=list[str]),
+    "served_name": Flag("NAME", "What clients call the target.", "served_name"),
+    "engine": Flag("MODULE:CLASS", "An engine to replace the built-in.", *_engines("factory")),
+    "device": Flag("DEVICE", "auto, cpu, cuda or cuda:N.", *_engines("device")),
+    "dtype": Flag("DTYPE", "auto, float32, bfloat16, float16 or int8.", "engine.dtype"),
+    "draft_dtype": Flag("DTYPE", "For draft models; int8 by default.", "draft_engine.dtype"),
+    "threads": Flag("N", "CPU threads; every core by default.", *_engines("threads")),
+    "tensor_parallel": Flag("N", "Split the target N ways.", "engine.tensor_parallel"),
+    "no_extensions": Flag(None, "Speak only the draft.", "extensions"),
+    "host": Flag("HOST", "The API's address; 127.0.0.1 by default.", "api.host"),
+    "port": Flag("PORT", "The API's port; 8000 by default.", "api.port"),
+    "api_key": Flag("KEY", "Repeats. $SDCP_API_KEYS stays out of ps.", "api.keys", kind=list[str]),
+    "state_dir": Flag("DIR", "Holds commit logs and sockets.", "state_dir"),
+    "verifiers": Flag("N", "How many verifiers; 1 by default.", "verifiers"),
+    "processes": Flag(None, "A process for each instance.", "processes"),
+    "ca": Flag("FILE", "The authority's certificate.", "node.ca"),
+    "cert": Flag("FILE", "This instance's certificate, with its URI.", "node.cert"),
+    "key": Flag("FILE", "Its key; by default beside the certificate.", "node.key"),
+    "listen": Flag("HOST:PORT", "By default those of its URI.", "node.listen"),
+    "router": Flag("URI", "A router to report to. Repeats.", "node.routers", kind=list[str]),
+    "peer": Flag("URI", "Another host's cache daemon. Repeats.", "cache.peers", kind=list[str]),
+    "metrics_port": Flag("PORT", "Serves /metrics in plain HTTP.", "metrics.port"),
+    "log_level": Flag("LEVEL", "debug, info, warning, error or off.", "log.level"),
+    "log_format": Flag("FORMAT", "text or json.", "log.format"),
 }
+API = ("host", "port", "api_key")
+NODE = ("ca", "cert", "key", "listen", "state_dir")
+ENGINES = ("engine", "device", "dtype", "draft_dtype", "threads", "tensor_parallel")
+SERVER = ("metrics_port", "log_level", "log_format", "config", "set")
 
 
-def settings_from(params: Mapping[str, Any], quiet: bool = False) -> "Settings":
-    """Also sets up logging. A `quiet` command logs nothing unless a level is given."""
+def takes(*names: str) -> Callable[[Command], Command]:
+    """Adds these of `FLAGS` to a command, which receives them in its `**flags`."""
+
+    def add(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        shared = (FLAGS[name].parameter(name) for name in names)
+        command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        return command
+
+    return add
+
+
+def settings_from(flags: Mapping[str, Any], quiet: bool = False) -> "Settings":
+    """Loads the settings, and sets up logging. A `quiet` command logs nothing unless asked to."""
     from sdcp.cluster import logs
     from sdcp.config.load import Given, build, read
 
     entries = [Given("log.level", "off", "the default")] if quiet else []
-    entries += read(params["config"] and Path(params["config"]), os.environ)
-    for setting in params.get("set_") or ():
+    entries += read(flags["config"], os.environ)
+    for setting in flags.get("set") or ():
         key, equals, text = setting.partition("=")
         if not equals:
             raise SdcpError(f"--set needs KEY=VALUE, but {setting!r} has no =")
         entries.append(Given(key.strip(), text, "--set"))
-    for name, keys in KEYS.items():
-        value = params.get(name)
-        if value in (None, False, (), []):
-            continue
-        if value is True:
-            value = not name.startswith("no_")
-        elif isinstance(value, tuple):
-            value = list(value)
-        entries += [Given(key, value, f"--{name.replace('_', '-')}") for key in keys]
+    for name, value in flags.items():
+        if value not in (None, False, []):
+            value = not name.startswith("no_") if value is True else value
+            entries += [Given(key, value, _spelt(name)) for key in FLAGS[name].keys]
     settings = build(entries)
     logs.configure(settings.log)
     return settings
+
+
+def _spelt(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

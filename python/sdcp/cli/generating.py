@@ -1,9 +1,10 @@
-"""`sdcp generate`."""
+"""`sdcp generate`: answers one prompt with a cluster in this process."""
 
 import asyncio
 import json
 import sys
 from dataclasses import asdict, replace
+from typing import Any
 
 from sdcp.cli import output
 from sdcp.cluster import LocalCluster
@@ -19,25 +20,10 @@ from sdcp.router.request import Speculation
 from sdcp.verifier.service import Verifier
 
 
-def params_from(
-    settings: Settings,
-    max_tokens: int,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    seed: int | None,
-    rule: int | None,
-) -> Params:
-    """Refuses now what the router would refuse only once the models have loaded."""
+def params_from(settings: Settings, rule: int | None, **fields: Any) -> Params:
+    """Makes `Params` of the flags, and refuses bad ones before any model is loaded."""
     try:
-        params = Params(
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            speculation=Speculation(rule=rule),
-        )
+        params = Params(**fields, speculation=Speculation(rule=rule))
     except BadParameter as error:
         complaint = str(error).removeprefix(error.param)
         raise SdcpError(f"--{error.param.replace('_', '-')}{complaint}") from None
@@ -77,7 +63,7 @@ async def generate(settings: Settings, text: str, params: Params, raw: bool, as_
 
 
 async def _stream(completion: Completion) -> None:
-    """Writes from a thread, so that a slow reader stalls neither the roles nor Ctrl-C."""
+    """Prints text as it comes, from a thread, so a slow reader stalls neither roles nor Ctrl-C."""
     try:
         async for delta in completion:
             if delta.text:
@@ -90,7 +76,7 @@ async def _stream(completion: Completion) -> None:
 
 
 def _counted_by(verifier: Verifier, result: Result) -> Result:
-    """Without extensions no counts reach the router, but this verifier served nobody else."""
+    """Fills in counts from the verifier's metrics: without extensions none reach the router."""
 
     def count(name: str) -> int:
         return int(verifier.metrics.get_sample_value(f"sdcp_{name}_total") or 0)

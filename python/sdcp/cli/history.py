@@ -17,7 +17,7 @@ _CONNECT_S = 1.0
 
 
 async def show(settings: Settings, session: str, as_json: bool) -> None:
-    """Prints a broken log too, and then raises."""
+    """Prints a session's log and verifies it. A broken one is printed too, and then raises."""
     log = await _read(settings, session)
     records = parse(log)
     start = next((record["x_start"] for record in records if "x_start" in record), None)

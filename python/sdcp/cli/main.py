@@ -1,4 +1,4 @@
-"""The entry point, which turns every foreseen failure into one line and an exit status."""
+"""The entry point of `sdcp`. It turns every foreseen failure into one line and an exit status."""
 
 import signal
 import sys

@@ -9,7 +9,7 @@ from sdcp.errors import SdcpError
 
 
 def write(text: str) -> None:
-    """Unbuffered, so that a reader who has stalled holds no lock that the exit needs."""
+    """Writes to stdout, unbuffered, so that a stalled reader holds no lock that the exit needs."""
     if sys.stdout is None:
         raise SdcpError("standard output is closed")
     data = text.encode(sys.stdout.encoding, "replace")
@@ -30,7 +30,7 @@ def note(line: str) -> None:
 
 
 def table(rows: list[list[str]]) -> str:
-    """Cells can hold a peer's words, which must not drive the terminal."""
+    """Aligns rows in columns. Control characters are replaced, since cells may come from peers."""
     rows = [["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

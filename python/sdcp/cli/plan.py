@@ -1,4 +1,4 @@
-"""`sdcp plan`: from measured costs to drafters, M and speed-up."""
+"""`sdcp plan`: forecasts drafters needed, proposal length M and speed-up from measured costs."""
 
 import json
 from dataclasses import asdict
@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from sdcp.cli import output
+from sdcp.cli.flags import AsJson
 from sdcp.errors import SdcpError
 from sdcp.protocol.capacity import Costs, Curve, Forecast, forecast
 from sdcp.protocol.codes import DEFAULT_M_MAX, M_LIMIT
@@ -36,7 +37,7 @@ def plan(
     ] = 2.0,
     streams: Annotated[int, typer.Option(metavar="N", help="Requests at once on a verifier.")] = 1,
     m_max: Annotated[int, typer.Option(metavar="M", help="The longest proposal.")] = DEFAULT_M_MAX,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say whether speculation pays at measured costs, and with how many drafters."""
     _check("--streams", streams, 1, _MOST_STREAMS)

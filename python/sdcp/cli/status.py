@@ -1,4 +1,4 @@
-"""`sdcp status`."""
+"""`sdcp status`: asks a router's API which instances it knows."""
 
 import json
 import ssl
@@ -39,7 +39,7 @@ def _configured_url(settings: Settings) -> str:
 
 
 def _fetch(url: str, settings: Settings) -> bytes:
-    """Follows no redirect and uses no proxy, so that the key goes nowhere else."""
+    """Gets the status, through no redirect or proxy, so that the API key goes nowhere else."""
     api = settings.api
     headers = {"Authorization": f"Bearer {api.api_keys[0]}"} if api.api_keys else {}
     try:
