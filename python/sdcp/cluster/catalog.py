@@ -16,12 +16,14 @@ _ASSUMED_CONTEXT = 1 << 17  # where the configuration is silent; the verifier kn
 
 @dataclass(frozen=True)
 class Catalog:
+    """The models of a cluster, found and checked."""
+
     model: ServedModel
     cards: dict[str, ModelCard]  # the target and each draft model, by the name that was given
 
 
 def served_model(settings: Settings) -> ServedModel:
-    """Needs no weights."""
+    """The target as the router and the API see it. This needs no weights."""
     folder = locate(settings.target_model, weights=False)
     checkpoint, tokenizer = Checkpoint(folder), Tokenizer.load(folder)
     vocab, context = checkpoint.vocab or tokenizer.size, checkpoint.context or _ASSUMED_CONTEXT
@@ -39,7 +41,7 @@ def check_drafts(settings: Settings, model: ServedModel) -> None:
 
 
 def gather(settings: Settings, progress: Progress, model: ServedModel | None = None) -> Catalog:
-    """Weights are downloaded last, so that a mistake costs no gigabytes."""
+    """Finds and hashes every model. Weights come last, so that a mistake costs no gigabytes."""
     model = model or served_model(settings)
     check_drafts(settings, model)
     cards = {}

@@ -24,10 +24,12 @@ PULSE = b"\0"
 
 
 class Orders(NamedTuple):
+    """What a child is to run."""
+
     member: Member
-    reserved: int  # inherited descriptors
-    public: int | None
-    awaited: tuple[str, ...]
+    reserved: int  # the inherited descriptor of its port
+    public: int | None  # and of the API's, for a router
+    awaited: tuple[str, ...]  # instances that must report before the API opens
 
 
 def main() -> None:
@@ -37,7 +39,7 @@ def main() -> None:
         orders: Orders = pickle.load(parent.makefile("rb"))
     except (EOFError, OSError, pickle.UnpicklingError):
         process.leave(1)
-    threading.Thread(target=_outlast, args=(parent,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
     def tell(line: str) -> None:
         with suppress(OSError):
@@ -71,7 +73,7 @@ def _inherit(descriptor: int) -> socket.socket:
     return socket.socket(fileno=descriptor)
 
 
-def _outlast(parent: socket.socket) -> None:
+def _end_with(parent: socket.socket) -> None:
     with suppress(OSError):
         parent.recv(1)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -17,7 +17,7 @@ _BUILT_IN = "sdcp.engine.torch_engine:load"
 
 
 def load(folder: Path, settings: EngineSettings) -> Scorer:
-    """Blocks."""
+    """Loads a model into the engine that the settings name. It blocks."""
     name = settings.factory or _BUILT_IN
     options = EngineOptions(**{f.name: getattr(settings, f.name) for f in fields(EngineOptions)})
     factory = find(name)
@@ -31,7 +31,7 @@ def load(folder: Path, settings: EngineSettings) -> Scorer:
 
 
 def find(name: str) -> Factory:
-    """Blocks."""
+    """Imports the engine that `module:Class` names. It blocks."""
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise SdcpError(f"the engine {name!r} is not of the form module:Class")

@@ -1,4 +1,4 @@
-"""The public port in front of a router."""
+"""Runs the public API in front of a router."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 async def serve_api(
     router: Router, models: Sequence[ServedModel], settings: ApiSettings, listener: socket.socket
 ) -> None:
-    """Until cancelled. Takes over `listener`."""
+    """Serves the API until cancelled. It takes over `listener`."""
     router.registry.sole_target = len(models) == 1
     api = ApiServer(router, models, settings, listener)
     await api.start()

@@ -13,7 +13,7 @@ _M_ARENA_MAX = -8
 
 @contextmanager
 def trimmed(period_s: float = 5.0) -> Iterator[None]:
-    """Enter it before threads start. With another C library it does nothing."""
+    """Trims glibc's heap periodically, if there is one. Enter it before any thread starts."""
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "malloc_trim"):
         yield

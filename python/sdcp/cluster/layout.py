@@ -23,6 +23,8 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Slot:
+    """An instance with its base URI, and the socket that holds its port."""
+
     member: Member
     uri: str
     reserved: socket.socket
@@ -50,7 +52,7 @@ def lay_out(
     stack: AsyncExitStack,
     sources: Sequence[Source] = (),
 ) -> list[Slot]:
-    """In the order of starting: the cache daemon, the router, drafters, verifiers."""
+    """Gives each instance a port and a certificate: cache daemon, router, drafters, verifiers."""
     target = catalog.model.target
     shared = replace(
         settings,

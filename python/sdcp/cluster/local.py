@@ -29,8 +29,9 @@ _REPORT_S = 30.0
 
 
 class LocalCluster:
-    """`async with` starts it, and returns once every instance has reported to the router.
+    """A cache daemon, a router, drafters and verifiers on this event loop.
 
+    `async with` starts it, and returns once every instance has reported to the router.
     `sources` adds drafters to those of the settings. `model` saves reading the tokenizer again.
     """
 
@@ -95,7 +96,7 @@ class LocalCluster:
         await self._roles.pop(uri).aclose()
 
     async def unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
-        """Cancels the work, and raises `EngineLost`, if every verifier loses its engine."""
+        """Awaits the work, but cancels it and raises `EngineLost` if every verifier is lost."""
         working, lost = asyncio.create_task(work), asyncio.create_task(self._all_lost.wait())
         try:
             done, _ = await asyncio.wait([working, lost], return_when=asyncio.FIRST_COMPLETED)
@@ -119,7 +120,7 @@ class LocalCluster:
                     self._all_lost.set()
 
     async def _start_roles(self, running: AsyncExitStack, first: AsyncExitStack) -> None:
-        """The router stops `first`: it ends its sessions, and takes no departure for a death."""
+        """Starts each role. The router stops `first`, or it would fail over from the others."""
         self.drafters, self.verifiers = [], []
         first.push_async_callback(self._watches.close)
         for slot in self.slots:

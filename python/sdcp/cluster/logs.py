@@ -11,6 +11,8 @@ _OFF = logging.CRITICAL + 1
 
 
 class Lines(logging.Formatter):
+    """Formats a record as a line of text or a JSON object."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -36,7 +38,7 @@ class Lines(logging.Formatter):
 
 
 def configure(settings: LogSettings) -> None:
-    """Libraries stay at warnings, since their debug lines can hold bodies and headers."""
+    """Sets up logging. Libraries stay at warnings: their debug lines can hold request bodies."""
     level = _OFF if settings.level == "off" else getattr(logging, settings.level.upper())
     handler = logging.StreamHandler()
     handler.setFormatter(Lines(settings.format == "json"))

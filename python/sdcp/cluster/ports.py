@@ -7,7 +7,7 @@ from sdcp.transport.h2.server import listen
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Port 0 picks a free one."""
+    """Binds a socket without listening on it. Port 0 picks a free one."""
     with listen(host, port) as probe:
         family, address = probe.family, probe.getsockname()
     reserved = socket.socket(family)
@@ -21,6 +21,7 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 def open_up(reserved: socket.socket) -> socket.socket:
+    """Starts listening on a reserved socket."""
     host, port = reserved.getsockname()[:2]
     try:
         reserved.listen(1024)

@@ -1,4 +1,4 @@
-"""What an instance tells a service manager. Each returns the trouble, or None if there is none."""
+"""Liveness and readiness probes. Each returns what is wrong, or None if nothing is."""
 
 from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.drafter.service import Drafter
@@ -9,7 +9,7 @@ Service = CacheDaemon | Router | Verifier | Drafter
 
 
 async def live(service: Service) -> str | None:
-    """Only what a restart would cure. To answer at all, the event loop must be turning."""
+    """Reports only what a restart would cure. A blocked event loop fails by not answering."""
     if isinstance(service, Verifier | Drafter) and service.reporter.stuck:
         return "the engine is stuck in a pass"
     return None

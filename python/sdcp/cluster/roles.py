@@ -42,19 +42,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Member:
-    """One instance. Its settings name its certificate and, for a drafter, just one draft."""
+    """One instance to start. Its settings name its certificate and, for a drafter, one draft."""
 
     role: Role
     settings: Settings
     card: ModelCard | None = None  # None: a role that has a model finds it by itself
-    source: Source | None = None  # for a drafter that has none
+    source: Source | None = None  # for a drafter without a model
     target_folder: Path | None = None  # where a drafter finds the target's tokenizer
 
 
 async def start_role(
     member: Member, stack: AsyncExitStack, reserved: socket.socket | None = None
 ) -> Service:
-    """Returns once the role serves. Closing `stack` stops it, also after a failure here."""
+    """Starts a role, and returns once it serves. Closing `stack` stops it, even if this raises."""
     settings = member.settings
     credentials = _credentials(member.role, settings.node)
     uri = credentials.identity.uri

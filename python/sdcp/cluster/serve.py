@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(settings: Settings) -> None:
-    """Until cancelled."""
+    """Serves until cancelled, in this process or in one for each instance."""
     with listen(settings.api.host, settings.api.port) as public:
         host, port = public.getsockname()[:2]
         url = settings.api.url(host, port)

@@ -40,7 +40,7 @@ async def run_member(
     reserved: socket.socket | None = None,
     started: Callable[[], None] = lambda: None,
 ) -> None:
-    """Until cancelled, and then until its sessions have moved. A lost engine ends it at once."""
+    """Runs a role other than the router until cancelled, then drains it. A lost engine ends it."""
     async with AsyncExitStack() as stack:
         if member.role == "cache":
             stack.enter_context(heap.trimmed())
@@ -62,7 +62,7 @@ async def run_router(
     started: Callable[[], None] = lambda: None,
     awaited: Collection[str] = (),
 ) -> None:
-    """Until cancelled. The API opens once the `awaited` instances have reported."""
+    """Runs a router until cancelled. Its API opens once the `awaited` instances have reported."""
     from sdcp.cluster import front, plain  # slow to import, and the other roles need neither
 
     api = member.settings.api
@@ -78,7 +78,7 @@ async def run_router(
 
 
 async def _for_drafter(settings: Settings) -> Settings:
-    """Told of a target, a drafter checks its tokenizer and learns the width of its logits."""
+    """Checks a drafter's settings. Given a target, it adds the width of that one's logits."""
     if len(settings.drafts) != 1:
         given = ", ".join(map(shown, settings.drafts)) or NO_DRAFT
         raise SdcpError(f"a drafter runs exactly one draft, but was given {given}")

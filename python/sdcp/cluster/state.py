@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,31 +15,21 @@ from sdcp.transport.tls.pki import init_ca
 VERSION = 1
 
 
-@dataclass(frozen=True)
 class State:
-    folder: Path
+    """The paths in a state folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.pki = folder / "pki"
+        self.cache = folder / "cache"
+        self.sockets = folder / "sockets"
+        self.roster = folder / "cluster.json"  # lists the running instances
 
     @classmethod
     def of_host(cls, folder: Path | None) -> "State":
-        """Where the role commands of one host meet."""
+        """The folder that the role commands of one host share: `folder`, or the user's default."""
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return cls(Path(folder or Path(home, "sdcp")).absolute())
-
-    @property
-    def pki(self) -> Path:
-        return self.folder / "pki"
-
-    @property
-    def cache(self) -> Path:
-        return self.folder / "cache"
-
-    @property
-    def sockets(self) -> Path:
-        return self.folder / "sockets"
-
-    @property
-    def roster(self) -> Path:
-        return self.folder / "cluster.json"
 
     def prepare(self) -> None:
         """Creates the folder, or checks that this release can read it."""
@@ -61,7 +50,7 @@ class State:
 
 @contextmanager
 def claim(folder: Path | None) -> Iterator[State]:
-    """Holds the folder, with an authority in it. None gives a temporary one."""
+    """Locks a state folder, and gives it a certificate authority. None gives a temporary one."""
     with ExitStack() as stack:
         if folder is None:
             temporary = tempfile.TemporaryDirectory(prefix="sdcp-", ignore_cleanup_errors=True)
@@ -83,7 +72,7 @@ def claim(folder: Path | None) -> Iterator[State]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """A reader sees the old file or the new one."""
+    """Replaces the file atomically: a reader sees the old one or the new one."""
     staged = path.with_name(f".{path.name}.{os.getpid()}")
     with staged.open("w") as file:
         file.write(json.dumps(content, indent=2) + "\n")

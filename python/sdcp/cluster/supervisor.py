@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
-from sdcp.aio import backoff
+from sdcp.aio import backoff, together
 from sdcp.cluster import ports
 from sdcp.cluster.child import PULSE, READY, Orders
 from sdcp.cluster.layout import Slot
@@ -28,7 +29,7 @@ _STAGES = (("cache",), ("router",), ("drafter", "verifier"))
 
 
 class Child:
-    """One slot, through all its processes."""
+    """The process of one instance, across its restarts."""
 
     def __init__(self, slot: Slot, public: socket.socket | None, awaited: Sequence[str]) -> None:
         self.slot = slot
@@ -43,7 +44,7 @@ class Child:
         return self._process.pid
 
     def _spawn(self, reserved: socket.socket) -> None:
-        """The parent keeps no copy of the port, so that a dead child's peers are refused."""
+        """Starts a process. We keep no copy of its port, so a dead child's peers are refused."""
         member = self.slot.member
         if self._public is None:  # only the router needs the API keys
             api = replace(member.settings.api, api_keys=())
@@ -65,7 +66,7 @@ class Child:
     async def keep(
         self, after: Sequence["Child"], peers: Sequence["Child"], spawned: Callable[[], None]
     ) -> None:
-        """Raises only if the role has never served."""
+        """Runs the role once `after` serve, and restarts it. Raises only if it never served."""
         for other in after:
             await other.has_served.wait()
         pauses = backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
@@ -92,7 +93,7 @@ class Child:
                     break
 
     async def _follow(self) -> str:
-        """Gives the orders, and returns why the process ended."""
+        """Sends the process its orders, watches it until it ends, and returns why it did."""
         loop, said = asyncio.get_running_loop(), b""
         with suppress(OSError):
             await loop.sock_sendall(self._link, pickle.dumps(self._orders))
@@ -134,9 +135,8 @@ class Child:
 async def supervise(
     slots: Sequence[Slot], public: socket.socket, publish: Callable[[dict[str, int]], None]
 ) -> None:
-    """Until cancelled. `publish` is given the pid of each URI whenever one changes."""
+    """Runs every instance until cancelled. `publish` gets each URI's pid whenever one changes."""
     children: list[Child] = []
-    keepers: list[asyncio.Task[None]] = []
 
     def spawned() -> None:
         publish({child.slot.uri: child.pid for child in children})
@@ -149,18 +149,13 @@ async def supervise(
         for slot in slots:
             children.append(Child(slot, public if slot.member.role == "router" else None, awaited))
         spawned()
-        earlier: list[Child] = []  # all import at once, and then start in stages
-        for stage in _STAGES:
-            keepers += [
-                asyncio.create_task(child.keep(earlier, of(child.role), spawned))
-                for child in of(*stage)
-            ]
-            earlier = of(*stage)
-        await asyncio.gather(*keepers)
+        # All import at once, and then each stage waits for the one before it.
+        await together(
+            child.keep(of(*earlier), of(child.role), spawned)
+            for earlier, stage in pairwise(((), *_STAGES))
+            for child in of(*stage)
+        )
     finally:
-        for keeper in keepers:
-            keeper.cancel()
-        await asyncio.gather(*keepers, return_exceptions=True)
         public.close()
         for stage in (_STAGES[1], _STAGES[2], _STAGES[0]):  # the router lets requests finish first
             await asyncio.gather(*(child.stop() for child in of(*stage)))

@@ -1,6 +1,8 @@
 """The built-in engine: chooses a device and a path for a checkpoint.
 
-torch and transformers take seconds to import, so only the paths that need them do.
+A path is a way to run a model. The fused ones are our own Llama, in Rust or in torch; the general
+one is transformers' model with our attention. torch and transformers take seconds to import, so
+only the paths that need them do.
 """
 
 import ctypes

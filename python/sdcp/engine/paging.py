@@ -32,7 +32,7 @@ Forward = Callable[[Sequence[PagedJob]], Logits]
 
 
 class KvStore(NamedTuple):
-    """A path's blocks of KV, as bytes."""
+    """The size and layout of a path's KV blocks, and functions that copy one out or in."""
 
     blocks: int
     block_bytes: int
@@ -42,7 +42,7 @@ class KvStore(NamedTuple):
 
 
 def describe_layout(version: int, checkpoint: Checkpoint, **facts: object) -> str:
-    """`version` rises when a path arranges or computes its KV in another way."""
+    """Names a KV layout. Raise `version` when a path arranges or computes KV in another way."""
     facts |= {"tokens": BLOCK_TOKENS, "endian": sys.byteorder, "config": checkpoint.config_sha256}
     return " ".join([f"v{version}", *(f"{name}={fact}" for name, fact in facts.items())])
 
@@ -69,7 +69,7 @@ def free_host_bytes() -> int:
 
 
 class _Pool:
-    """Counts the holders of each block."""
+    """Allocates blocks, and counts the references to each."""
 
     def __init__(self) -> None:
         self.shared: set[int] = set()  # never written again until they are freed
@@ -105,7 +105,7 @@ class _Pool:
 
 
 class PagedScorer:
-    """A `Scorer` and a `SharedKv`. A refused call raises ValueError and changes nothing."""
+    """A `Scorer` and `SharedKv` on paged KV. A refused call raises ValueError, changing nothing."""
 
     block_tokens = BLOCK_TOKENS
 

@@ -18,6 +18,7 @@ import torch
 import sdcp.engine.parallel.scorer
 from sdcp.engine.base import EngineLost, EngineOptions, Job, Spread, UnsupportedModel
 from sdcp.engine.llama.config import parse
+from sdcp.engine.llama.weights import load_weights
 from sdcp.engine.load import load
 from sdcp.engine.parallel import ranks, split
 from sdcp.models.checkpoint import Checkpoint
@@ -129,7 +130,8 @@ def test_each_weight_of_a_matrix_is_read_by_one_rank(name, tmp_path):
     readers = {tensor: np.zeros(tensor.shape, int) for tensor in matrices}
     for rank in range(2):
         cuts = []
-        split.plan(checkpoint, config, rank, 2).map(cuts.extend, list)
+        stored = load_weights(checkpoint, config, list, list)
+        split.load_share(stored, config, rank, 2, cuts.extend, list)
         before = process.io_counters().read_chars
         held = sum(cut.read().nbytes for cut in cuts)
         assert process.io_counters().read_chars - before < held + 4096

@@ -39,10 +39,10 @@ def test_steps_share_graphs_and_the_rest_run_without(device, flags, folder, reco
     monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
     scorer = load_path(f"fused-torch:{device}+{flags}", folder, kv_tokens=640)
     expected, at = reference_logits(folder, TOKENS), 0
-    for count, expected in [(520, 0), (7, 1), (1, 1), (5, 1), (16, 2), (9, 2), (20, 2), (2, 2)]:
+    for count, captured in [(520, 0), (7, 1), (1, 1), (5, 1), (16, 2), (9, 2), (20, 2), (2, 2)]:
         logits = scorer.score([Job(0, at, TOKENS[at : at + count], count)])
         np.testing.assert_allclose(logits, expected[at : at + count], atol=1e-3)
-        assert len(recorded) == expected
+        assert len(recorded) == captured
         at += count
 
 

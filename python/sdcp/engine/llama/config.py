@@ -18,11 +18,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class NotFused(Exception):
-    """The checkpoint has something that only the general path knows."""
+    """The checkpoint has something that only the general path, through transformers, can run."""
 
 
 @dataclass(frozen=True)
 class LlamaConfig:
+    """The sizes and options that the fused paths need, whichever family the model is of."""
+
     vocab: int
     context: int
     width: int

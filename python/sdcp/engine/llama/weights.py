@@ -1,4 +1,4 @@
-"""Finds the tensors of a Llama-family checkpoint, and hands them to either fused path."""
+"""Finds the tensors of a Llama-family checkpoint, for the fused CPU and torch paths alike."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,18 +10,20 @@ from sdcp.models.checkpoint import FLOATS, Checkpoint, Stored
 
 M = TypeVar("M")  # a loaded matrix
 V = TypeVar("V")  # a loaded vector
-M2 = TypeVar("M2")
-V2 = TypeVar("V2")
 
 
 @dataclass(frozen=True)
 class Projection(Generic[M, V]):
+    """A linear layer."""
+
     weights: M
     bias: V | None
 
 
 @dataclass(frozen=True)
 class Layer(Generic[M, V]):
+    """A decoder layer. Projections of the same input are stacked into one."""
+
     attention_norm: V
     qkv: Projection[M, V]
     query_norm: V | None
@@ -35,36 +37,12 @@ class Layer(Generic[M, V]):
 
 @dataclass(frozen=True)
 class Weights(Generic[M, V]):
+    """A whole model. A tied `head` is the same object as `embedding`."""
+
     embedding: M
     layers: list[Layer[M, V]]
     norm: V
     head: M
-
-    def map(self, matrix: Callable[[M], M2], vector: Callable[[V], V2]) -> "Weights[M2, V2]":
-        """A tied head stays tied."""
-
-        def optional(old: V | None) -> V2 | None:
-            return None if old is None else vector(old)
-
-        def projection(old: Projection[M, V]) -> Projection[M2, V2]:
-            return Projection(matrix(old.weights), optional(old.bias))
-
-        def layer(old: Layer[M, V]) -> Layer[M2, V2]:
-            return Layer(
-                attention_norm=vector(old.attention_norm),
-                qkv=projection(old.qkv),
-                query_norm=optional(old.query_norm),
-                key_norm=optional(old.key_norm),
-                window=old.window,
-                output=projection(old.output),
-                mlp_norm=vector(old.mlp_norm),
-                gate_up=projection(old.gate_up),
-                down=projection(old.down),
-            )
-
-        embedding = matrix(self.embedding)
-        head = embedding if self.head is self.embedding else matrix(self.head)
-        return Weights(embedding, [layer(old) for old in self.layers], vector(self.norm), head)
 
 
 def load_weights(
@@ -73,7 +51,7 @@ def load_weights(
     load_matrix: Callable[[Sequence[Stored]], M],
     load_vector: Callable[[Sequence[Stored]], V],
 ) -> Weights[M, V]:
-    """Each loader stacks the tensors that it is given along their first axis."""
+    """Checks and loads each tensor. A loader stacks those it is given along their first axis."""
     width, head_size, mlp_width = config.width, config.head_size, config.mlp_width
     queries, keys = config.heads * head_size, config.kv_heads * head_size
 

@@ -18,7 +18,7 @@ _dist: Any = torch.distributed  # which names it has depends on how torch was bu
 
 
 class Group:
-    """`store` is a descriptor of an empty file that the ranks share. It must never be closed."""
+    """A process group. Its ranks meet in `store`, an empty file's descriptor that stays open."""
 
     def __init__(self, store: int, rank: int, size: int, device: str) -> None:
         self.rank, self.size = rank, size
@@ -40,7 +40,7 @@ class Group:
         self._gathering.rootRank = 0
 
     def sum(self, part: Tensor) -> Tensor:
-        """In place. Every rank gets the same bits."""
+        """Sums over all ranks, in place. Every rank gets the same bits."""
         if part.numel():
             self._backend.allreduce([part], self._summing).wait()
         return part
@@ -53,7 +53,7 @@ class Group:
         return parts
 
     def abort(self) -> None:
-        """From any thread. gloo notices a dead peer by itself, where NCCL would wait for it."""
+        """Stops NCCL's wait for a dead peer, from any thread. gloo notices one by itself."""
         if self._on_gpu:
             self._backend.abort()
 

@@ -36,11 +36,11 @@ class _Follower:
     process: subprocess.Popen[bytes]
     calls: Connection
     pulse: socket.socket
-    missed: int = 0  # looks without a pulse; unlike the time, these stand still when rank 0 does
+    missed: int = 0  # checks without a pulse; unlike a clock, they pause when rank 0 does
 
 
 class Ranks:
-    """Any failure is final, since it leaves the ranks out of step. It raises `EngineLost`."""
+    """Runs calls on all ranks. A failure leaves them out of step, so it is final: `EngineLost`."""
 
     def __init__(self, count: int) -> None:
         self.lost: Future[str] = Future()
@@ -63,7 +63,7 @@ class Ranks:
             self._own, *_ = self._run(kind, arguments, kind)
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
-        """The result of each rank."""
+        """Calls a method on every rank, and returns each one's result."""
         return self.call_each(method, [arguments] * (1 + len(self._followers)))
 
     def call_each(self, method: str, arguments: Sequence[Arguments]) -> list[Any]:
@@ -74,7 +74,7 @@ class Ranks:
         self._silence_s = SILENCE_S
 
     def close(self) -> None:
-        """From any thread. Returns when the other processes are gone."""
+        """Ends the other processes, and waits for them. Any thread may call it."""
         self._lose("the engine is closed")
         self._watcher.join(_CLOSE_S)
 
@@ -153,7 +153,7 @@ def _cause(error: BaseException) -> str:
 
 
 def main() -> NoReturn:
-    """A rank other than 0. It outlasts a signal to all processes, so that rank 0 can drain."""
+    """Runs a rank other than 0. It ignores a signal to all processes, so that rank 0 can drain."""
     wake_when_orphaned()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.llama.config import LlamaConfig, NotFused, parse
+from sdcp.engine.llama.weights import load_weights
 from sdcp.engine.paging import KvStore, PagedJob, PagedScorer
 from sdcp.engine.parallel import split
 from sdcp.engine.parallel.ranks import Ranks
@@ -15,7 +16,7 @@ from sdcp.models.checkpoint import Checkpoint
 
 
 class ParallelScorer(PagedScorer):
-    """Also a `Spread`. As bytes, a block has the heads of all ranks, in the order of one device."""
+    """A `Spread` scorer. As bytes, a KV block has all ranks' heads, in a single device's order."""
 
     def __init__(self, ranks: Ranks, config: LlamaConfig, count: int) -> None:
         self.lost, self.close = ranks.lost, ranks.close
@@ -46,14 +47,14 @@ class ParallelScorer(PagedScorer):
 def load(
     checkpoint: Checkpoint, options: EngineOptions, devices: Sequence[str], packed: bool
 ) -> ParallelScorer:
-    """One rank for each device. `packed` is as in `Place`."""
+    """Loads the model with one rank on each device. `packed` is as in `Place`."""
     count = len(devices)
     if options.cuda_graphs:
         raise UnsupportedModel("cuda_graphs cannot be used with tensor_parallel")
     try:
         config = parse(checkpoint.config)
         split.check(config, count)
-        split.plan(checkpoint, config, 0, count)
+        load_weights(checkpoint, config, list, list)  # checks every shape, and reads nothing
     except NotFused:
         raise UnsupportedModel(
             "tensor_parallel splits only the Llama, Mistral, Qwen2 and Qwen3 checkpoints that the "
@@ -62,10 +63,8 @@ def load(
         ) from None
     ranks = Ranks(count)
     try:
-        from sdcp.engine.parallel.shard import (  # while the other ranks import torch too
-            Place,
-            Shard,
-        )
+        # Only here, so that all ranks import torch at the same time.
+        from sdcp.engine.parallel.shard import Place, Shard
 
         places = [Place(rank, count, device, packed) for rank, device in enumerate(devices)]
         ranks.make(Shard, [(checkpoint, options, place) for place in places])

@@ -15,10 +15,11 @@ from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.cpu import packed_dtype
 from sdcp.engine.llama.config import LlamaConfig, parse
-from sdcp.engine.llama.weights import Projection, Weights
+from sdcp.engine.llama.weights import Projection, Weights, load_weights
 from sdcp.engine.paging import KvStore, PagedJob, block_budget
 from sdcp.engine.parallel import split
 from sdcp.engine.parallel.collectives import Group, backend_missing
+from sdcp.engine.parallel.split import Parts
 from sdcp.engine.torch.attention import LayerKv, free_bytes, torch_dtype
 from sdcp.engine.torch.kv import TorchKv
 from sdcp.engine.torch.llama import Llama, check_flex
@@ -27,11 +28,15 @@ from sdcp.models.checkpoint import Checkpoint
 
 
 class Matrix(NamedTuple):
+    """A weight matrix, held by torch or by the CPU kernels."""
+
     apply: Callable[[Tensor, Tensor | None], Tensor]  # to rows, with a bias
     look_up: Callable[[Tensor], Tensor]
 
 
 class Place(NamedTuple):
+    """Which rank a shard is, and where it runs."""
+
     rank: int
     ranks: int
     device: str
@@ -39,7 +44,7 @@ class Place(NamedTuple):
 
 
 class Shard:
-    """All ranks call each method together: `meet`, then `allocate`, then any of the rest."""
+    """One rank's model. All ranks call each method together, `meet` and then `allocate` first."""
 
     _group: Group
     _model: "_SplitLlama"
@@ -58,12 +63,14 @@ class Shard:
             checkpoint.dtype or "float32",
             place.device,
         )
-        cuts = split.plan(checkpoint, self._config, place.rank, place.ranks)
+        stored: Weights[Parts, Parts] = load_weights(checkpoint, self._config, list, list)
         with self._running():
-            self._weights = cuts.map(self._matrix, lambda vector: self._tensor(vector).flatten())
+            self._weights = split.load_share(
+                stored, self._config, place.rank, place.ranks, self._matrix, self._vector
+            )
 
     def meet(self, store: int) -> int:
-        """Returns how many blocks of KV this rank has room for."""
+        """Joins the other ranks, and returns how many blocks of KV this one has room for."""
         rank, ranks, device, _ = self._place
         with self._running():
             self._group = Group(store, rank, ranks, device)
@@ -75,7 +82,7 @@ class Shard:
         return block_budget(self._options, self._config.context, block_bytes, free)
 
     def allocate(self, blocks: int) -> tuple[str, int]:
-        """Returns the layout and the size of a block with the heads of all ranks."""
+        """Allocates KV, and returns the layout and size of a block with all ranks' heads."""
         packed = f"packed-{packed_dtype(self._options.dtype, 'stored')}"
         with self._running():
             kv = self._kv(self._own.kv_heads, blocks)
@@ -87,7 +94,7 @@ class Shard:
         return whole.layout, whole.block_bytes
 
     def forward(self, jobs: Sequence[PagedJob]) -> Logits | None:
-        """Only rank 0 has logits. It returns when the device is done."""
+        """Runs a pass, and returns when the device is done. Only rank 0 gets logits."""
         with self._running():
             logits = self._model.score(jobs)
             if self._place.rank == 0:
@@ -107,7 +114,7 @@ class Shard:
             self._store.write(block, data)
 
     def abort(self) -> None:
-        """From any thread: a pass that waits for the other ranks gives up."""
+        """Makes a pass that waits for the other ranks give up. Any thread may call it."""
         if hasattr(self, "_group"):
             self._group.abort()
 
@@ -140,6 +147,9 @@ class Shard:
 
     def _tensor(self, cuts: split.Cuts) -> Tensor:
         return torch.cat([_read(cut).to(self._place.device, self._dtype) for cut in cuts])
+
+    def _vector(self, cuts: split.Cuts) -> Tensor:
+        return self._tensor(cuts).flatten()
 
     def _matrix(self, cuts: split.Cuts) -> Matrix:
         if (cpu := self._cpu) is None:

@@ -1,11 +1,11 @@
-"""Which part of a Llama-family model each rank of tensor parallelism holds. No torch.
+"""Which part of a Llama-family model each rank of tensor parallelism holds.
 
 A rank takes whole heads of KV with their query heads, and a run of the MLP's width and of the
 vocabulary. The shares need not be equal.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from sdcp.engine.base import UnsupportedModel
 from sdcp.engine.llama.config import LlamaConfig
-from sdcp.engine.llama.weights import Layer, Projection, Weights, load_weights
-from sdcp.models.checkpoint import Checkpoint, Stored
+from sdcp.engine.llama.weights import Layer, M, Projection, V, Weights
+from sdcp.models.checkpoint import Stored
 
 
 class Cut(NamedTuple):
@@ -26,7 +26,7 @@ class Cut(NamedTuple):
     columns: range
 
     def read(self) -> NDArray[np.uint8]:
-        """The bytes of each row. Nothing else of the file is read."""
+        """Reads the bytes of each row, and nothing else of the file."""
         file, offset, dtype, shape = self.tensor
         width = 4 if dtype == "float32" else 2
         stride = width * (shape[1] if len(shape) > 1 else 1)
@@ -45,11 +45,11 @@ class Cut(NamedTuple):
 
 
 Cuts = list[Cut]  # stacked along their rows
-_Parts = Sequence[Stored]
+Parts = Sequence[Stored]
 
 
 def share(total: int, rank: int, ranks: int) -> range:
-    """Rank 0, which has other work too, never gets more than another."""
+    """A rank's part of `total` units. Rank 0 has other work too, so no rank gets fewer."""
     return range(total * rank // ranks, total * (rank + 1) // ranks)
 
 
@@ -74,41 +74,49 @@ def narrowed(config: LlamaConfig, rank: int, ranks: int) -> LlamaConfig:
     return replace(config, kv_heads=kv_heads, heads=kv_heads * config.heads // config.kv_heads)
 
 
-def plan(checkpoint: Checkpoint, config: LlamaConfig, rank: int, ranks: int) -> Weights[Cuts, Cuts]:
-    """Checks every tensor's shape, and reads none."""
+def load_share(
+    stored: Weights[Parts, Parts],
+    config: LlamaConfig,
+    rank: int,
+    ranks: int,
+    matrix: Callable[[Cuts], M],
+    vector: Callable[[Cuts], V],
+) -> Weights[M, V]:
+    """Cuts one rank's share out of each stored tensor, and has `matrix` or `vector` load it."""
 
     def own(size: int, units: int) -> range:
         mine, step = share(units, rank, ranks), size // units
         return range(mine.start * step, mine.stop * step)
 
-    def whole(parts: _Parts) -> Cuts:
+    def whole(parts: Parts) -> Cuts:
         return [Cut(part, range(part.shape[0]), range((*part.shape, 1)[1])) for part in parts]
 
-    def rows(parts: _Parts, units: int) -> Cuts:
+    def rows(parts: Parts, units: int) -> Cuts:
         return [cut._replace(rows=own(len(cut.rows), units)) for cut in whole(parts)]
 
-    def by_outputs(full: Projection[_Parts, _Parts], units: int) -> Projection[Cuts, Cuts]:
-        return Projection(rows(full.weights, units), rows(full.bias, units) if full.bias else None)
+    def by_outputs(full: Projection[Parts, Parts], units: int) -> Projection[M, V]:
+        bias = vector(rows(full.bias, units)) if full.bias else None
+        return Projection(matrix(rows(full.weights, units)), bias)
 
-    def by_inputs(full: Projection[_Parts, _Parts], units: int) -> Projection[Cuts, Cuts]:
-        """The ranks' results are summed, so only one of them adds the bias."""
+    def by_inputs(full: Projection[Parts, Parts], units: int) -> Projection[M, V]:
+        """Splits the columns. The ranks' results are summed, so only rank 0 adds the bias."""
         cuts = [cut._replace(columns=own(len(cut.columns), units)) for cut in whole(full.weights)]
-        return Projection(cuts, whole(full.bias) if full.bias and rank == 0 else None)
+        bias = vector(whole(full.bias)) if full.bias and rank == 0 else None
+        return Projection(matrix(cuts), bias)
 
-    def layer(full: Layer[_Parts, _Parts]) -> Layer[Cuts, Cuts]:
+    def layer(full: Layer[Parts, Parts]) -> Layer[M, V]:
         return Layer(
-            attention_norm=whole(full.attention_norm),
+            attention_norm=vector(whole(full.attention_norm)),
             qkv=by_outputs(full.qkv, config.kv_heads),
-            query_norm=whole(full.query_norm) if full.query_norm else None,
-            key_norm=whole(full.key_norm) if full.key_norm else None,
+            query_norm=vector(whole(full.query_norm)) if full.query_norm else None,
+            key_norm=vector(whole(full.key_norm)) if full.key_norm else None,
             window=full.window,
             output=by_inputs(full.output, config.kv_heads),
-            mlp_norm=whole(full.mlp_norm),
+            mlp_norm=vector(whole(full.mlp_norm)),
             gate_up=by_outputs(full.gate_up, config.mlp_width),
             down=by_inputs(full.down, config.mlp_width),
         )
 
-    stored: Weights[_Parts, _Parts] = load_weights(checkpoint, config, list, list)
-    embedding = rows(stored.embedding, config.vocab)
-    head = embedding if stored.head is stored.embedding else rows(stored.head, config.vocab)
-    return Weights(embedding, [layer(each) for each in stored.layers], whole(stored.norm), head)
+    embedding = matrix(rows(stored.embedding, config.vocab))
+    head = embedding if stored.head is stored.embedding else matrix(rows(stored.head, config.vocab))
+    return Weights(embedding, list(map(layer, stored.layers)), vector(whole(stored.norm)), head)

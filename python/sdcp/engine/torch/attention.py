@@ -18,7 +18,7 @@ MAX_QUERIES = 512
 
 
 def torch_dtype(asked: str, stored: str, device: str) -> torch.dtype:
-    """What to compute in where torch does the multiplying."""
+    """The dtype to compute in, on the paths where torch multiplies the weights."""
     name = stored if asked in ("auto", "int8") else asked
     emulated = device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0)
     dtype: torch.dtype = getattr(torch, "float32" if emulated and name == "bfloat16" else name)
@@ -30,7 +30,7 @@ def free_bytes(device: str) -> int:
 
 
 class LayerKv(NamedTuple):
-    """Each is [slots, heads, size]. On the CPU, memory is committed as slots are first written."""
+    """A layer's KV, each [slots, heads, size]. On the CPU a slot takes memory once written."""
 
     keys: Tensor
     values: Tensor
@@ -130,7 +130,7 @@ class Batch:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Takes and returns [tokens, heads, size]. The tokens' own KV must have been stored."""
+        """Attention over [tokens, heads, size]. The tokens' own KV must have been stored."""
         heads, kv_heads = query.shape[1], kv.keys.shape[1]
         sharing = heads // kv_heads
         out = query.new_empty(len(query), heads, kv.values.shape[2])

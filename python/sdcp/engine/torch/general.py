@@ -1,4 +1,4 @@
-"""Any causal model that transformers can load and whose layers meet only in attention.
+"""The general path: any causal model of transformers whose tokens mix only in attention.
 
 All jobs go in as one packed sequence, and a registered attention function keeps them apart.
 """
@@ -34,7 +34,7 @@ PROBE_BLOCKS = 2
 def load(
     checkpoint: Checkpoint, options: EngineOptions, device: str, cpu: kernels.Cpu | None
 ) -> PagedScorer:
-    """With `cpu`, linear layers run on the kernels; without it, torch does everything."""
+    """Loads a model with transformers. With `cpu`, its linear layers run on the CPU kernels."""
     try:
         with _quiet():
             config = transformers.AutoConfig.from_pretrained(
@@ -63,7 +63,7 @@ def load(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """What matters among transformers' warnings becomes an error here; the rest is noise."""
+    """Silences transformers. Those of its warnings that matter are raised here as errors."""
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -102,7 +102,7 @@ def _load_model(
 
 
 def _context(config: Any) -> int:
-    """How far a position's logits depend on nothing but the tokens before it, as we see them."""
+    """The longest context in which our attention gives the model's own logits."""
     kinds = set(getattr(config, "layer_types", None) or ())
     if unknown := kinds - LAYER_KINDS:
         raise UnsupportedModel(f"its {min(unknown)} layers have a state that cannot be rolled back")
@@ -126,7 +126,7 @@ def _context(config: Any) -> int:
 
 
 def _window(module: Any, arguments: dict[str, Any]) -> int | None:
-    """Some models name their window only in the mask, which a registered function is not given."""
+    """A layer's sliding window. Some models put it only in the mask, which we are not given."""
     window: int | None = arguments.get("sliding_window")
     config = getattr(module, "config", None)
     # A key that the configuration's class does not declare is one that the model ignores.
@@ -166,7 +166,7 @@ def _attention(
     attention_mask: Tensor | None,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]."""
+    """Our attention function: from [1, heads, tokens, size] to [1, tokens, heads, size]."""
     extra = {name for name, each in arguments.items() if isinstance(each, Tensor)} - KNOWN_TENSORS
     if extra or attention_mask is not None:
         raise UnsupportedModel(f"its attention needs {min(extra, default='a mask of its own')}")
@@ -216,14 +216,8 @@ class _Model:
             expected = plain[0, half:].float().cpu().numpy()
         self._model.set_attn_implementation(ATTENTION)
         self.forward([PagedJob([0], 0, tokens[-3:], 0), PagedJob([1], 0, tokens[:half], 1)])
-        ours = (
-            self.forward(
-                [PagedJob([0], 3, tokens[:2], 0), PagedJob([1], half, tokens[half:], half)]
-            )
-            .float()
-            .cpu()
-            .numpy()
-        )
+        jobs = [PagedJob([0], 3, tokens[:2], 0), PagedJob([1], half, tokens[half:], half)]
+        ours = self.forward(jobs).float().cpu().numpy()
         # The median spares a row in which rounding chose another expert.
         error = np.median((ours - expected).std(axis=1) / expected.std(axis=1))
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.15

@@ -36,7 +36,7 @@ def bucket(shape: Shape) -> Shape:
 
 
 class Graphs:
-    """`run` maps packed indices to logits. Running it twice must do no harm."""
+    """Captures and replays `run`, which maps packed indices to logits and must be idempotent."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Graphs:
             self._stream = torch.cuda.Stream(head.device)  # type: ignore[no-untyped-call]
 
     def score(self, jobs: Sequence[PagedJob]) -> Tensor | None:
-        """None if the pass has no graph and gets none."""
+        """Replays the graph for these jobs. None if they are too large, or no graph is left."""
         exact = Shape.of(jobs)
         shape = bucket(exact)
         if shape.tokens > MAX_TOKENS or shape.tiles * shape.width > self._max_tile_blocks:

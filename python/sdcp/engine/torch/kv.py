@@ -17,7 +17,7 @@ LAYOUT_VERSION = 1
 
 
 class TorchKv:
-    """Layers shaped as `samples` are, with `blocks` blocks and a spare one after them."""
+    """The KV cache: for each layer of `samples`, `blocks` blocks and a spare one for padding."""
 
     def __init__(self, samples: Sequence[LayerKv], blocks: int, zeroed: bool = False) -> None:
         self.spare_block = blocks

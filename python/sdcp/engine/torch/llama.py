@@ -59,14 +59,10 @@ def _read(tensor: Stored) -> Tensor:
 
 
 class Llama(ABC, Generic[M]):
-    """The pass, whichever way the matrices are held. `config` counts the heads that are here."""
+    """The forward pass, however the matrices are held. `config` counts only this rank's heads."""
 
     def __init__(
-        self,
-        config: LlamaConfig,
-        weights: Weights[M, Tensor],
-        kv: TorchKv,
-        options: EngineOptions,
+        self, config: LlamaConfig, weights: Weights[M, Tensor], kv: TorchKv, options: EngineOptions
     ) -> None:
         self._config = config
         self._weights = weights

@@ -19,7 +19,7 @@ MAX_SHARED_TEMPERATURES = 4
 
 
 def deliver(logits: Tensor, keep_on_device: bool) -> Logits:
-    """Takes over `logits`. It returns when the device is done, so that a pass can be timed."""
+    """Turns a tensor into `Logits`. It waits for the device, so that a pass can be timed."""
     if keep_on_device:
         return TorchLogits(_Pass(logits), range(len(logits)))
     return logits.cpu().float().contiguous().numpy()
@@ -73,6 +73,8 @@ class _Pass:
 
 
 class TorchLogits:
+    """Some rows of one pass's logits, left on the device."""
+
     def __init__(self, whole: _Pass, rows: range, single: bool = False) -> None:
         self.vocab = whole.logits.shape[1]
         self._whole = whole

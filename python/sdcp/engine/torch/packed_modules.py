@@ -27,6 +27,8 @@ class _Packed:
 
 
 class PackedLinear(nn.Module):
+    """A linear layer on the CPU kernels."""
+
     def __init__(self, packed: _Packed, bias: Tensor | None) -> None:
         super().__init__()
         self._packed = packed
@@ -39,6 +41,8 @@ class PackedLinear(nn.Module):
 
 
 class PackedEmbedding(nn.Module):
+    """A scaled embedding that reads a packed matrix, which a tied head can share."""
+
     def __init__(self, packed: _Packed, scale: float) -> None:
         super().__init__()
         self._packed = packed
@@ -51,6 +55,8 @@ class PackedEmbedding(nn.Module):
 
 
 class PackedExperts(nn.Module):
+    """The experts of a mixture-of-experts layer on the CPU kernels."""
+
     def __init__(self, gate_up: list[_Packed], down: list[_Packed], activation: Any) -> None:
         super().__init__()
         self._gate_up = gate_up
@@ -68,7 +74,7 @@ class PackedExperts(nn.Module):
 
 
 def pack_model(model: Any, cpu: kernels.Cpu, dtype: str) -> None:
-    """Replaces one module at a time, so that each original is freed as its copy is made."""
+    """Packs a model in place, a module at a time, so that each original is freed in turn."""
     tied: dict[tuple[int, torch.Size, tuple[int, ...]], _Packed] = {}
 
     def pack(weight: Tensor) -> _Packed:

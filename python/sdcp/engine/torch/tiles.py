@@ -28,6 +28,8 @@ _MAX_COMPILATIONS = 256
 
 
 class Shape(NamedTuple):
+    """The sizes that fix the shapes of a pass's tensors."""
+
     tokens: int
     rows: int
     tiles: int
@@ -44,7 +46,7 @@ class Shape(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        """Of the parts of the indices, in the order in which `pack` names them."""
+        """The length of each part of the packed indices, in the order of `pack`."""
         return [*[self.tokens] * 4, self.rows, self.tiles * TILE_QUERIES, self.tiles * self.width]
 
 
@@ -92,7 +94,7 @@ class Tiles:
         kv.values.index_copy_(0, self._slots, value)
 
     def attend(self, kv: LayerKv, query: Tensor, scale: float, window: int | None) -> Tensor:
-        """Takes and returns [tokens, heads, size]."""
+        """Attention over [tokens, heads, size]."""
         (tiles, _), (_, heads, size), kv_heads = self._queries.shape, query.shape, kv.keys.shape[1]
         if window not in self._masks:
             at = torch.arange(self._seen.shape[1], device=query.device)
@@ -158,7 +160,7 @@ class FlexTiles(Tiles):
 
 @cache
 def _flex(device_type: str) -> Callable[..., Any]:
-    """On the CPU, where only tests come, compiling would take minutes."""
+    """FlexAttention, compiled except on the CPU, where only tests run it and that takes minutes."""
     if device_type == "cpu":
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         return flex_attention
