@@ -4,8 +4,9 @@ import asyncio
 import json
 import ssl
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import httpx
 
@@ -13,6 +14,7 @@ from sdcp.aio import backoff
 from sdcp.errors import SdcpError
 
 Json = dict[str, Any]
+Chunks = TypeVar("Chunks")
 
 _MAX_FAILURES = 3  # error events in a row
 
@@ -20,7 +22,7 @@ _MAX_FAILURES = 3  # error events in a row
 class _Stream:
     """The state of one streamed response, across all the connections that carry it. No I/O."""
 
-    def __init__(self, client: "_Base", path: str, body: Json) -> None:
+    def __init__(self, client: "_Base[Any]", path: str, body: Json) -> None:
         self._client = client
         self._path = path
         control = {**(body.get("sdcp") or {}), "resumable": True}
@@ -107,7 +109,9 @@ class _Stream:
         return next(self._pauses)
 
 
-class _Base:
+class _Base(ABC, Generic[Chunks]):
+    _http_class: ClassVar[Any]
+
     def __init__(
         self,
         urls: str | Sequence[str],
@@ -123,22 +127,29 @@ class _Base:
             raise SdcpError(f"a client needs one or more http:// or https:// URLs, not {urls!r}")
         self._patience_s = patience_s
         self._turn = 0
-        self._connect(
+        self._http = self._http_class(
             headers={} if api_key is None else {"authorization": f"Bearer {api_key}"},
             timeout=silence_s,
             limits=httpx.Limits(max_connections=None),
             verify=tls or True,
         )
 
-    def _connect(self, **options: Any) -> None:
-        raise NotImplementedError
+    def chat(self, **body: Any) -> Chunks:
+        """Takes the members of a chat completion request, and yields its chunks."""
+        return self._chunks(_Stream(self, "/v1/chat/completions", body))
+
+    def complete(self, **body: Any) -> Chunks:
+        """Takes the members of a text completion request, and yields its chunks."""
+        return self._chunks(_Stream(self, "/v1/completions", body))
+
+    @abstractmethod
+    def _chunks(self, stream: _Stream) -> Chunks: ...
 
 
-class Client(_Base):
+class Client(_Base[Iterator[Json]]):
     """Streams from any of these routers, and goes on at another when one breaks or falls silent."""
 
-    def _connect(self, **options: Any) -> None:
-        self._http = httpx.Client(**options)
+    _http_class = httpx.Client
 
     def __enter__(self) -> Self:
         return self
@@ -148,14 +159,6 @@ class Client(_Base):
 
     def close(self) -> None:
         self._http.close()
-
-    def chat(self, **body: Any) -> Iterator[Json]:
-        """Takes the members of a chat completion request, and yields its chunks."""
-        return self._chunks(_Stream(self, "/v1/chat/completions", body))
-
-    def complete(self, **body: Any) -> Iterator[Json]:
-        """Takes the members of a text completion request, and yields its chunks."""
-        return self._chunks(_Stream(self, "/v1/completions", body))
 
     def _chunks(self, stream: _Stream) -> Iterator[Json]:
         while True:
@@ -174,11 +177,10 @@ class Client(_Base):
             time.sleep(stream.next_router())
 
 
-class AsyncClient(_Base):
+class AsyncClient(_Base[AsyncIterator[Json]]):
     """`Client` for `async with` and `async for`."""
 
-    def _connect(self, **options: Any) -> None:
-        self._http = httpx.AsyncClient(**options)
+    _http_class = httpx.AsyncClient
 
     async def __aenter__(self) -> Self:
         return self
@@ -188,12 +190,6 @@ class AsyncClient(_Base):
 
     async def close(self) -> None:
         await self._http.aclose()
-
-    def chat(self, **body: Any) -> AsyncIterator[Json]:
-        return self._chunks(_Stream(self, "/v1/chat/completions", body))
-
-    def complete(self, **body: Any) -> AsyncIterator[Json]:
-        return self._chunks(_Stream(self, "/v1/completions", body))
 
     async def _chunks(self, stream: _Stream) -> AsyncIterator[Json]:
         while True:

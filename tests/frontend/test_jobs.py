@@ -73,7 +73,7 @@ async def test_its_caller_adopts_a_resumable_job_and_gets_the_same_output(front)
         async with jobs.adopt(first.id, 1, decode_note):
             pass
     async with jobs.adopt(first.id, 0, decode_note) as (second, note):
-        await second.skip(2, 5, ignore)
+        assert [len(delta.token_ids) async for delta, _ in second.skip(2, 5)] == [5]
         await second.run(ignore, 0)
     assert note.others == [completion.id for completion in first.completions[1:]]
     assert [each.message() for each in second.outputs] == [each.message() for each in first.outputs]

@@ -46,7 +46,7 @@ def test_arguments_stream_and_a_call_that_is_cut_off_ends_by_length(qwen):
     output = parser(qwen)
     start, arguments = output.parse(delta(OPEN + '{"a'))
     assert (start.name, arguments.text) == ("add", '{"a')
-    assert output.parse(delta('": ', "length")) == [CallArguments('": '), Finish("length")]
+    assert output.parse(delta('": ', "length")) == [CallArguments(0, '": '), Finish("length")]
     assert output.message().tool_calls == [ToolCall(start.id, "add", '{"a": ')]
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
@@ -79,9 +79,7 @@ def _merge(sources: Iterable[_Source]) -> bytes:
                 for sample in family.samples:
                     if not sample.name.endswith("_created"):
                         into.add_sample(sample.name, sample.labels | labels, sample.value)
-    registry = CollectorRegistry()
-    registry.register(_Families(merged.values()))
-    return generate_latest(registry)
+    return generate_latest(_Families(merged.values()))
 
 
 def _parse(page: bytes | None) -> list[Metric] | None:

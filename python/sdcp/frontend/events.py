@@ -12,13 +12,15 @@ class Text(NamedTuple):
 class CallStart(NamedTuple):
     """The start of a tool call. Its id is the same on every router, and has no API's prefix."""
 
+    number: int  # counts the choice's calls from 0
     id: str
     name: str
 
 
 class CallArguments(NamedTuple):
-    """More of the JSON arguments of the call that started last."""
+    """More of the JSON arguments of a call."""
 
+    number: int
     text: str
 
 

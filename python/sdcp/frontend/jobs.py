@@ -83,10 +83,10 @@ class Job:
             sum(len(completion.token_ids) for completion in completions),
         )
 
-    async def skip(self, index: int, tokens: int, take: Take) -> None:
+    async def skip(self, index: int, tokens: int) -> AsyncIterator[tuple[Delta, list[Event]]]:
         """Replays the first tokens of an adopted choice, so that `run` starts after them."""
         async for delta in self.completions[index].skip(tokens):
-            await take(index, delta, self.outputs[index].parse(delta))
+            yield delta, self.outputs[index].parse(delta)
 
     async def run(self, take: Take, arrived_at: float) -> None:
         """Gives `take` the output of every choice. Raises GenerationFailed or ShuttingDown."""

@@ -44,7 +44,7 @@ class OutputParser:
             if isinstance(event, CallStart):
                 calls.append((event, []))
             elif isinstance(event, CallArguments):
-                calls[-1][1].append(event.text)
+                calls[event.number][1].append(event.text)
         text = "".join(event.text for event in self.events if isinstance(event, Text))
         joined = [ToolCall(start.id, start.name, "".join(parts)) for start, parts in calls]
         return Message("assistant", text, tool_calls=joined)

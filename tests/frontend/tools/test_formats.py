@@ -64,10 +64,10 @@ def test_text_is_parted_alike_wherever_it_is_cut(form, text, content, calls):
                 match event:
                     case Text(more):
                         said += more
-                    case CallStart(_, name):
+                    case CallStart(name=name):
                         found.append((name, ""))
-                    case CallArguments(more):
-                        found[-1] = (found[-1][0], found[-1][1] + more)
+                    case CallArguments(at, more):
+                        found[at] = (found[at][0], found[at][1] + more)
         assert (said, found) == (content, calls)
 
 

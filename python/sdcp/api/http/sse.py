@@ -90,12 +90,9 @@ class EventStream:
 
     async def catch_up(self) -> None:
         """Brings an adopted job and the encoder to their state when the event was sent."""
-
-        async def replay(index: int, delta: Delta, events: list[Event]) -> None:
-            self._encoder.encode(index, delta, events)
-
         for index, completion in enumerate(self._job.completions):
-            await self._job.skip(index, self._cursor.tokens(index), replay)
+            async for delta, events in self._job.skip(index, self._cursor.tokens(index)):
+                self._encoder.encode(index, delta, events)
             if self._cursor.finished(index):  # it still counts in the usage
                 await completion.wait()
 

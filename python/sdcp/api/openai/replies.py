@@ -38,7 +38,7 @@ class Reply(ABC):
         # For each choice:
         self._logprobs: list[Json] = [{} for _ in job.completions]
         self._tokens: list[list[Json]] = [[] for _ in job.completions]
-        self._counts = [0] * len(job.completions)  # a chat's tool calls, or a text's characters
+        self._offsets = [0] * len(job.completions)  # in characters, for text logprobs
 
     def opening(self, index: int) -> list[Json]:
         return []
@@ -51,7 +51,7 @@ class Reply(ABC):
             return []
         choice = {
             "index": index,
-            **self._part(index, events),
+            **self._part(events),
             "logprobs": self._spell(index, delta.logprobs) if delta.logprobs else None,
             "finish_reason": _finish_reason(events),
         }
@@ -122,7 +122,7 @@ class Reply(ABC):
         return usage
 
     @abstractmethod
-    def _part(self, index: int, events: list[Event]) -> Json:
+    def _part(self, events: list[Event]) -> Json:
         """The members that hold a choice's output in a chunk."""
 
     @abstractmethod
@@ -141,16 +141,15 @@ class _ChatReply(Reply):
         choice = {"index": index, "delta": {"role": "assistant", "content": ""}}
         return [self._chunk([choice | {"logprobs": None, "finish_reason": None}])]
 
-    def _part(self, index: int, events: list[Event]) -> Json:
+    def _part(self, events: list[Event]) -> Json:
         text = _text(events)
         delta: Json = {"content": text} if text or not self._job.request.tools.names else {}
         calls: dict[int, Json] = {}
         for event in events:
             if isinstance(event, CallStart):
-                calls[self._counts[index]] = _call(event.id, event.name, "")
-                self._counts[index] += 1
+                calls[event.number] = _call(event.id, event.name, "")
             elif isinstance(event, CallArguments):
-                call = calls.setdefault(self._counts[index] - 1, {"function": {"arguments": ""}})
+                call = calls.setdefault(event.number, {"function": {"arguments": ""}})
                 call["function"]["arguments"] += event.text
         if calls:
             delta["tool_calls"] = [{"index": number, **call} for number, call in calls.items()]
@@ -181,7 +180,7 @@ class _ChatReply(Reply):
 class _TextReply(Reply):
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def _part(self, index: int, events: list[Event]) -> Json:
+    def _part(self, events: list[Event]) -> Json:
         return {"text": _text(events)}
 
     def _whole(self, message: Message) -> Json:
@@ -190,11 +189,11 @@ class _TextReply(Reply):
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
         offsets = []
         for entry in logprobs:
-            offsets.append(self._counts[index])
+            offsets.append(self._offsets[index])
             if self._tokenizer.is_text(entry.token):
                 # Counts the bytes that begin a character.
                 data = self._tokenizer.token_bytes(entry.token)
-                self._counts[index] += sum(byte & 0xC0 != 0x80 for byte in data)
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)
         return {
             "tokens": [self._name(entry.token) for entry in logprobs],
             "token_logprobs": [_finite(entry.logprob) for entry in logprobs],

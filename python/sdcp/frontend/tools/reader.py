@@ -31,6 +31,7 @@ class CallReader:
         self._session = session
         self._state: Callable[[str], None] = self._in_text if form.opener else self._in_block
         self._out: list[Event] = []
+        self._arguments = self._text = ""  # released, but not yet in an event
         self._held = ""  # released as content if no call comes of it
         self._mark = ""  # the object or the closer being read
         self._called = False  # in this block
@@ -42,18 +43,21 @@ class CallReader:
             self._state(letter)
         if last and (self._held.strip(_BETWEEN) or not self.count):
             self._release()
+        self._flush()
         events, self._out = self._out, []
         return events
 
-    def _emit(self, kind: type[Text | CallArguments], text: str) -> None:
-        if self._out and isinstance(last := self._out[-1], kind):
-            self._out[-1] = kind(last.text + text)
-        elif text:
-            self._out.append(kind(text))
+    def _flush(self) -> None:
+        """Makes events of the last call's new arguments, and of the text after them."""
+        if self._arguments:
+            self._out.append(CallArguments(self.count - 1, self._arguments))
+        if self._text:
+            self._out.append(Text(self._text))
+        self._arguments = self._text = ""
 
     def _release(self, keep: int = 0) -> None:
         cut = len(self._held) - keep
-        self._emit(Text, self._held[:cut])
+        self._text += self._held[:cut]
         self._held = self._held[cut:]
 
     def _in_text(self, letter: str) -> None:
@@ -132,14 +136,15 @@ class CallReader:
         if self.count == self._most:
             self._state = lambda _letter: None
             return
+        self._flush()
         digest = hashlib.sha256(f"{self._session}/{self.count}".encode()).hexdigest()
-        self._out.append(CallStart(digest[:24], name))
-        self._emit(CallArguments, arguments)
+        self._out.append(CallStart(self.count, digest[:24], name))
+        self._arguments = arguments
         self.count += 1
         self._state = then
 
     def _in_arguments(self, letter: str) -> None:
-        self._emit(CallArguments, letter)
+        self._arguments += letter
         self._follow(letter)
         if self._depth == 1:
             self._state = self._after_arguments
