@@ -64,7 +64,7 @@ async def test_no_kind_of_drafter_changes_the_output(rig, sampling):
         assert drafted.tally.drafted > 0
         assert name == "deaf" or drafted.tally.accepted > len(alone.token_ids) / 3
     assignments = sent(deaf, "POST", "assignments")
-    assert assignments and not any("grammar" in each["x_options"] for each in assignments)
+    assert assignments and not any("x_options" in each for each in assignments)
 
 
 @pytest.mark.parametrize("sparse_top", [0, 8])
@@ -140,7 +140,7 @@ async def test_a_router_that_adopts_a_session_keeps_its_grammar(rig):
     held.gate.set()
     generation = await adoption
     assert [token async for chunk in generation for token in chunk.tokens] == whole.token_ids
-    assert generation.tenure is None or generation.tenure.epoch > 1
+    assert generation.session.epoch != 1
     await deltas.aclose()
 
 

@@ -55,9 +55,9 @@ async def test_a_live_router_lets_go_of_a_session_that_another_has_adopted(rig):
     await some(begun, 10)
     adopted = await second.role.adopt(begun.id, OPEN_SCOPE)
     assert adopted.request == begun.request
-    await until(lambda: adopted.tenure)
-    assert adopted.tenure.verifier.uri == begun.tenure.verifier.uri
-    begun.tenure.verifier.lost = True  # which would make an owner fence
+    await until(lambda: adopted.session.epoch)
+    assert adopted.session.verifier.uri == begun.session.verifier.uri
+    begun.session.verifier.lost = True  # which would make an owner fence
     assert await read(adopted) == GREEDY
     with pytest.raises(GenerationFailed, match="resumed on another connection"):
         await read(begun)
@@ -117,7 +117,7 @@ class LosingAcknowledgements:
         return [Unavailable("no acknowledgement")] if self._calls in (1, 3) else results
 
 
-async def test_a_large_ticket_is_written_once_through_lost_acknowledgements(rig):
+async def test_a_large_spec_is_written_once_through_lost_acknowledgements(rig):
     second, _ = await rig.router(), await rig.router(wrap_cache=LosingAcknowledgements)
     await rig.verifier(slow())
     note = bytes(range(251)) * 8000
@@ -172,7 +172,7 @@ async def test_a_draining_verifier_and_drafter_are_left_at_once(tmp_path, extens
         await until(lambda: new.passes)
         await first.role.drain()
         assert await read(generation) == ToyScorer().greedy(PROMPT, 300)
-        assert generation.tenure.verifier.uri == second.uri and scorer.passes
+        assert generation.session.verifier.uri == second.uri and scorer.passes
 
 
 async def test_the_only_verifier_serves_on_while_it_drains(rig):
@@ -181,7 +181,7 @@ async def test_the_only_verifier_serves_on_while_it_drains(rig):
     generation = await rig.generate(PROMPT, max_tokens=COUNT)
     await verifier.role.drain()
     assert await read(generation) == GREEDY
-    assert generation.tenure.epoch == 1
+    assert generation.session.epoch == 1
 
 
 async def test_a_draining_verifier_hands_on_its_kv(rig, tmp_path):

@@ -263,7 +263,7 @@ async def test_a_full_verifier_is_passed_over_even_if_it_holds_the_prefix(rig):
     await rig.router()
     verifiers = [await rig.verifier(ToyScorer(delay_s=0.01), max_sessions=1) for _ in range(2)]
     generations = [await rig.generate([1] * 1000) for _ in range(2)]
-    assert {g.tenure.verifier.uri for g in generations} == {node.uri for node in verifiers}
+    assert {g.session.verifier.uri for g in generations} == {node.uri for node in verifiers}
 
 
 async def test_6_9_a_request_without_a_limit_fits_a_successor_with_less_memory(rig):

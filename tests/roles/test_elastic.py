@@ -110,7 +110,7 @@ async def test_a_drafter_is_freed_of_a_session_that_another_gets_after_a_failove
     generation = await rig.generate([1], max_tokens=4000)
     await until(lambda: drafter.metric("sdcp_sessions"))
     await first.kill()
-    await until(lambda: generation.tenure.lost)
+    await until(lambda: generation.session.lost)
     draining = asyncio.create_task(drafter.role.drain())
     await until(lambda: router.registry.instances[drafter.uri].draining)
     await rig.verifier(scorer())

@@ -63,7 +63,7 @@ async def test_5_2_an_absurd_round_in_a_verdict_spoils_no_other_session(rig):
     both = await asyncio.gather(*(rig.generate(PROMPT, max_tokens=60) for _ in range(2)))
     await until(lambda: verifier.metric("sdcp_sessions") == 1)
     assert spoilt
-    [finished] = [g for g in both if g._session.id not in spoilt]
+    [finished] = [g for g in both if g.session.id not in spoilt]
     assert await read(finished) == TARGET.greedy(PROMPT, 60)
 
 

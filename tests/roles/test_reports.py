@@ -56,8 +56,8 @@ async def test_5_2_an_event_of_an_unknown_kind_fails_the_session(rig):
 
 
 async def test_6_5_2_self_decoding_ends_when_the_load_passes_self_load(rig, monkeypatch):
-    draw_up = contract.build
-    monkeypatch.setattr(contract, "build", lambda *args: draw_up(*args) | {"self_load": 15})
+    build = contract.build
+    monkeypatch.setattr(contract, "build", lambda *args: build(*args) | {"self_load": 15})
     router = await rig.router()
     verifier = await rig.verifier(ToyScorer(delay_s=0.02), grace_s=600)
     generation = await rig.generate(PROMPT)

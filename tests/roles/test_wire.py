@@ -286,6 +286,6 @@ async def test_6_1_a_delayed_assignment_cannot_undo_a_later_one(rig):
 
 async def test_6_7_polls_beyond_the_limit_are_refused_at_once(rig):
     generation, _, _, _ = await hand_driven(rig, max_polls=2, poll_s=0.5)
-    url = f"{generation.tenure.verifier.uri}/sessions/{generation.id}/output?from=4000"
+    url = f"{generation.session.verifier.uri}/sessions/{generation.id}/output?from=4000"
     polls = [status_of(rig.router_node.host.call("verifier", "GET", url)) for _ in range(3)]
     assert sorted(await asyncio.gather(*polls), key=str) == [429, "ok", "ok"]

@@ -1,7 +1,7 @@
 import pytest
 
 from sdcp.protocol.problems import Problem
-from sdcp.router.affinity import Affinity
+from sdcp.router.placement import Affinity
 from sdcp.router.registry import Registry
 from sdcp.router.request import Request, Target
 from sdcp.transport.base import Identity

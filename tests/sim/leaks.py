@@ -52,7 +52,7 @@ def _of_verifier(verifier):
     return {
         "sessions": rounds.live,
         "ended sessions": rounds._ended,
-        "queued sessions": batcher.crowd or batcher._expected,
+        "queued sessions": batcher.batch_size or batcher._expected,
         "output to push": rounds._notifier._unpushed,
         "polls": verifier._polls,
         **_of_scheduler(batcher.scheduler),

@@ -5,7 +5,7 @@ from sdcp.cache.base import Append, CacheError
 from sdcp.cache.logstore import log_file
 from sdcp.drafter.driver import Driver
 from sdcp.drafter.selector import ProposerSelector
-from sdcp.router.epoch import Epoch
+from sdcp.router import session as router_session
 from sdcp.verifier import appends
 from sdcp.verifier.driver import Rounds
 from sdcp.verifier.scoring import Batcher
@@ -90,7 +90,7 @@ def without_judging_drafts(monkeypatch):
 
 
 def without_noticing_a_lost_verifier(monkeypatch):
-    monkeypatch.setattr(Epoch, "_give_up", lambda self, reason: None)
+    monkeypatch.setattr(router_session.Session, "on_lost", lambda self, reason: [])
 
 
 def without_freeing_target_kv(monkeypatch):

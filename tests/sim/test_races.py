@@ -115,10 +115,10 @@ def test_a_plain_verifier_waits_for_the_profile_of_a_session_that_it_resumes():
         request = replace(REQUEST, speculation=Speculation(), note=None)
         generation = await world.processes["r0"].spawn(router.generate(request))
         from_round = await generation.update_sampling(COLD)
-        old = _name(generation.tenure.verifier.uri)
+        old = _name(generation.session.verifier.uri)
         [new] = {"v0", "v1"} - {old}
         world.processes[old].kill()
-        while generation.tenure.epoch == 1:
+        while generation.session.epoch == 1:
             await asyncio.sleep(0.0005)
         while not world.processes[new].role.metrics.get_sample_value("sdcp_sessions"):
             await asyncio.sleep(0.0001)

@@ -7,10 +7,10 @@ from sdcp.aio import backoff
 from sdcp.cache.base import Append, CacheError, Conflict, Unavailable
 from sdcp.protocol import log
 from sdcp.router.session import Session
+from sdcp.service.host import Host
 
 
-async def create(session: Session, deadline: float) -> None:
-    host = session.cluster.host
+async def create(host: Host, session: Session, deadline: float) -> None:
     for attempt, pause_s in enumerate(backoff()):
         try:
             await host.cache.create_log(session.log_ref)
@@ -25,13 +25,12 @@ async def create(session: Session, deadline: float) -> None:
         return
 
 
-async def fence(session: Session, epoch: int, deadline: float) -> log.History:
+async def fence(host: Host, session: Session, epoch: int, deadline: float) -> log.History:
     """Shuts out every earlier writer, and returns the log as it stood at the fence.
 
     Only an acknowledged append confers an epoch; after any doubt the next try goes higher.
     A live verifier races it, so little is done between the read and the append.
     """
-    host = session.cluster.host
     pauses = backoff()
     parsed = 0
     while True:

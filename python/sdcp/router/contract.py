@@ -1,5 +1,6 @@
 """From a request to the contract of its session. No I/O."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from sdcp._native import wire
@@ -7,12 +8,14 @@ from sdcp.protocol.codes import DEFAULT_M_MAX, M_LIMIT, Action, Feature, Rule
 from sdcp.protocol.contract import check_options, check_tokens
 from sdcp.protocol.messages import Contract, Sampling
 from sdcp.protocol.problems import Kind, Problem
+from sdcp.router.placement import honoured
 from sdcp.router.registry import Instance
 from sdcp.router.request import BadRequest, Request
 
 _LOW_ROUNDS = 6
 _LOW_ROUNDS_WITHOUT_MODEL = 64  # such a drafter misses most rounds, at no cost
 _SELF_DECODE_TOKENS = 96
+_LADDER_ENTRIES = 256  # of the default ladder, at most
 _LOW_PERCENT_WITH_REDUCE = 30  # a shorter proposal cannot cure a round with nothing accepted
 _LADDER_STEPS = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
 
@@ -23,7 +26,7 @@ def build(
     drafters: Sequence[Instance],
     entropy: Callable[[int], bytes],
 ) -> Contract:
-    """For a request that has passed `check_fit`."""
+    """The contract for a request that has passed `check_fit`. Raises BadRequest."""
     wishes = request.speculation
     if wishes.drafters is not None:
         drafters = [found for name in wishes.drafters for found in _named(name, drafters)]
@@ -50,26 +53,8 @@ def build(
         contract["sampling"] = request.sampling.copy()
     if rule == Rule.COUPLED:
         contract["sampling"].setdefault("seed", int.from_bytes(entropy(8)))
-    _add_ladder(contract, wishes.ladder, drafters)
+    _add_ladder(contract, wishes.ladder, verifier, drafters)
     return contract
-
-
-def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
-    """Whether a verifier can take over a session that another has begun."""
-    needed = len(request.prompt) + contract["max_new"]
-    return (
-        verifier.model in (None, contract["target"])
-        and contract["rule"] in verifier.rules
-        and honours(verifier, request)
-        and needed <= verifier.status.get("x_context", needed)
-    )
-
-
-def honours(verifier: Instance, request: Request) -> bool:
-    """Whether it has the extensions that the request's options need."""
-    return (not request.options or verifier.has(Feature.OPTIONS)) and (
-        "grammar" not in request.options or verifier.has(Feature.GRAMMAR)
-    )
 
 
 def portable_room(request: Request, verifiers: Sequence[Instance]) -> int | None:
@@ -102,29 +87,21 @@ def check_update(contract: Contract, sampling: Sampling) -> None:
 def check_fit(request: Request, verifier: Instance) -> None:
     if not request.prompt:
         raise BadRequest("the prompt is empty")
-    if "grammar" in request.options and not honours(verifier, request):
+    if missing := sorted(request.options.keys() - honoured(verifier, request.options).keys()):
         raise BadRequest(
-            "output that follows a schema or a grammar needs a protocol extension that the "
-            "verifier does not offer"
-        )
-    if not honours(verifier, request):
-        raise BadRequest(
-            "logprobs, logit_bias, presence_penalty and frequency_penalty need a protocol "
-            "extension that the verifier does not offer"
+            "the request needs a protocol extension that the verifier does not offer, for: "
+            + ", ".join(missing)
         )
     vocab = verifier.status.get("x_vocab", request.target.vocab)
-    for what, tokens in (
-        ("the prompt", request.prompt),
-        ("the stop list", request.stop_tokens),
-        ("the logit bias", request.options.get("bias_tokens", [])),
-    ):
-        if min(tokens, default=0) < 0:
-            raise BadRequest(f"{what} holds the negative token {min(tokens)}")
-        try:
-            check_tokens(tokens, vocab, what, Kind.BAD_CONTRACT)
-        except Problem as problem:
-            raise BadRequest(problem.detail) from None
     try:
+        for what, tokens in (
+            ("the prompt", request.prompt),
+            ("the stop list", request.stop_tokens),
+            ("the logit bias", request.options.get("bias_tokens", [])),
+        ):
+            if min(tokens, default=0) < 0:
+                raise BadRequest(f"{what} holds the negative token {min(tokens)}")
+            check_tokens(tokens, vocab, what, Kind.BAD_CONTRACT)
         check_options(request.options, vocab)
     except Problem as problem:
         raise BadRequest(problem.detail) from None
@@ -176,7 +153,10 @@ def _rule(request: Request, verifier: Instance, drafters: Sequence[Instance]) ->
 
 
 def _add_ladder(
-    contract: Contract, wanted: Sequence[Action] | None, drafters: Sequence[Instance]
+    contract: Contract,
+    wanted: Sequence[Action] | None,
+    verifier: Instance,
+    drafters: Sequence[Instance],
 ) -> None:
     contract["self_max"] = _SELF_DECODE_TOKENS
     if wanted is not None:
@@ -188,7 +168,23 @@ def _add_ladder(
         return
     if drafters and all(drafter.has(Feature.NO_MODEL) for drafter in drafters):
         contract["low_rounds"] = _LOW_ROUNDS_WITHOUT_MODEL
-    # An entry is used up by no fewer than low_rounds tokens, so this ladder cannot run out.
-    entries = contract["max_new"] // contract["low_rounds"] + 1
-    switches = [Action.SWITCH] * max(0, len({drafter.model for drafter in drafters}) - 1)
-    contract["fallback"] = [*switches, *[Action.SELF_DECODE] * entries]
+    entries = min(contract["max_new"] // contract["low_rounds"] + 1, _LADDER_ENTRIES)
+    switches: list[int] = [Action.SWITCH] * max(0, len({drafter.model for drafter in drafters}) - 1)
+    contract["fallback"] = [*switches, *[Action.SELF_DECODE] * entries][:_LADDER_ENTRIES]
+    if not verifier.dialect.decodes_on_request:
+        # It would stand idle while `ladder_allows` says no, so its own periods keep that pace.
+        pace = math.ceil(contract["max_new"] / (_LADDER_ENTRIES // 2))
+        contract["self_max"] = max(_SELF_DECODE_TOKENS, pace)
+
+
+def ladder_allows(contract: Contract, rung: int, committed: int) -> bool:
+    """Whether one more assignment leaves the default ladder sure to outlast the session.
+
+    Each of its entries ends the assignment, so an assignment uses at most one. Half of the entries
+    may go at any pace, and the other half are spread evenly over `max_new`.
+    """
+    entries, max_new = len(contract["fallback"]), contract["max_new"]
+    if entries * contract["low_rounds"] > max_new:  # an entry takes at least low_rounds tokens
+        return True
+    half = entries // 2
+    return rung < half + half * committed // max_new

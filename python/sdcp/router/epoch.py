@@ -1,18 +1,19 @@
-"""One epoch of a session: the time that one verifier holds it."""
+"""The calls to a session's verifier and drafters while that one verifier holds it."""
 
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 
-from sdcp.aio import Signal, Tasks, backoff
+from sdcp.aio import Tasks, backoff
 from sdcp.cache.base import CacheError
-from sdcp.protocol.codes import Action, Feature, known_action
-from sdcp.protocol.messages import Event, Output, Policy, Resume, Sampling, SessionOpen
+from sdcp.protocol.codes import Feature
+from sdcp.protocol.messages import Sampling
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import session_url
-from sdcp.router.drafter_choice import DrafterAssignment
+from sdcp.router.driver import Driver
+from sdcp.router.effects import Call
 from sdcp.router.registry import Instance
-from sdcp.router.session import Session
+from sdcp.router.session import Phase
 from sdcp.router.transcript import BadOutput
 from sdcp.transport.base import NoResponse, Unreachable
 
@@ -22,242 +23,191 @@ _RETRIES = 5
 _POLICY_TRIES = 12
 
 
+async def _with_retries(exchange: Callable[[], Awaitable[None]]) -> None:
+    for pause_s in itertools.islice(backoff(), _RETRIES):
+        try:
+            return await exchange()
+        except Problem as problem:
+            if not problem.retryable:
+                raise
+        await asyncio.sleep(pause_s)
+    return await exchange()
+
+
 class Epoch:
-    def __init__(self, session: Session, verifier: Instance, epoch: int) -> None:
-        self.verifier = verifier
-        self.epoch = epoch
-        self.opened = False
-        self.lost: str | None = None  # why the session must move on
-        self.refusal: Problem | None = None  # the verifier's answer, if it would not open
-        self.drafting = DrafterAssignment(session, verifier, epoch)
-        self._session = session
-        self._host = session.cluster.host
-        self._url = session_url(verifier.uri, session.id)
-        self._pushed = verifier.has(Feature.PUSH)
-        self._moving = False
+    """Drives a session through the epoch in which it stands. Its tasks end with that epoch."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._session = driver.session
+        self._cluster = driver.cluster
+        self._host = driver.cluster.host
         self._policy_seqs = itertools.count(1)
         self._tasks = Tasks()
-        self._wake = Signal()
-        self._over = Signal()
 
-    async def run(self, resume: Resume | None) -> None:
+    async def run(self) -> None:
         """Returns when the session has ended or this verifier has been given up."""
-        self.verifier.sessions += 1
+        session, verifier = self._session, self._session.verifier
+        verifier.sessions += 1
         try:
-            self._tasks.spawn(self._guard(lambda: self._open(resume)))
-            while self.lost is None and not self._session.transcript.ended:
-                await self._over.wait()
+            self._tasks.spawn(self._guard(self._open))
+            while session.phase in (Phase.OPENING, Phase.RUNNING):
+                await self._driver.changed.wait()
+            if session.phase is Phase.MOVING:
+                self._tasks.spawn(self._move())
+            while session.phase is Phase.MOVING:
+                await self._driver.changed.wait()
         finally:
-            self.verifier.sessions -= 1
+            verifier.sessions -= 1
             await self._tasks.close()
-
-    def review(self) -> None:
-        if self.verifier.lost:
-            self._give_up("it is gone")
-        elif self._session.transcript.ended:
-            self._over.notify()
-        elif self.opened and self.verifier.draining and self._has_way_out():
-            self._moving = True
-            self._tasks.spawn(self._move())
-        elif self.opened and self.drafting.review():
-            self._wake.notify()
-
-    def _has_way_out(self) -> bool:
-        return not self._moving and any(not v.draining for v in self._session.successors())
 
     async def _move(self) -> None:
         await self.release(suspend=True)
-        self._give_up("it is draining")
+        self._driver.perform(self._session.on_lost("it is draining"))
 
-    def on_output(self, output: Output) -> None:
-        try:
-            self._session.take(output)
-        except BadOutput as error:
-            self._give_up(str(error))
-        if self._session.transcript.ended:
-            self._over.notify()
-
-    def on_event(self, event: Event) -> None:
-        if event["kind"] > Action.FAIL:
-            self._session.fail(f"the verifier sent the unknown action {event['kind']}")
-        elif known_action(event["kind"]) < Action.FINISH:
-            self.drafting.on_event(event)
-        self.review()
-
-    def _give_up(self, reason: str) -> None:
-        self.lost = self.lost or reason
-        self._over.notify()
-        self._session.progress.notify()
-
-    async def _guard(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Runs a dealing with the verifier, and turns its failure into the end of the tenure."""
+    async def _guard(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Runs an exchange with the verifier, and ends the epoch if that fails."""
+        session, perform = self._session, self._driver.perform
         try:
             await work()
-        except Unreachable as error:
-            self._session.cluster.lose(self.verifier, str(error))
-            self._give_up(str(error))
         except (NoResponse, Problem, BadOutput) as error:
-            self._give_up(str(error))
+            if isinstance(error, Unreachable):
+                self._cluster.lose(session.verifier, str(error))
+            perform(session.on_lost(str(error)))
         except Exception as error:
-            self._session.fail(f"internal error in the router: {error!r}")
-            self._over.notify()
+            perform(session.on_stopped(f"internal error in the router: {error!r}"))
             raise
 
-    async def _open(self, resume: Resume | None) -> None:
+    async def _open(self) -> None:
         session = self._session
-        url = f"{self.verifier.uri}/sessions"
         try:
-            state = await self._host.call(
-                "verifier",
-                "POST",
-                url,
-                self._opening(resume),
-                reply="session-state",
-                timeout_s=_POLL_S,
-            )
+            state = await self._cluster.call(session.on_opening(self._host.uri, self._host.now()))
         except Problem as problem:
-            self.refusal = problem
-            raise
-        # The verifier may have decoded further by now, if this is a repeat of the request.
-        expected = resume["digest"] if resume else session.start_digest
-        if state["committed"] == (resume["committed"] if resume else 0) and (
-            state["digest"] != expected
-        ):
-            raise BadOutput("it opened the session on another prefix")
-        if not self.verifier.has(Feature.CONTROL):
+            self._driver.perform(session.on_declined(problem))
+            return
+        session.check_opened(state)
+        if not session.verifier.dialect.carries_policies:
             for from_round, sampling in session.policies.updates:
                 await self._post_policy(max(from_round, session.round + 1), sampling)
-        self.opened = True
-        session.progress.notify()
+        self._driver.perform(session.on_opened())
         self._tasks.spawn(self._guard(self._read))
-        await self._steer()
-
-    def _opening(self, resume: Resume | None) -> SessionOpen:
-        session = self._session
-        opening: SessionOpen = {
-            "session": session.id,
-            "epoch": self.epoch,
-            "contract": session.contract,
-            "prompt": session.request.prompt,
-            "commit_log": session.log_ref,
-        }
-        if resume is not None:
-            opening["resume"] = resume
-        if self.verifier.has(Feature.CONTROL):
-            opening["x_router"] = self._host.uri
-            opening["x_features"] = [Feature.CONTROL, Feature.PUSH]
-            opening["x_self_decode"] = not self.drafting.expect_drafter()
-            opening["x_policies"] = [
-                {"session": session.id, "from_round": from_round, "sampling": sampling}
-                for from_round, sampling in session.policies.updates
-            ]
-        if session.request.options:
-            opening["x_options"] = session.request.options
-        return opening
+        await self._keep_drafter()
 
     async def _read(self) -> None:
-        """Long-polls. Where output is pushed, it polls only to end a silence."""
-        session = self._session
-        pauses = backoff()
-        failures = 0
+        """Long-polls for output. Where output is pushed, it polls only to end a silence."""
+        session, pushed = self._session, self._session.verifier.has(Feature.PUSH)
         while not session.transcript.ended:
             silent_s = self._host.now() - session.progress_at
-            if self._pushed and silent_s < _PUSH_SILENCE_S:
+            if pushed and silent_s < _PUSH_SILENCE_S:
                 await asyncio.sleep(_PUSH_SILENCE_S - silent_s + 0.01)
-                continue
-            url = f"{self._url}/output?from={len(session.transcript.tokens)}"
-            try:
-                output = await self._host.call(
-                    "verifier", "GET", url, reply="output", timeout_s=_POLL_S, lane="output"
-                )
-            except Problem as problem:
-                failures += 1
-                if not problem.retryable or failures > _RETRIES:
-                    raise
-                await asyncio.sleep(next(pauses))
-                continue
-            failures = 0
-            before = len(session.transcript.tokens)
-            self.on_output(output)
-            if len(session.transcript.tokens) == before:
-                await asyncio.sleep(0.02)  # a verifier need not wait before it answers
+            else:
+                await _with_retries(self._poll)
 
-    async def _steer(self) -> None:
+    async def _poll(self) -> None:
+        session = self._session
+        url = f"{session_url(session.verifier.uri, session.id)}/output?from={session.committed}"
+        output = await self._host.call(
+            "verifier", "GET", url, reply="output", timeout_s=_POLL_S, lane="output"
+        )
+        before = session.committed
+        self._driver.perform(session.on_output(output, self._host.now()))
+        if session.committed == before:
+            await asyncio.sleep(0.02)  # a verifier need not wait before it answers
+
+    async def _keep_drafter(self) -> None:
+        """Makes each change of drafter as it falls due."""
         pauses = backoff()
-        failures = 0
-        while not self._session.transcript.ended:
-            if not self.drafting.review():
-                await self._wake.wait()
+        while self._session.is_open:
+            if not self._session.needs_reassigning(self._host.now()):
+                await self._driver.changed.wait()
                 continue
             try:
-                await self.drafting.act()
-                failures = 0
+                await _with_retries(self._reassign)
             except CacheError:
                 await asyncio.sleep(next(pauses))
             except Problem as problem:
-                if problem.kind == Kind.SESSION_CLOSED:
-                    return  # the final output is on its way
-                failures += 1
-                if not problem.retryable or failures > _RETRIES:
+                if problem.kind != Kind.SESSION_CLOSED:
                     raise
-                await asyncio.sleep(next(pauses))
+                return  # the final output is on its way
+
+    async def _reassign(self) -> None:
+        session, made = self._session, False
+        self._driver.perform(session.on_reassigning(self._host.now()))
+        try:
+            if (call := session.tell_verifier()) is not None:
+                drafter = session.drafter
+                await (self._assign(drafter, call) if drafter else self._cluster.call(call))
+            made = True
+        finally:
+            session.on_reassigned(made, self._host.now())
+
+    async def _assign(self, drafter: Instance, to_verifier: Call) -> None:
+        """Tells the verifier, then the drafter. Raises what the verifier or the cache raises."""
+        session, driver, published = self._session, self._driver, self._session.committed
+        if published:
+            await driver.publish_tokens(session.epoch, published)
+        try:
+            state = await self._cluster.call(to_verifier)
+        except Problem as problem:
+            if problem.status != 403:  # the verifier has its own idea of whom to trust
+                raise
+            driver.perform(session.on_drafter_refused(drafter, problem, self._host.now()))
+            return
+        session.on_assigned(state)
+        while session.committed < state["committed"] and not session.transcript.ended:
+            await driver.progress.wait()
+        if session.transcript.ended:
+            return
+        to_drafter = session.tell_drafter(drafter, state)
+        if state["committed"] != published:
+            await driver.publish_tokens(session.epoch, state["committed"])
+        try:
+            await self._cluster.call(to_drafter)
+        except Unreachable as error:
+            self._cluster.lose(drafter, str(error))
+        except (NoResponse, Problem) as error:
+            driver.perform(session.on_drafter_refused(drafter, error, self._host.now()))
 
     async def update(self, sampling: Sampling) -> int | None:
-        """Returns the first round under the new profile, or None if the tenure ended first."""
-        result: list[int] = []
+        """Returns the first round under the new profile, or None if the epoch ended first."""
+        from_round = None
 
         async def post() -> None:
+            nonlocal from_round
             try:
                 from_round = await self._post_policy(self._session.round + 1, sampling)
+                self._session.on_policy(from_round, sampling)
             except Problem as problem:
-                if problem.kind == Kind.SESSION_CLOSED:
-                    return
-                raise
-            self._session.policies.add(from_round, sampling, self._session.round)
-            self.drafting.on_policy()
-            result.append(from_round)
+                if problem.kind != Kind.SESSION_CLOSED:
+                    raise
 
         await asyncio.wait([self._tasks.spawn(self._guard(post))])
-        return result[0] if result else None
+        return from_round
 
     async def _post_policy(self, from_round: int, sampling: Sampling) -> int:
-        """Rounds go by while this travels, so each refusal makes it aim further ahead."""
+        """Returns the round that the verifier took. Each refusal makes it aim further ahead."""
+        session, seqs = self._session, self._policy_seqs
         for attempt in range(1, _POLICY_TRIES + 1):
-            policy: Policy = {
-                "session": self._session.id,
-                "from_round": from_round,
-                "sampling": sampling,
-            }
-            url = f"{self._url}/policy"
-            if self.verifier.has(Feature.CONTROL):
-                policy["x_epoch"] = self.epoch
-                url += f"?seq={next(self._policy_seqs)}"
             try:
-                await self._host.call("verifier", "POST", url, policy)
+                await self._cluster.call(session.policy(from_round, sampling, next(seqs)))
+                return from_round
             except Problem as problem:
                 if problem.kind != Kind.STALE_BASE:
                     raise
                 if problem.state is not None:
-                    self._session.round = problem.state["round"]
-                from_round = max(from_round + 1, self._session.round + 2**attempt)
-            else:
-                return from_round
+                    session.on_policy_late(problem.state)
+                from_round = max(from_round + 1, session.round + 2**attempt)
         raise Problem(409, "it refused every round for a new sampling profile")
 
     async def release(self, suspend: bool) -> bool:
-        """Stops the session at the verifier, if it offers that: for good, or for this epoch."""
-        if self.verifier.lost or not self.verifier.has(Feature.CONTROL):
+        """Stops the session at the verifier, for good or for this epoch. False if it could not."""
+        session = self._session
+        call = session.verifier.dialect.release(session.id, session.epoch, suspend)
+        if call is None or session.verifier.lost:
             return False
         try:
-            if suspend:
-                url = f"{self._url}/x-suspend?epoch={self.epoch}"
-                output = await self._host.call(
-                    "verifier", "POST", url, reply="output", timeout_s=5.0
-                )
-                self._session.kv_page = output.get("x_kv", self._session.kv_page)
-            else:
-                url = f"{self._url}?epoch={self.epoch}"
-                await self._host.call("verifier", "DELETE", url, timeout_s=5.0)
+            if output := await self._cluster.call(call):
+                session.on_released(output)
         except (NoResponse, Problem):
             return False
         return True

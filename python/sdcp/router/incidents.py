@@ -3,20 +3,21 @@
 import logging
 import time
 from collections import deque
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter
 
+from sdcp.router.effects import IncidentKind
 from sdcp.router.registry import Instance
 
 log = logging.getLogger(__name__)
 
-IncidentKind = Literal[
-    "reduce", "switch", "self_decode", "failover", "adopted", "instance_lost", "failed"
-]
+_WARNINGS = ("failover", "instance_lost", "failed")
 
 
 class Incident(NamedTuple):
+    """One entry of the record, numbered from 1."""
+
     number: int
     unix_s: float
     kind: IncidentKind
@@ -25,6 +26,8 @@ class Incident(NamedTuple):
 
 
 class Incidents:
+    """Logs and counts incidents, and keeps the latest for `sdcp status` and the dashboard."""
+
     def __init__(self, metrics: CollectorRegistry) -> None:
         self.recent: deque[Incident] = deque(maxlen=200)
         self._count = 0
@@ -40,11 +43,7 @@ class Incidents:
         self.recent.append(Incident(self._count, time.time(), kind, session, detail))
         if kind == "failover":
             self._failovers.inc()
-        level = (
-            logging.INFO
-            if kind in ("reduce", "switch", "self_decode", "adopted")
-            else logging.WARNING
-        )
+        level = logging.WARNING if kind in _WARNINGS else logging.INFO
         log.log(level, "%s: %s", kind, detail, extra={"session": session})
 
     def note_loss(self, instance: Instance, reason: str) -> None:

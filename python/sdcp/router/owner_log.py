@@ -30,7 +30,7 @@ class Superseded(Exception):
 
 
 class OwnerState(NamedTuple):
-    """What changes while a session runs."""
+    """The part of the owner log that changes while a session runs."""
 
     verifier: str | None
     policies: list[tuple[int, Sampling]]
@@ -116,12 +116,12 @@ class OwnerLog:
         # The last owner's policies, which it can add to until the moment that it loses the session.
         self.inherited: list[tuple[int, Sampling]] = []
 
-    def found(self, spec: SessionSpec) -> None:
-        """For a new session. Nothing is written before the first `record`."""
+    def start(self, spec: SessionSpec) -> None:
+        """Prepares the log of a new session. Nothing is written before the first `record`."""
         self._spec = spec.encode()
 
     async def look_up(self) -> tuple[SessionSpec, OwnerState]:
-        """For a session of another router's. The next `record` takes it over."""
+        """Reads the log of an existing session. The next `record` takes it over."""
         try:
             entries = await self._read()
         except Missing:
@@ -183,7 +183,7 @@ class OwnerLog:
         return entries
 
     async def _append(self, owner_state: OwnerState) -> int:
-        """Returns how much of the spec is still to be written."""
+        """Appends one record, and returns how many bytes of the spec are still to be written."""
         assert self._etag is not None
         if not self._held:
             owner_state = owner_state._replace(policies=self.inherited)
@@ -195,7 +195,7 @@ class OwnerLog:
             "format": FORMAT,
             "router": self._host.uri,
             "claim": self._claim,
-            "ticket": part,
+            "ticket": part,  # the stored name of the spec
             "to_come": to_come,
         }
         record = {"epoch": self._epoch + 1, "x_owner": cbor2.dumps(entry, canonical=True)}

@@ -1,14 +1,16 @@
-"""Who is alive, and who should get a session (section 6.1). No I/O."""
+"""The live verifiers and drafters, as their status reports show them (section 6.1). No I/O."""
 
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from random import Random
 
 from sdcp.limits import Digest, StrictBool, Text
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.messages import Contract, Status
 from sdcp.protocol.problems import Problem
+from sdcp.router.dialect import Extended, Plain
 from sdcp.router.request import Target
 from sdcp.transport.base import Identity
 from sdcp.transport.patterns import UriPattern, UriSet
@@ -50,6 +52,10 @@ class Instance:
     def uri(self) -> str:
         return self.identity.uri
 
+    @cached_property
+    def dialect(self) -> Plain:
+        return (Extended if self.has(Feature.CONTROL) else Plain)(self.uri)
+
     @property
     def model(self) -> bytes | None:
         return self.peer.model or self.status.get("x_model")
@@ -64,7 +70,7 @@ class Instance:
 
     @property
     def features(self) -> list[str]:
-        """Only those that we know, so that no instance can make us send another too much."""
+        """Its features to pass on: only known ones, so that it cannot swell our messages."""
         return [feature for feature in Feature if self.has(feature)]
 
     @property
@@ -73,31 +79,33 @@ class Instance:
 
     @property
     def kind(self) -> str:
-        """Instances of a kind can take the same sessions."""
+        """A key that is equal for instances that can take the same sessions."""
         return repr((self.model, self.name, self.peer.trusted, *map(self.status.get, _KIND_KEYS)))
 
     def is_alive(self, now: float) -> bool:
         return not self.lost and now < self.expires_at
 
-    def has(self, feature: Feature) -> bool:
+    def has(self, feature: str) -> bool:
         return feature in self.status.get("x_features", ())
 
     def shares(self, tokenizer: bytes) -> bool:
-        """True also when unknown: the instance itself refuses a contract with another one."""
+        """Whether it has this tokenizer. One that does not say will refuse a contract itself."""
         return self.status.get("x_tokenizer", tokenizer) == tokenizer
 
     def is_resting(self, now: float) -> bool:
-        """A draft model whose tokens are nearly all rejected gets only the odd trial."""
+        """Whether it is a draft model with nearly all tokens rejected, and was tried lately."""
         poor = self.status.get("accept_milli", 1000) < _POOR_ACCEPT_MILLI
         return poor and not self.has(Feature.NO_MODEL) and now < self.assigned_at + _RETRY_POOR_S
 
     @property
     def load_score(self) -> float:
-        """Reports lag, so sessions placed since the last one count too."""
+        """How busy it is, in sessions. Those placed since its last report count too."""
         return self.sessions + self.elsewhere + self.status["queue"] + self.status["load"] / 25
 
 
 class Registry:
+    """Tracks instances by their reports, and ranks them for a session."""
+
     def __init__(self, peers: Iterable[Peer], seed: str = "") -> None:
         self._random = Random(seed)
         self._kinds: dict[str, list[list[Instance]]] = {}  # by role, until an instance changes
@@ -182,11 +190,11 @@ class Registry:
         return [i for i in self.instances.values() if i.identity.role == role and i.is_alive(now)]
 
     def drafters(self, tokenizer: bytes, now: float) -> list[Instance]:
-        """Some of every kind."""
+        """A sample of the live drafters with this tokenizer, with at least one of each model."""
         return [d for d in self._candidates("drafter", now) if d.shares(tokenizer)]
 
     def serves(self, instance: Instance, target: Target) -> bool:
-        """A drafter needs only the target's tokenizer."""
+        """Whether it can work on this target. A drafter needs only the same tokenizer."""
         if not instance.shares(target.tokenizer):
             return False
         if instance.identity.role == "drafter":
@@ -198,7 +206,7 @@ class Registry:
         return instance.model == target.weights
 
     def verifiers(self, target: Target, now: float) -> list[Instance]:
-        """Those that serve the target, the least burdened first; draining ones only if all are."""
+        """Those that serve the target, the least loaded first; draining ones only if all are."""
         return self._ranked(self._alive("verifier", now), target)
 
     def shortlist(self, target: Target, now: float, also: Iterable[str] = ()) -> list[Instance]:
@@ -220,7 +228,7 @@ class Registry:
         leaving: Instance | None,
         insists: bool = True,
     ) -> Instance | None:
-        """After a switch: another model if there is one, else another instance, else the same."""
+        """The best drafter. After a switch: another model, else instance, else the same one."""
 
         def rank(drafter: Instance) -> tuple[bool, bool, float]:
             same_model = leaving is not None and drafter.model == leaving.model

@@ -17,7 +17,7 @@ class BadRequest(SdcpError):
 
 
 class Overloaded(SdcpError):
-    """Too many sessions at the moment."""
+    """The router, or every verifier, is at its limit of sessions."""
 
 
 class NotReady(SdcpError):
@@ -58,6 +58,8 @@ class Speculation:
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt to continue, and how."""
+
     target: Target
     prompt: list[int]
     max_tokens: int | None = None  # cut to what the context holds; None fills it

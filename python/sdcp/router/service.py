@@ -1,7 +1,6 @@
 """The router as a service: its resources, its timer, and the entry point for front ends."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import unquote
 
@@ -10,16 +9,18 @@ from prometheus_client import CollectorRegistry, Gauge
 from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Event, Output, Status, without_extensions
 from sdcp.protocol.problems import Problem
-from sdcp.protocol.refs import base64url, parse_session, session_url
+from sdcp.protocol.refs import base64url, parse_session
 from sdcp.router import contract
-from sdcp.router.affinity import Affinity
+from sdcp.router.dialect import Extended
+from sdcp.router.driver import Cluster
 from sdcp.router.generation import Generation
 from sdcp.router.incidents import Incidents
 from sdcp.router.options import RouterOptions
 from sdcp.router.owner_log import OwnerLog, OwnerState, SessionSpec
+from sdcp.router.placement import Affinity, honours
 from sdcp.router.registry import Instance, Registry
 from sdcp.router.request import BadRequest, NotReady, Overloaded, Request, Target, UnknownSession
-from sdcp.router.session import Cluster, Session
+from sdcp.router.session import Session
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, Route, Routes
 from sdcp.service.status import WATCH_S
@@ -31,13 +32,15 @@ _STRAYS_AT_ONCE = 64
 
 
 class Router:
+    """Admits requests, and passes what verifiers and drafters report on to their sessions."""
+
     def __init__(self, host: Host, options: RouterOptions) -> None:
         self.host = host
         self.metrics = CollectorRegistry()
         self.incidents = Incidents(self.metrics)
         self.registry = Registry(options.peers, seed=host.uri)
         self.generations: dict[str, Generation] = {}  # by id, until cleaned up
-        self._cluster = Cluster(host, options, self.registry, self.incidents)
+        self._cluster = Cluster(host, options, self.incidents)
         self._affinity = Affinity()
         self._runs: dict[str, asyncio.Task[None]] = {}
         self._strays: set[bytes] = set()
@@ -72,7 +75,7 @@ class Router:
         verifiers = self.registry.shortlist(request.target, now, self._affinity.holders(request))
         if not verifiers:
             raise NotReady(f"no verifier is serving {request.target.name}")
-        able = [v for v in verifiers if contract.honours(v, request)]
+        able = [v for v in verifiers if honours(v, request)]
         contract.check_fit(request, (able or verifiers)[0])
         if request.max_tokens is None:
             request = replace(request, max_tokens=contract.portable_room(request, able))
@@ -86,7 +89,7 @@ class Router:
                     raise
 
     async def adopt(self, label: str, scope: bytes) -> Generation:
-        """Takes over a session that has a note, whoever serves it and even if it has ended.
+        """Takes over a resumable session, whoever serves it and even if it has ended.
 
         Returns once its output so far is known. Raises UnknownSession, Overloaded or NotReady.
         """
@@ -96,10 +99,10 @@ class Router:
         owner_log = OwnerLog(self.host, session_id, scope)
         spec, owner_state = await owner_log.look_up()
         while (earlier := self.generations.get(label)) is not None:
-            earlier.supersede()
+            earlier.perform(earlier.session.on_superseded())
             await asyncio.wait([self._runs[label]])
         self._check_room()
-        return await self._admit(Session(self._cluster, session_id, spec, owner_log), owner_state)
+        return await self._admit(session_id, spec, owner_log, owner_state)
 
     def _check_room(self) -> None:
         limit = self._cluster.options.max_sessions
@@ -114,11 +117,22 @@ class Router:
             if not self.host.extensions:
                 raise BadRequest("a router without extensions cannot make a response resumable")
             owner_log = OwnerLog(self.host, session_id, request.scope)
-            owner_log.found(spec)
-        return await self._admit(Session(self._cluster, session_id, spec, owner_log), verifier)
+            owner_log.start(spec)
+        return await self._admit(session_id, spec, owner_log, verifier)
 
-    async def _admit(self, session: Session, start: Instance | OwnerState) -> Generation:
-        generation = self.generations[session.label] = Generation(session, start)
+    async def _admit(
+        self,
+        session_id: bytes,
+        spec: SessionSpec,
+        owner_log: OwnerLog | None,
+        start: Instance | OwnerState,
+    ) -> Generation:
+        host, cluster = self.host, self._cluster
+        session = Session(
+            session_id, *spec, host.cache.uri, self.registry, cluster.options, host.now()
+        )
+        generation = Generation(cluster, session, owner_log, start)
+        self.generations[session.label] = generation
         self._runs[session.label] = self._cluster.tasks.spawn(self._run(generation))
         try:
             await generation.admission()
@@ -138,7 +152,7 @@ class Router:
             for instance in self.registry.expire(self.host.now()):
                 self.incidents.note_loss(instance, "its status lapsed")
             for generation in self.generations.values():
-                generation.review()
+                generation.perform(generation.session.on_tick(self.host.now()))
             reviewed_at = self.host.now()
             await self._cluster.changed.wait(_REVIEW_S)
             if self.host.now() - reviewed_at > _PAUSED_S:
@@ -178,33 +192,23 @@ class Router:
 
     async def _event(self, call: Call) -> None:
         event: Event = call.message
-        generation = self.generations.get(base64url(event["session"]))
-        tenure = generation.tenure if generation is not None else None
-        if tenure is None or event["epoch"] < tenure.epoch:
-            return
-        if call.peer.uri != tenure.verifier.uri or event["epoch"] != tenure.epoch:
-            raise Problem(403, "only the session's current verifier may send its events")
-        tenure.on_event(event)
+        if generation := self.generations.get(base64url(event["session"])):
+            generation.perform(generation.session.on_event(call.peer.uri, event, self.host.now()))
 
     async def _outputs(self, call: Call) -> None:
+        now = self.host.now()
         for output in call.message:
             generation = self.generations.get(base64url(output["session"]))
-            tenure = generation.tenure if generation is not None else None
-            if tenure and (call.peer.uri, output["epoch"]) == (tenure.verifier.uri, tenure.epoch):
-                tenure.on_output(output)
+            if generation and generation.session.is_held_by(call.peer.uri, output["epoch"]):
+                generation.perform(generation.session.on_output(output, now))
             elif generation is None and not output["final"]:
                 self._stop_stray(call.peer.uri, output)
 
     def _stop_stray(self, verifier: str, output: Output) -> None:
-        """After a restart, verifiers go on with the sessions that this router had before."""
-
-        async def suspend() -> None:
-            with suppress(NoResponse, Problem):
-                await self.host.call("verifier", "POST", url, timeout_s=5.0)
-            self._strays.remove(session)
-
+        """Suspends a session that a verifier still runs for this router from before a restart."""
         session = output["session"]
-        url = f"{session_url(verifier, session)}/x-suspend?epoch={output['epoch']}"
         if session not in self._strays and len(self._strays) < _STRAYS_AT_ONCE:
             self._strays.add(session)
-            self._cluster.tasks.spawn(suspend())
+            call = Extended(verifier).release(session, output["epoch"], suspend=True)
+            sending = self._cluster.tasks.spawn(self._cluster.send(call))
+            sending.add_done_callback(lambda _: self._strays.remove(session))

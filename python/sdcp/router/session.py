@@ -1,113 +1,408 @@
-"""What the router knows of a session, across its verifiers, and what it shares with them all."""
+"""The router's state machine for one session, across all its verifiers and drafters. No I/O.
 
-from contextlib import suppress
-from dataclasses import dataclass, field
+Only the `on_` methods change it: they take an event, and return the effects that the driver is
+to perform. The other methods answer questions and build calls.
+"""
+
+from collections import Counter
+from enum import Enum, auto
 
 from sdcp._native import wire
-from sdcp.aio import Signal, Tasks
-from sdcp.cache.base import CacheError
-from sdcp.protocol.messages import Output
+from sdcp.errors import SdcpError
+from sdcp.protocol.codes import NOTICE, SELF_DECODING_ENDED, Action, Feature
+from sdcp.protocol.log import History
+from sdcp.protocol.messages import (
+    Assignment,
+    Contract,
+    Event,
+    Output,
+    Policy,
+    Resume,
+    Sampling,
+    SessionOpen,
+    SessionState,
+)
 from sdcp.protocol.policies import PolicySchedule
+from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url, session_url
-from sdcp.router import contract
-from sdcp.router.incidents import Incidents
+from sdcp.router import placement
+from sdcp.router.dialect import ROUND_S
+from sdcp.router.drafter_choice import DrafterAssignment
+from sdcp.router.effects import Call, Effects, Note, Wake
 from sdcp.router.options import RouterOptions
-from sdcp.router.owner_log import OwnerLog, OwnerState, SessionSpec, Superseded
 from sdcp.router.registry import Instance, Registry
-from sdcp.router.transcript import Transcript
-from sdcp.service.host import Host
+from sdcp.router.request import BadRequest, Overloaded, Request
+from sdcp.router.transcript import BadOutput, Transcript
 
-_TOKENS_LEASE_MS = 120_000
+_OPEN_S = 120.0
+_FRUITLESS_EPOCHS = 12
+_MOST_DOUBLINGS = 8
 
 
-@dataclass
-class Cluster:
-    """The router's parts that every session uses."""
+class Phase(Enum):
+    """Where a session stands. From OPENING, RUNNING and MOVING it can go to RECOVERING."""
 
-    host: Host
-    options: RouterOptions
-    registry: Registry
-    incidents: Incidents
-    tasks: Tasks = field(default_factory=Tasks)
-    changed: Signal = field(default_factory=Signal)  # an instance came or went
-
-    def lose(self, instance: Instance, reason: str) -> None:
-        if not instance.lost:
-            instance.lost = True
-            self.incidents.note_loss(instance, reason)
-            self.changed.notify()
+    STARTING = auto()  # its commit log is being created or, for an adoption, fenced
+    OPENING = auto()  # a verifier has been asked to hold it
+    RUNNING = auto()
+    MOVING = auto()  # still running, on a draining verifier that is being asked to let go
+    RECOVERING = auto()  # it needs a fence, and then goes back to OPENING
+    ENDED = auto()  # finished, failed or cancelled, in any other phase
 
 
 class Session:
+    """What the router knows of one session. Drivers read its fields and never write them."""
+
+    verifier: Instance  # these two are of the latest epoch, so `on_placed` sets them
+    _drafting: DrafterAssignment
+
     def __init__(
-        self, cluster: Cluster, session_id: bytes, spec: SessionSpec, owner_log: OwnerLog | None
+        self,
+        session_id: bytes,
+        request: Request,
+        contract: Contract,
+        cache_uri: str,
+        registry: Registry,
+        options: RouterOptions,
+        now: float,
     ) -> None:
-        request, contract = spec
-        self.cluster = cluster
         self.id = session_id
-        self.owner_log = owner_log  # None unless it can be resumed
-        self.superseded = False
-        self.label = base64url(self.id)
+        self.label = base64url(session_id)
         self.request = request
         self.contract = contract
+        self._folder = session_url(cache_uri, session_id)
+        self.log_ref = f"{self._folder}/log"
+        self._registry = registry
+        self._options = options
+        self._phase = Phase.STARTING
+        self.admitted = False  # a verifier has opened it, or it has been adopted
+        self.refusal: SdcpError | None = None  # why it never will be
+        self.superseded = False  # another router, or another connection, has taken it over
+
         self.start_digest = wire.chain_start(wire.contract_digest(contract), request.prompt)
         self.transcript = Transcript(contract, self.start_digest, "logprobs" in request.options)
         self.policies = PolicySchedule(contract.get("sampling", {}))
         self.round = 0  # the latest that the router has heard of
-        self.progress = Signal()
-        self.progress_at = cluster.host.now()
-        self.folder = session_url(cluster.host.cache.uri, self.id)
-        self.log_ref = f"{self.folder}/log"
-        self.objects: set[str] = set()
+        self.progress_at = now  # when the output last grew
         self.cached_tokens = 0
-        self.kv_page: str | None = None  # on the cache where its KV was last published
+        self._kv_page: str | None = None  # on the cache where its KV was last published
 
-    def take(self, output: Output) -> None:
-        before = len(self.transcript.tokens)
-        self.transcript.take(output)
-        self.cached_tokens = output.get("x_cached", self.cached_tokens)
-        self.kv_page = output.get("x_kv", self.kv_page)
-        if len(self.transcript.tokens) > before or self.transcript.ended:
-            self.progress_at = self.cluster.host.now()
-            self.progress.notify()
+        self.epoch = 0  # until it has a verifier
+        self.lost: str | None = None  # why this epoch's verifier was given up
+        self.declined = False  # this epoch's verifier would not open it
+        self._resume: Resume | None = None
+        self._holder: Instance | None = None  # the drafter that has its KV, even between epochs
 
-    def fail(self, reason: str) -> None:
-        self.transcript.fail(reason)
-        self.progress.notify()
+        self._tried: Counter[str] = Counter()  # the verifiers that have had it since its last token
+        self._fruitless = 0  # epochs in a row with no token
+        self._failed_over_at = -1  # the committed length at the latest failover
+        self._recover_by = now
 
-    def supersede(self) -> None:
-        self.superseded = True
-        self.fail("the response has been resumed on another connection")
+    @property
+    def phase(self) -> Phase:
+        return Phase.ENDED if self.transcript.ended else self._phase
 
-    async def record(self, verifier: Instance | None, deadline: float) -> None:
-        """Brings the owner log up to date, if there is one. Raises Superseded or CacheError."""
-        if self.owner_log is None:
-            return
-        try:
-            owner_state = OwnerState(verifier.uri if verifier else None, self.policies.updates)
-            await self.owner_log.record(owner_state, deadline)
-        except Superseded:
-            self.supersede()
-            raise
+    @property
+    def is_open(self) -> bool:
+        return self.phase in (Phase.RUNNING, Phase.MOVING)
 
-    def successors(self) -> list[Instance]:
-        """The verifiers that could take it over, the least burdened first."""
-        verifiers = self.cluster.registry.verifiers(self.request.target, self.cluster.host.now())
-        return [v for v in verifiers if contract.can_serve(v, self.request, self.contract)]
+    @property
+    def committed(self) -> int:
+        return len(self.transcript.tokens)
+
+    @property
+    def drafter(self) -> Instance | None:
+        return self._drafting.drafter
 
     def tokens_ref(self, epoch: int, count: int) -> str:
-        """It has the epoch, so that a former owner's clean-up leaves a later one's alone."""
-        return f"{self.folder}/tokens-{epoch}-{count}"
+        """Names a copy of the output: by epoch too, so that a former owner cannot delete it."""
+        return f"{self._folder}/tokens-{epoch}-{count}"
 
-    async def publish_tokens(self, epoch: int, count: int) -> str:
-        """Puts the first `count` output tokens in the cache, in place of any earlier copy."""
-        ref = self.tokens_ref(epoch, count)
-        superseded = self.objects - {ref}
-        self.objects.add(ref)
-        data = wire.encode(self.transcript.tokens[:count])
-        await self.cluster.host.cache.put(ref, data, _TOKENS_LEASE_MS)
-        for old in sorted(superseded):
-            with suppress(CacheError):  # it stays on the list
-                await self.cluster.host.cache.delete(old)
-                self.objects.discard(old)
-        return ref
+    # Opening (section 6.1)
+
+    def on_placed(self, verifier: Instance, history: History | None) -> None:
+        """Begins an epoch: the first, or with `history` the one that a fence has conferred."""
+        rung = 0
+        if self.epoch:
+            self._drafting.let_go()
+        self.epoch = history.epoch if history else 1
+        if history is not None:
+            self._resume = {
+                "round": history.round,
+                "committed": len(history.tokens),
+                "digest": history.digest,
+                "committed_tokens": self.tokens_ref(history.epoch, len(history.tokens)),
+            }
+            if self._kv_page is not None:
+                self._resume["target_kv"] = self._kv_page
+            # Our verifiers log their counters, the rung third. Without that a new epoch has zeros.
+            counters = history.last_commit.get("x_ctl", []) if history.last_commit else []
+            rung = counters[2] if len(counters) == 4 else 0
+        self._phase, self.verifier, self.lost, self.declined = Phase.OPENING, verifier, None, False
+        self._drafting = DrafterAssignment(
+            self.request.speculation, self.contract, verifier, rung, self._registry, self._options
+        )
+
+    def on_opening(self, router_uri: str, now: float) -> Call:
+        """Returns the call that opens the session at this epoch's verifier."""
+        opening: SessionOpen = {
+            "session": self.id,
+            "epoch": self.epoch,
+            "contract": self.contract,
+            "prompt": self.request.prompt,
+            "commit_log": self.log_ref,
+            "x_router": router_uri,
+            "x_features": [Feature.CONTROL, Feature.PUSH],
+            "x_self_decode": not self._drafting.expect(self.committed, now),
+            "x_policies": [
+                {"session": self.id, "from_round": from_round, "sampling": sampling}
+                for from_round, sampling in self.policies.updates
+            ],
+        }
+        if self._resume is not None:
+            opening["resume"] = self._resume
+        opening = self.verifier.dialect.message(opening)
+        if self.request.options:
+            opening["x_options"] = self.request.options
+        url = f"{self.verifier.uri}/sessions"
+        return Call("verifier", "POST", url, opening, "session-state", _OPEN_S)
+
+    def check_opened(self, state: SessionState) -> None:
+        """Raises BadOutput for another prefix. After a repeated call the state may be ahead."""
+        resume = self._resume or {"committed": 0, "digest": self.start_digest}
+        if state["committed"] == resume["committed"] and state["digest"] != resume["digest"]:
+            raise BadOutput("it opened the session on another prefix")
+
+    def on_opened(self) -> Effects:
+        self.admitted = True
+        if self._phase is Phase.OPENING:
+            self._phase = Phase.RUNNING
+        return [Wake.READERS]
+
+    def on_declined(self, problem: Problem) -> Effects:
+        """The verifier would not open it. Only a new request can be refused for that."""
+        self.declined = True
+        if self.epoch == 1 and problem.kind == Kind.BAD_CONTRACT:
+            return self.on_refused(BadRequest(problem.detail))
+        if self.epoch == 1 and problem.status == 429:
+            return self.on_refused(Overloaded(problem.detail))
+        return self.on_lost(str(problem))
+
+    # Output and events (sections 6.5.2 and 6.7)
+
+    def on_output(self, output: Output, now: float) -> Effects:
+        before = self.committed
+        try:
+            self.transcript.take(output)
+        except BadOutput as error:
+            return self.on_lost(str(error))
+        self.cached_tokens = output.get("x_cached", self.cached_tokens)
+        self._kv_page = output.get("x_kv", self._kv_page)
+        if self.transcript.ended:
+            return [Wake.READERS, Wake.EPOCH]
+        if self.committed == before:
+            return []
+        self.progress_at = now
+        return [Wake.READERS]
+
+    def is_held_by(self, uri: str, epoch: int) -> bool:
+        return 0 < self.epoch == epoch and uri == self.verifier.uri
+
+    def on_event(self, sender: str, event: Event, now: float) -> Effects:
+        """Ignores an event of an earlier epoch, and raises Problem for any other stranger's."""
+        if not self.epoch or event["epoch"] < self.epoch:
+            return []
+        if not self.is_held_by(sender, event["epoch"]):
+            raise Problem(403, "only the session's current verifier may send its events")
+        kind, reason = event["kind"], event.get("x_reason", "the verifier asked for a drafter")
+        if kind > Action.FAIL:
+            return self.on_stopped(f"the verifier sent the unknown action {kind}")
+        effects: Effects = []
+        if kind < Action.FINISH and reason == NOTICE:
+            effects.append(
+                Note("reduce" if kind == Action.REDUCE else "self_decode", "too many low rounds")
+            )
+        elif kind < Action.FINISH and self._drafting.on_request(event, now):
+            self.round = max(self.round, event.get("x_round", 0))
+            if reason != SELF_DECODING_ENDED:
+                effects.append(Note("switch", reason))
+        return effects + self.on_tick(now)
+
+    def on_tick(self, now: float) -> Effects:
+        """Looks at the deadlines, and at the instances that the session uses."""
+        if (silent_s := now - self.progress_at) > self._options.give_up_s:
+            return self.on_failed(f"no token was committed in {silent_s:.0f} s")
+        if self.epoch and self.verifier.lost:
+            return self.on_lost("it is gone")
+        if self.phase is Phase.RUNNING and self.verifier.draining:
+            successor = self.successor(now)
+            if successor is not None and not successor.draining:
+                self._phase = Phase.MOVING
+                return [Wake.EPOCH]
+        return [Wake.EPOCH] if self.is_open and self.needs_reassigning(now) else []
+
+    # Changing the drafter (sections 6.1 and 6.5.2)
+
+    def needs_reassigning(self, now: float) -> bool:
+        return self._drafting.is_due(self.committed, self.progress_at, now)
+
+    def on_reassigning(self, now: float) -> Effects:
+        """Begins a change, which `on_reassigned` ends. `drafter` is the new choice, if any."""
+        seq = self._drafting.seq
+        self._drafting.begin(self.committed, self.progress_at, now)
+        return [*self._hand_to(self.drafter, seq)]
+
+    def _hand_to(self, drafter: Instance | None, seq: int) -> list[Call]:
+        """Withdraws the session from the drafter that has its KV, unless that one keeps it."""
+        former, self._holder = self._holder, drafter
+        if former is None or former is drafter or former.lost:
+            return []
+        call = former.dialect.withdraw(self.id, self.epoch, seq)
+        return [call] if call else []
+
+    def tell_verifier(self) -> Call | None:
+        """The call that tells the verifier of the change, unless it needs or takes none."""
+        dialect, seq = self.verifier.dialect, self._drafting.seq
+        if self.drafter is None:  # at seq 1 the opening has said so
+            return dialect.unassign(self.id, self.epoch, seq) if seq > 1 else None
+        assignment = self._assignment(self.drafter, self.round, self.committed)
+        assignment["x_features"] = self.drafter.features
+        url = f"{session_url(self.verifier.uri, self.id)}/drafter"
+        return Call("verifier", "PUT", url, dialect.message(assignment), "session-state", ROUND_S)
+
+    def on_assigned(self, state: SessionState) -> None:
+        """The verifier has taken the drafter's name, and waits for its proposal on `state`."""
+        self.round = state["round"]
+        self._drafting.on_assigned(state["committed"])
+        if self.policies.updates and self.policies.updates[-1][0] > self.round + 1:
+            self._drafting.on_policy(state["committed"])
+
+    def tell_drafter(self, drafter: Instance, state: SessionState) -> Call:
+        """The drafter's assignment, once the output has reached `state`. Raises BadOutput."""
+        assignment = self._assignment(drafter, state["round"], state["committed"])
+        if assignment["digest"] != state["digest"]:
+            raise BadOutput("its state does not match its output")
+        assignment["x_features"] = self.verifier.features
+        assignment["x_vocab"] = self.verifier.status.get("x_vocab", self.request.target.vocab)
+        assignment = drafter.dialect.message(assignment)
+        if options := placement.honoured(drafter, self.request.options):
+            assignment["x_options"] = options
+        return Call("drafter", "POST", f"{drafter.uri}/assignments", assignment, timeout_s=5.0)
+
+    def _assignment(self, drafter: Instance, round_number: int, committed: int) -> Assignment:
+        digest = self.transcript.digest
+        if committed < self.committed:
+            digest = wire.chain_extend(self.start_digest, self.transcript.tokens[:committed])
+        assignment: Assignment = {
+            "session": self.id,
+            "epoch": self.epoch,
+            "contract": self.contract,
+            "verifier": self.verifier.uri,
+            "drafter": drafter.uri,
+            "prompt": self.request.prompt,
+            "round": round_number,
+            "committed": committed,
+            "digest": digest,
+            "m_init": self.contract["m_max"],
+            "x_seq": self._drafting.seq,
+        }
+        if (update := self.policies.update_at(round_number + 1)) is not None:
+            assignment["sampling"] = update
+        if committed:
+            assignment["committed_tokens"] = self.tokens_ref(self.epoch, committed)
+        return assignment
+
+    def on_drafter_refused(self, drafter: Instance, error: Exception, now: float) -> Effects:
+        """The drafter did not take the session, or the verifier would not have that drafter."""
+        self._drafting.bar(isinstance(error, Problem) and not error.retryable, now)
+        return [Note("switch", f"{drafter.uri}: {error}")]
+
+    def on_reassigned(self, made: bool, now: float) -> None:
+        self._drafting.finish(made, now)
+
+    # Sampling updates (section 6.6)
+
+    def policy(self, from_round: int, sampling: Sampling, seq: int) -> Call:
+        dialect = self.verifier.dialect
+        policy = Policy(
+            session=self.id, from_round=from_round, sampling=sampling, x_epoch=self.epoch
+        )
+        return Call("verifier", "POST", dialect.policy_url(self.id, seq), dialect.message(policy))
+
+    def on_policy_late(self, state: SessionState) -> None:
+        """The verifier refused a policy, since its round had begun."""
+        self.round = state["round"]
+
+    def on_policy(self, from_round: int, sampling: Sampling) -> None:
+        self.policies.add(from_round, sampling, self.round)
+        self._drafting.on_policy(self.committed)
+
+    # Failover (section 6.9)
+
+    def on_lost(self, reason: str) -> Effects:
+        """Gives this epoch's verifier up."""
+        self._phase, self.lost = Phase.RECOVERING, self.lost or reason
+        return [Wake.EPOCH, Wake.READERS]
+
+    def on_released(self, output: Output) -> None:
+        """The verifier has suspended the session, and says where its KV is."""
+        self._kv_page = output.get("x_kv", self._kv_page)
+
+    def on_failover(self, now: float) -> Effects:
+        """Counts the lost epoch, and fails a session that has long got nowhere."""
+        if self.committed > self._failed_over_at:
+            self._tried.clear()
+            self._fruitless, self._recover_by = 0, now + self._options.recovery_s
+        else:
+            self._fruitless += 1
+        if self._fruitless >= _FRUITLESS_EPOCHS and now > self._recover_by:
+            return self.on_failed(f"no verifier can continue the session: {self.lost}")
+        self._failed_over_at = self.committed
+        self._tried[self.verifier.uri] += 1
+        return [Note("failover", f"{self.verifier.uri}: {self.lost}")]
+
+    @property
+    def pause_s(self) -> float:
+        """How long to wait before this failover's fence."""
+        return 0.02 * (1 << min(self._fruitless, _MOST_DOUBLINGS)) if self._fruitless else 0.0
+
+    def successor(self, now: float, holder: str | None = None) -> Instance | None:
+        """The verifier to go on: `holder`, which has the KV, else the least tried and loaded."""
+        verifiers = self._registry.verifiers(self.request.target, now)
+        able = [v for v in verifiers if placement.can_serve(v, self.request, self.contract)]
+        return min(able, key=lambda v: (v.uri != holder, self._tried[v.uri]), default=None)
+
+    def on_fenced(self, history: History) -> Effects:
+        """Catches up with the commit log as it stood at the fence. Raises BadOutput."""
+        self.round = history.round
+        self.transcript.take_history(self.id, history)
+        return [Wake.READERS]
+
+    def on_adopted(self, policies: list[tuple[int, Sampling]]) -> Effects:
+        self.policies.updates, self.admitted = policies, True
+        return [Note("adopted", f"at token {self.committed}")]
+
+    # Ending
+
+    def on_stopped(self, reason: str) -> Effects:
+        """Ends the session, unless it has ended."""
+        self.transcript.fail(reason)
+        return [Wake.READERS, Wake.EPOCH]
+
+    def on_failed(self, reason: str) -> Effects:
+        """As `on_stopped`, for a cause that the operator should hear of."""
+        notes: Effects = [] if self.transcript.ended else [Note("failed", reason)]
+        return notes + self.on_stopped(reason)
+
+    def on_refused(self, refusal: SdcpError) -> Effects:
+        self.refusal = refusal
+        return self.on_stopped(str(refusal))
+
+    def on_superseded(self) -> Effects:
+        self.superseded = True
+        return self.on_stopped("the response has been resumed on another connection")
+
+    def on_closed(self) -> list[Call]:
+        """Lets go of the drafter for good."""
+        self._drafting.let_go()
+        return self._hand_to(None, self._drafting.seq)

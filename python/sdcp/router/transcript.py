@@ -13,6 +13,8 @@ class BadOutput(Exception):
 
 
 class Transcript:
+    """The committed tokens, checked against the contract and the digest chain as they come."""
+
     def __init__(self, contract: Contract, start_digest: bytes, with_logprobs: bool) -> None:
         self._contract = contract
         self._origins: bytearray | None = bytearray()

@@ -1,11 +1,14 @@
-"""Which verifiers have seen the beginning of a prompt, and so may still hold its KV. No I/O."""
+"""Which verifiers can hold a session, and which of them should (section 6.1). No I/O."""
 
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import cast
 from weakref import WeakKeyDictionary
 
 from sdcp._native import wire
+from sdcp.protocol.contract import feature_for
+from sdcp.protocol.messages import Contract, Options
 from sdcp.router.registry import Instance
 from sdcp.router.request import Request
 
@@ -16,7 +19,30 @@ _TOKENS_WORTH_A_SESSION = 128
 _MOST_SESSIONS_AHEAD = 6  # a popular prefix must not pile every request on one verifier
 
 
+def honoured(peer: Instance, options: Options) -> Options:
+    """Those of the options whose features the peer lists."""
+    return cast(Options, {key: each for key, each in options.items() if peer.has(feature_for(key))})
+
+
+def honours(verifier: Instance, request: Request) -> bool:
+    """Whether it lists the feature of every option. It would skip any other without a word."""
+    return len(honoured(verifier, request.options)) == len(request.options)
+
+
+def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
+    """Whether a verifier can take over a session that another has begun."""
+    needed = len(request.prompt) + contract["max_new"]
+    return (
+        verifier.model in (None, contract["target"])
+        and contract["rule"] in verifier.rules
+        and honours(verifier, request)
+        and needed <= verifier.status.get("x_context", needed)
+    )
+
+
 class Affinity:
+    """Prefix-aware routing: prefers a verifier that may still hold the KV of a prompt's start."""
+
     def __init__(self) -> None:
         self._seen: WeakKeyDictionary[Instance, dict[bytes, None]] = WeakKeyDictionary()
         self._latest: OrderedDict[bytes, str] = OrderedDict()  # where each prefix last went

@@ -1,0 +1,216 @@
+import pytest
+
+from sdcp.protocol.codes import Action
+from sdcp.protocol.problems import Problem
+from sdcp.router.effects import Note, Wake
+from sdcp.router.request import Speculation
+from sdcp.router.transcript import BadOutput
+from tests.router.scenario import EXTENDED, LABEL, Scenario
+
+
+def steps(calls):
+    return [(call.method, call.url.removeprefix("https://").partition(".")[0]) for call in calls]
+
+
+def test_6_1_the_verifier_is_told_first_and_the_drafter_gets_its_state():
+    play = Scenario()
+    drafter = play.drafter()
+    session = play.start(play.verifier())
+    assert play.due and not play.opening.message["x_self_decode"]
+    play.commit(4)
+    calls = play.reassign()
+    assert steps(calls) == [("PUT", "v"), ("POST", "d")]
+    assert play.state().items() <= calls[-1].message.items()
+    assert not play.due and drafter.sessions == 1
+    with pytest.raises(BadOutput, match="does not match"):
+        session.tell_drafter(drafter, play.state() | {"committed": 3})
+    assert steps(session.on_closed()) == [("DELETE", "d")] and drafter.sessions == 0
+
+
+def test_8_a_session_self_decodes_until_a_drafter_comes():
+    play = Scenario()
+    session = play.start(play.verifier())
+    assert play.opening.message["x_self_decode"] and play.reassign() == [] and not play.due
+    play.drafter()
+    assert session.on_tick(play.now) == [Wake.EPOCH]
+    assert steps(play.reassign()) == [("PUT", "v"), ("POST", "d")]
+
+
+@pytest.mark.parametrize("insists", [False, True])
+def test_6_2_drafting_stops_where_it_does_not_pay_unless_the_operator_insists(insists):
+    play = Scenario(always_speculate=insists)
+    play.drafter()
+    play.start(play.verifier())
+    play.reassign()
+    play.verifier(x_draft_limit=2, x_sessions=3)
+    assert play.due != insists
+    if not insists:
+        assert steps(play.reassign()) == [("DELETE", "d"), ("DELETE", "v")]
+
+
+def test_6_5_2_a_switch_frees_one_drafter_and_assigns_another():
+    play = Scenario()
+    first, second = play.drafter("a"), play.drafter("b")
+    play.start(play.verifier())
+    seq = play.reassign()[0].message["x_seq"]
+    play.commit(6)
+    assert play.event(x_seq=seq, x_reason="low") == [Note("switch", "low"), Wake.EPOCH]
+    withdrawal, *calls = play.reassign()
+    assert withdrawal.url == f"https://a.invalid/assignments/{LABEL}?epoch=1&seq={seq}"
+    assert steps(calls) == [("PUT", "v"), ("POST", "b")]
+    assert (first.sessions, second.sessions) == (0, 1)
+    assert play.event(x_seq=seq, x_reason="low") == []
+
+
+def test_6_5_2_a_repeated_event_of_a_plain_verifier_changes_nothing():
+    play = Scenario()
+    play.drafter()
+    play.start(play.verifier(features=()))
+    play.reassign()
+    play.commit(6)
+    assert Wake.EPOCH in play.event()
+    play.reassign()
+    assert play.event() == []
+
+
+@pytest.mark.parametrize(
+    ("verifier", "drafter", "due"),
+    [(EXTENDED, EXTENDED, False), (EXTENDED, (), True), ((), EXTENDED, True)],
+)
+def test_6_6_a_drafter_that_no_verdict_tells_of_a_profile_is_assigned_anew(verifier, drafter, due):
+    play = Scenario()
+    play.drafter(features=drafter)
+    session = play.start(play.verifier(features=verifier))
+    play.reassign()
+    session.on_policy(1, {"temperature_milli": 0})
+    assert not play.due
+    play.commit(1)
+    assert play.due == due
+
+
+def test_6_9_a_lost_drafter_is_replaced_and_not_called():
+    play = Scenario()
+    first, _ = play.drafter("a"), play.drafter("b")
+    play.start(play.verifier())
+    play.reassign()
+    first.lost = True
+    assert play.due and steps(play.reassign()) == [("PUT", "v"), ("POST", "b")]
+
+
+@pytest.mark.parametrize(("status", "returns"), [(429, True), (422, False)])
+def test_6_9_a_busy_drafter_is_tried_again_and_an_unwilling_one_is_not(status, returns):
+    play = Scenario()
+    drafter = play.drafter()
+    session = play.start(play.verifier())
+    play.reassign()
+    session.on_drafter_refused(drafter, Problem(status, "no"), play.now)
+    assert steps(play.reassign()) == [("DELETE", "d"), ("DELETE", "v")] and not play.due
+    play.now += 2
+    assert play.due == returns
+
+
+def test_6_9_a_change_that_could_not_be_made_stays_due():
+    play = Scenario()
+    play.drafter()
+    session = play.start(play.verifier())
+    session.on_reassigning(play.now)
+    session.on_reassigned(False, play.now)
+    assert play.due
+
+
+def test_6_9_a_drafter_that_twice_gets_no_round_through_is_rested():
+    play = Scenario(stall_s=10)
+    drafter = play.drafter()
+    session = play.start(play.verifier(features=()))
+    chosen = []
+    for play.now in (0, 11, 22, 41, 42):
+        if play.due:
+            play.reassign()
+        chosen.append(session.drafter)
+    assert chosen == [drafter, drafter, None, None, drafter]
+
+
+def test_6_9_a_drafter_keeps_its_kv_through_a_failover_if_it_keeps_the_session():
+    play = Scenario()
+    drafter = play.drafter("a")
+    play.start(play.verifier())
+    play.reassign()
+    play.fail_over()
+    assert steps(play.reassign()) == [("PUT", "v"), ("POST", "a")] and drafter.sessions == 1
+    play.fail_over()
+    play.drafter("a", x_draining=True)
+    play.drafter("b")
+    assert steps(play.reassign()) == [("DELETE", "a"), ("PUT", "v"), ("POST", "b")]
+
+
+def climb(play, interrupted=False, rung=0):
+    """Plays section 6.5.2 to the session's end with every round low.
+
+    Returns the output's length at each assignment. Fails where the verifier would fail the session.
+    """
+    session, assigned_at = play.session, []
+    contract = session.contract
+
+    def commit(count):
+        play.commit(min(count, contract["max_new"] - session.committed))
+
+    while not session.transcript.ended:
+        if play.due:
+            play.reassign()
+        if session.drafter is None:
+            commit(50)
+            continue
+        assigned_at.append(session.committed)
+        commit(contract["low_rounds"])
+        if not session.transcript.ended:
+            assert rung < len(contract["fallback"]), f"it ran out at token {session.committed}"
+            if contract["fallback"][rung] == Action.SELF_DECODE:
+                commit(1 if interrupted else contract["self_max"])
+            rung += 1
+            play.event()
+    return assigned_at
+
+
+@pytest.mark.parametrize("features", [EXTENDED, ()])
+@pytest.mark.parametrize("interrupted", [False, True])
+@pytest.mark.parametrize("max_tokens", [1, 1535, 1536, 20_000, None])
+def test_6_5_2_the_default_ladder_is_short_and_never_runs_out(features, interrupted, max_tokens):
+    play = Scenario()
+    play.drafter("a", x_model=b"a" * 32)
+    play.drafter("b", x_model=b"b" * 32)
+    session = play.start(play.verifier(features=features), max_tokens=max_tokens)
+    assert len(session.contract["fallback"]) <= 256
+    last = climb(play, interrupted)[-1]
+    assert session.transcript.finish == "length"
+    assert last >= 0.85 * session.committed - 200  # drafting is tried to the end
+
+
+def test_6_5_2_a_plain_verifier_is_never_left_waiting_for_a_drafter():
+    play = Scenario()
+    play.drafter()
+    session = play.start(play.verifier(features=()), max_tokens=None)
+    period = session.contract["low_rounds"] + session.contract["self_max"]
+    assert climb(play) == list(range(0, session.contract["max_new"], period))
+
+
+def test_6_9_the_place_on_the_ladder_is_taken_from_the_log():
+    play = Scenario()
+    play.drafter()
+    session = play.start(play.verifier(), max_tokens=20_000)
+    play.fail_over(unseen=[7] * 1500, counters=[0, 0, 250, 4])
+    assert 0 < len(climb(play, rung=250)) <= 6 and session.transcript.finish == "length"
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        {"stored": {"fallback": [Action.SELF_DECODE] * (4000 // 6 + 1)}},
+        {"speculation": Speculation(ladder=(Action.SELF_DECODE,) * 600)},
+    ],
+    ids=["stored by an earlier release", "the request's own"],
+)
+def test_6_5_2_other_ladders_are_not_paced(origin):
+    play = Scenario()
+    play.drafter()
+    play.start(play.verifier(features=()), max_tokens=4000, **origin)
+    assert climb(play, interrupted=True) == list(range(0, 4000, 7))
