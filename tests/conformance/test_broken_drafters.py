@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 from sdcp.conformance import stage
-from sdcp.drafter import driver as proposer
+from sdcp.drafter import session
+from sdcp.drafter.driver import Driver
 from sdcp.drafter.length import Plan
 from sdcp.drafter.sender import ProposalSender
 from sdcp.drafter.session import DraftSession
 from sdcp.protocol.codes import Action
 from sdcp.protocol.problems import Problem
 from sdcp.runner.scheduler import Sequence
-from sdcp.sampling import draft as picking
+from sdcp.sampling.draft import DraftSampler
 from sdcp.transport.tls.credentials import Credentials
 from tests.support.conformance import (
     VOCAB,
@@ -38,7 +39,7 @@ def always_propose(patch, length):
 
 
 def edit_proposals(patch, edit):
-    wrap(patch, proposer.Driver, "_proposal", lambda real, *args: edit(real(*args)))
+    wrap(patch, Driver, "_proposal", lambda real, *args: edit(real(*args)))
 
 
 @caught_by("9 lets only a router", "got 204")
@@ -57,12 +58,12 @@ def drops_unknown_terms(_patch):
 
 @caught_by("6.2 keeps to m_cap", "under a limit of 1")
 def ignores_m_cap(patch):
-    always_propose(patch, lambda seat: seat.contract["m_max"])
+    always_propose(patch, lambda held: held.contract["m_max"])
 
 
 @caught_by("6.2 keeps to m_init", "under a limit of 1")
 def ignores_m_init(patch):
-    always_propose(patch, lambda seat: seat.m_cap)
+    always_propose(patch, lambda held: held._m_cap)
     return edit_requests("assignments", lambda assignment: assignment | {"m_init": 8})
 
 
@@ -85,17 +86,17 @@ def does_not_wait(patch):
 
 @caught_by("6.5.2 stops after switch", "after action 2")
 def proposes_after_switch(patch):
-    patch.setattr(proposer, "known_action", lambda a: Action.CONTINUE if a == 2 else Action(a))
+    patch.setattr(session, "known_action", lambda a: Action.CONTINUE if a == 2 else Action(a))
 
 
 @caught_by("5.2 takes an unknown action", "after action 77")
 def takes_unknown_actions_for_continue(patch):
-    patch.setattr(proposer, "known_action", lambda a: Action(a) if a <= 5 else Action.CONTINUE)
+    patch.setattr(session, "known_action", lambda a: Action(a) if a <= 5 else Action.CONTINUE)
 
 
 @caught_by("6.9 repeats", "no proposal came")
 def never_retries(patch):
-    patch.setattr(proposer, "_ATTEMPTS", 1)
+    patch.setattr(session, "_ATTEMPTS", 1)
 
 
 @caught_by("5.1 takes status 499", "more times")
@@ -105,7 +106,7 @@ def retries_every_refusal(patch):
 
 @caught_by("6.3 resynchronises", "`round`")
 def ignores_the_reported_state(patch):
-    patch.setattr(DraftSession, "take_state", lambda *_: None)
+    patch.setattr(DraftSession, "on_output", lambda held, _: held.on_start())
 
 
 @caught_by("6.9 follows", "the verifier proposed to")
@@ -121,7 +122,12 @@ def stays_with_its_first_verifier(_patch):
 @caught_by("5.2 publishes", "no q_rows")
 def sends_no_rows(patch):
     edit_proposals(patch, lambda p: {key: value for key, value in p.items() if key != "q_rows"})
-    wrap(patch, picking, "pick", lambda real, s, d, *r: (real(s, d, *r), d.dense_rows.clear())[0])
+    wrap(
+        patch,
+        DraftSampler,
+        "pick",
+        lambda real, s, d, *r: (real(s, d, *r), d.dense_rows.clear())[0],
+    )
 
 
 @caught_by("6.2 keeps its rows", "is not in the cache")
@@ -135,13 +141,13 @@ def deletes_rows_early(patch):
 
 
 def choose_tokens(patch, choose):
-    def pick(real, seat, draft, *rest):
-        confidence = real(seat, draft, *rest)
+    def pick(real, sampler, draft, *rest):
+        confidence = real(sampler, draft, *rest)
         if draft.dense_rows:
-            draft.tokens[-1] = int(choose(seat, draft.dense_rows))
+            draft.tokens[-1] = int(choose(sampler, draft.dense_rows))
         return confidence
 
-    wrap(patch, picking, "pick", pick)
+    wrap(patch, DraftSampler, "pick", pick)
 
 
 @caught_by("5.2 samples each token", "not 0.5")
@@ -151,9 +157,13 @@ def proposes_the_argmax(patch):
 
 @caught_by("6.4 does not sample", "purpose 0 predict")
 def samples_with_the_verifiers_values(patch):
-    def choose(seat, rows):
-        label = b"SDCP-VERIFY-1\0" + seat.id + struct.pack(">IIB", seat.round + 1, len(rows), 0)
-        value = hmac.digest(seat.contract["sampling"]["seed"].to_bytes(8), label, "sha256")
+    asking = []
+    wrap(patch, DraftSession, "_next_draft", lambda real, s, t: asking.append(s) or real(s, t))
+
+    def choose(sampler, rows):
+        held = asking[-1]
+        label = b"SDCP-VERIFY-1\0" + held.id + struct.pack(">IIB", held.round + 1, len(rows), 0)
+        value = hmac.digest(sampler.contract["sampling"]["seed"].to_bytes(8), label, "sha256")
         mass = rows[-1].astype(float).cumsum()
         return np.searchsorted(mass, int.from_bytes(value[:8]) / 2**64 * mass[-1])
 
@@ -163,7 +173,10 @@ def samples_with_the_verifiers_values(patch):
 @caught_by("6.3 forgets", "away from a fresh session's")
 def keeps_rejected_tokens(patch):
     wrap(
-        patch, Sequence, "commit", lambda real, stream, tokens: real(stream, stream.draft + tokens)
+        patch,
+        Sequence,
+        "commit",
+        lambda real, sequence, tokens: real(sequence, sequence.draft + tokens),
     )
 
 

@@ -1,6 +1,5 @@
 """Each fault, put into our real verifier, is caught by the check that is meant for it."""
 
-import asyncio
 import ssl
 
 import cbor2
@@ -12,8 +11,8 @@ from sdcp.protocol.codes import Action
 from sdcp.protocol.problems import Problem
 from sdcp.sampling.judge import Judge
 from sdcp.transport.tls.credentials import Credentials
-from sdcp.verifier import appends, ladder, opening, proposals, session
-from sdcp.verifier import driver as rounds
+from sdcp.verifier import appends, ladder, opening, proposals, q_rows, session
+from sdcp.verifier.driver import Driver
 from sdcp.verifier.notifier import Notifier
 from sdcp.verifier.session import Session
 from tests.support import toy
@@ -140,11 +139,11 @@ def ignores_m_cap(patch):
 
 @caught_by("9 fetches rows only", "it called")
 def fetches_any_reference(patch):
-    async def map_rows(real, self, held, proposal):
-        await self._host.client.request("GET", proposal["q_rows"], role="cache", timeout_s=5)
-        return await real(self, held, proposal)
+    async def fetch(real, host, contract, proposal, vocab):
+        await host.client.request("GET", proposal["q_rows"], role="cache", timeout_s=5)
+        return await real(host, contract, proposal, vocab)
 
-    wrap(patch, proposals.Proposals, "_map_rows", map_rows)
+    wrap(patch, q_rows, "fetch", fetch)
 
 
 @caught_by("6.4 rule 1 counts no match", "`accepted`")
@@ -240,8 +239,8 @@ def sends_no_events(patch):
 
 @caught_by("6.7 returns the same tokens", "the output from")
 def counts_output_from_one(patch):
-    def output_from(real, self, start):
-        return real(self, max(0, start - 1)) | {"from": start}
+    def output_from(real, self, start, kv_page):
+        return real(self, max(0, start - 1), kv_page) | {"from": start}
 
     wrap(patch, Session, "output_from", output_from)
 
@@ -266,22 +265,21 @@ def appends_on_any_tail(patch):
 
 @caught_by("6.3 step 8 logs each round", "not in the log")
 def answers_before_logging(patch):
-    async def commit(real, self, decisions):
-        for decision in decisions:
-            self._publish(decision, decision.round.session.etag, self._host.now())
-        await asyncio.sleep(30)
-        await real(self, decisions)
+    async def append(self):
+        batch, self._appends = self._appends, []
+        for held, effect in batch:
+            self.perform(held, held.on_logged(effect.etag, self._host.now()))
 
-    wrap(patch, rounds.Rounds, "_commit", commit)
+    patch.setattr(Driver, "_append", append)
 
 
 @caught_by("6.9 resumes where", "in round 3")
 def resumes_without_the_output(patch):
-    def make(real, self, message, router, prompt, *rest):
-        real(self, message, router, prompt, *rest)
-        del self.sequence.tokens[len(prompt) :]
+    def add(real, self, held, sequence, *rest):
+        del sequence.tokens[len(sequence.tokens) - len(held.output) :]
+        real(self, held, sequence, *rest)
 
-    wrap(patch, Session, "__init__", make)
+    wrap(patch, Driver, "add", add)
 
 
 @caught_by("5.2 ignores unknown keys", "got 400")

@@ -17,6 +17,7 @@ from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.grammar.constraint import Constraint, GrammarFailed
 from sdcp.grammar.schemas import json_part
 from sdcp.models import Tokenizer
+from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.judge import Judge
 from tests.support.json_toy import VOCAB, scorer
 from tests.support.schemas import SCHEMAS
@@ -60,12 +61,15 @@ def test_output_has_the_constrained_distribution(
         sampling = {**profile, "seed": seed}
         contract = {"rule": rule, "max_new": 8, "stop": [END], "sampling": sampling}
         grammar = grammar_tokenizer.constrain("start: /[123][XYZ]/", [END], VOCAB)
-        judge, output = Judge(bytes(16), contract, PROMPT, {}, grammar), []
+        judge, output = (
+            Judge(bytes(16), contract, PROMPT, [], ProcessorChain({}, PROMPT, grammar)),
+            [],
+        )
         for number in itertools.count(1):
             proposed = random.choice(guesses, 2).tolist()
             rows = DraftRows.sparse(2 * q_row, proposed, VOCAB) if rule == 2 else None
             logits = logits_of(model, output, proposed)
-            outcome = judge.judge(logits, output, number, proposed, rows, sampling)
+            outcome = judge.judge(logits, number, proposed, rows, sampling)
             assert outcome.emitted[: outcome.accepted] == proposed[: outcome.accepted]
             output += outcome.emitted
             accepted += outcome.accepted

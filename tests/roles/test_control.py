@@ -9,6 +9,7 @@ import pytest
 from sdcp._native import wire
 from sdcp.protocol.codes import Action
 from sdcp.router.request import BadRequest, GenerationFailed, NotReady, Overloaded, Speculation
+from sdcp.verifier.session import Phase
 from tests.support import toy
 from tests.support.cache import until
 from tests.support.rig import Rig, read, sent
@@ -233,8 +234,8 @@ async def test_6_6_going_back_to_an_earlier_profile_is_not_taken_for_a_repeat(ri
     target.gate.clear()
     assert await generation.update_sampling(cold) == 1
     go.set()
-    [session] = verifier.role._rounds.live.values()
-    await until(lambda: session.current and session.current.started)
+    [session] = verifier.role._driver.live.values()
+    await until(lambda: session.phase is Phase.SCORING)
     assert await generation.update_sampling(hot) == 2
     assert await generation.update_sampling(cold) == 2
     target.gate.set()

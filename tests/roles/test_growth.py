@@ -56,9 +56,9 @@ async def test_assignments_to_a_useless_drafter_carry_a_bounded_multiple_of_the_
 
 
 async def test_a_session_that_fills_its_log_fails_at_once_with_the_cause(rig, monkeypatch):
-    for module in ("sdcp.verifier.driver", "sdcp.cache.logstore.log_file"):
+    for module in ("sdcp.verifier.opening", "sdcp.cache.logstore.log_file"):
         monkeypatch.setattr(f"{module}.MAX_LOG_BYTES", 4000)
-    monkeypatch.setattr("sdcp.verifier.driver._LOG_RESERVE_BYTES", 500)
+    monkeypatch.setattr("sdcp.verifier.session._LOG_RESERVE_BYTES", 500)
     router = await rig.router()
     await rig.verifier(ToyScorer())
     with pytest.raises(GenerationFailed, match="limit of 4000 bytes"):

@@ -155,4 +155,4 @@ async def test_pages_that_wait_for_the_engine_leave_file_descriptors_over(rig, f
     monkeypatch.setattr(os, "sysconf", lambda name: 8 if name == "SC_OPEN_MAX" else sysconf(name))
     assert (await answer(rig))[0] == cold
     assert second.metric("sdcp_kv_pages_loaded") <= 2
-    await until(lambda: not second.role._rounds.kv._mapped)
+    await until(lambda: not second.role._kv._mapped)

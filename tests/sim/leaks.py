@@ -3,6 +3,8 @@
 import asyncio
 from collections import Counter
 
+from sdcp.drafter.proposers.model import ModelProposer
+
 _PATIENCE = 8
 _LEAP_S = 65.0  # past the time for which an ended session or parked KV is kept
 
@@ -47,29 +49,38 @@ def _of_router(router):
 
 
 def _of_verifier(verifier):
-    rounds = verifier._rounds
-    batcher = rounds.batcher
+    driver = verifier._driver
+    batcher = driver.batcher
     return {
-        "sessions": rounds.live,
-        "ended sessions": rounds._ended,
-        "queued sessions": batcher.batch_size or batcher._expected,
-        "output to push": rounds._notifier._unpushed,
+        "sessions": driver.live or driver._changed or batcher._sequences or batcher._slots,
+        "ended sessions": driver._ended,
+        "queued sessions": batcher.waiting or batcher._ahead or batcher._expected,
+        "replies": driver._replies,
+        "output to push": driver._notifier._unpushed,
         "polls": verifier._polls,
-        **_of_scheduler(batcher.scheduler),
+        **_of_runner(verifier._runner),
     }
 
 
 def _of_drafter(drafter):
-    selector = drafter._selector
-    return {
-        "seats": drafter._sessions or drafter._parked or drafter._runner.waiting,
-        "tracks": selector._tracks or selector._outlooks,
-        **(_of_scheduler(selector.scheduler) if selector.scheduler else {}),
+    selector = drafter._drafting._selector
+    held = {
+        "sessions": drafter._sessions or drafter._parked or drafter._drafting.waiting,
+        "contexts": selector._sessions or selector._candidates,
     }
+    for proposer in selector.proposers:
+        tables = [table for table in vars(proposer).values() if isinstance(table, dict)]
+        by_session = [key for table in tables for key in table if isinstance(key, bytes)]
+        held[f"state in its {type(proposer).__name__}"] = by_session
+        if isinstance(proposer, ModelProposer):
+            held |= _of_runner(proposer._runner)
+    return held
 
 
-def _of_scheduler(scheduler):
+def _of_runner(runner):
+    scheduler = runner.scheduler
     return {
+        "waiting sequences": runner._queue._line or runner._queue._suspects,
         "KV": scheduler.used_blocks,
         "stray blocks": len(scheduler._scorer.pinned) != len(scheduler.prefixes),
     }

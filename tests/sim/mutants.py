@@ -1,13 +1,13 @@
 """The product with one safeguard removed. Each takes pytest's `monkeypatch`."""
 
-from sdcp._native import sampling, wire
+from sdcp._native import sampling
 from sdcp.cache.base import Append, CacheError
 from sdcp.cache.logstore import log_file
-from sdcp.drafter.driver import Driver
-from sdcp.drafter.selector import ProposerSelector
+from sdcp.drafter.driver import Driver as DrafterDriver
+from sdcp.drafter.proposers.model import ModelProposer
 from sdcp.router import session as router_session
 from sdcp.verifier import appends
-from sdcp.verifier.driver import Rounds
+from sdcp.verifier.driver import Driver
 from sdcp.verifier.scoring import Batcher
 from sdcp.verifier.session import Session
 
@@ -70,16 +70,15 @@ def without_the_base_check(monkeypatch):
 def without_append_before_release(monkeypatch):
     """A round is published while its record is still on its way."""
 
-    async def commit(self, decisions):
-        batch = []
-        for decision in decisions:
-            session, record = decision.round.session, wire.encode(decision.record)
-            batch.append(Append(session.log_ref, record, session.etag))
-            nonce, size = session.etag.strip('"').split("-")
-            self._publish(decision, f'"{nonce}-{int(size) + len(record)}"', self._host.now())
-        await self._host.cache.append(batch)
+    async def append(self):
+        batch, self._appends = self._appends, []
+        for session, effect in batch:
+            nonce, size = effect.etag.strip('"').split("-")
+            etag = f'"{nonce}-{int(size) + len(effect.data)}"'
+            self.perform(session, session.on_logged(etag, self._host.now()))
+        await self._host.cache.append([Append(s.log_ref, e.data, e.etag) for s, e in batch])
 
-    monkeypatch.setattr(Rounds, "_commit", commit)
+    monkeypatch.setattr(Driver, "_append", append)
 
 
 def without_judging_drafts(monkeypatch):
@@ -94,18 +93,19 @@ def without_noticing_a_lost_verifier(monkeypatch):
 
 
 def without_freeing_target_kv(monkeypatch):
-    drop = Batcher.drop
+    close = Batcher.close
 
     def keep(self, session):
-        session.sequence = self.scheduler.open([0])
-        drop(self, session)
+        with monkeypatch.context() as patch:
+            patch.setattr(self._runner, "close", lambda sequence: None)
+            close(self, session)
 
-    monkeypatch.setattr(Batcher, "drop", keep)
+    monkeypatch.setattr(Batcher, "close", keep)
 
 
 def without_freeing_draft_kv(monkeypatch):
-    monkeypatch.setattr(ProposerSelector, "forget", lambda self, session: None)
+    monkeypatch.setattr(ModelProposer, "close", lambda self, session: self._states.pop(session))
 
 
 def without_deleting_rows(monkeypatch):
-    monkeypatch.setattr(Driver, "_discard_rows", lambda self, proposal: None)
+    monkeypatch.setattr(DrafterDriver, "_discard_rows", lambda self, proposal: None)

@@ -9,8 +9,9 @@ import bisect
 from collections.abc import Sequence
 
 from sdcp.protocol.goodput import Acceptance, best_length
+from sdcp.runner.scheduler import common_prefix
 
-_SUFFIX_MARGIN = 1.3  # where the text repeats itself, the model too does better than usual
+PRIOR_ALPHA = 0.65
 
 
 class Calibration:
@@ -33,9 +34,12 @@ class Calibration:
     def chance(self, score: float) -> float:
         return self._bins[bisect.bisect(self._edges, score)].alpha
 
-    def learn(self, scores: Sequence[float | None], accepted: int, judged: int) -> None:
-        """Of the first `judged` tokens with these scores, `accepted` came out right."""
-        for position, score in enumerate(scores[: min(accepted + 1, judged)]):
+    def learn(
+        self, scores: Sequence[float | None], drafted: Sequence[int], committed: Sequence[int]
+    ) -> None:
+        """Learns from the drafted tokens that were judged: those up to the first wrong one."""
+        accepted = common_prefix(drafted, committed)
+        for position, score in enumerate(scores[: min(accepted + 1, len(committed))]):
             if score is not None:
                 self._bins[bisect.bisect(self._edges, score)].observe(position < accepted, 1)
 
@@ -55,12 +59,12 @@ class Plan:
         self.length, self._rate = best_length([alpha] * len(verify_s), self._round_s)
 
     @property
-    def pays(self) -> bool:
-        """Whether drafting beats a proposal that costs nothing and is wrong."""
-        return self._rate > 1 / self._verify_s[0]
+    def gain(self) -> float:
+        """The tokens a second by which drafting beats a proposal that is free and wrong."""
+        return self._rate - 1 / self._verify_s[0]
 
     def worth_more(self, drafted: int, reach: float) -> bool:
-        """`reach` is the chance that all `drafted` tokens are accepted."""
+        """Whether to draft on. `reach` is the chance that all `drafted` tokens are accepted."""
         spent_s = self._round_s[drafted - 1]
         gain = 0.0
         for seconds in self._round_s[drafted:]:
@@ -72,8 +76,29 @@ class Plan:
                 break
         return False
 
-    def free_length(self, chances: Sequence[float]) -> tuple[int, bool]:
-        """For tokens that cost nothing to draft: how many, and whether they beat the model."""
-        length, rate = best_length(chances, self._verify_s)
-        idle_rate = 1 / self._verify_s[0]
-        return length, rate - idle_rate >= _SUFFIX_MARGIN * (self._rate - idle_rate)
+
+class Forecast:
+    """One proposer's acceptance rate in one session, and its plan for the round."""
+
+    plan: Plan
+
+    def __init__(self, prior: float = PRIOR_ALPHA) -> None:
+        self.drafted: Sequence[int] = ()
+        self._forced: Sequence[bool] = ()
+        self._acceptance = Acceptance(prior, weight=6, decay=0.93)
+
+    def plan_round(self, draft_s: float | Sequence[float], verify_s: Sequence[float]) -> Plan:
+        self.plan = Plan(self._acceptance.alpha, draft_s, verify_s)
+        return self.plan
+
+    def proposed(self, tokens: Sequence[int], forced: Sequence[bool] = ()) -> None:
+        """Notes a draft. Tokens that a grammar `forced` say nothing of the proposer."""
+        self.drafted, self._forced = tokens, forced
+
+    def learn(self, committed: Sequence[int]) -> None:
+        if committed and (chosen := len(self.drafted) - sum(self._forced)):
+            accepted = common_prefix(self.drafted, committed)
+            self._acceptance.observe_round(accepted - sum(self._forced[:accepted]), chosen)
+        elif committed and not self.drafted:  # drifts back, so that it is tried again
+            self._acceptance.observe(0.05 * PRIOR_ALPHA, 0.05)
+        self.proposed(())

@@ -18,6 +18,8 @@ Propose = Callable[[Sequence[int], int], Sequence[int]]
 
 @dataclass(frozen=True)
 class DrafterOptions(KvOptions):
+    """A drafter's limits and choices: the `[drafter]` table of the configuration."""
+
     max_sessions: PositiveInt = 1024
     prefill_tokens: PositiveInt = 512
     suffix: bool = True  # beside a model, copy from earlier text in rounds where that is better
@@ -29,7 +31,7 @@ class DrafterOptions(KvOptions):
 
 @dataclass(frozen=True)
 class Source:
-    """With no `scorer`, `propose` or `server`, this is the suffix drafter."""
+    """What a drafter drafts with. With no `scorer`, `propose` or `server`, it matches suffixes."""
 
     name: str
     model: bytes

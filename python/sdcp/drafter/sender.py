@@ -14,18 +14,20 @@ _BATCH_PROPOSALS = 256
 _BATCHED_TRIES = 4  # then it waits alone, rather than go back each time another is decided
 _ROWS_BYTES = 32 << 10  # a full batch of such proposals is half of a message's limit
 
-_Parcel = tuple[Proposal, asyncio.Future[Verdict]]
+_Pending = tuple[Proposal, asyncio.Future[Verdict]]
 
 
 class ProposalSender:
+    """Puts the proposals that are ready in one turn of the event loop into one request."""
+
     def __init__(self, host: Host, tasks: Tasks, timeout_s: float) -> None:
         self._host = host
         self._tasks = tasks
         self._timeout_s = timeout_s
-        self._forming: dict[str, list[_Parcel]] = {}
+        self._forming: dict[str, list[_Pending]] = {}
 
     async def send(self, verifier: str, proposal: Proposal, may_batch: bool) -> Verdict:
-        """One attempt. Raises Problem or NoResponse."""
+        """Sends a proposal once, and returns its verdict. Raises Problem or NoResponse."""
         if may_batch and len(proposal.get("x_q_sparse", b"")) <= _ROWS_BYTES:
             for _ in range(_BATCHED_TRIES):
                 try:
@@ -42,14 +44,14 @@ class ProposalSender:
     async def _send_in_batch(self, verifier: str, proposal: Proposal) -> Verdict:
         batch = self._forming.get(verifier)
         if batch is None or len(batch) >= _BATCH_PROPOSALS:
-            # The task starts after the other seats that were woken in this turn have joined.
+            # The task starts after the other sessions that were woken in this turn have joined.
             batch = self._forming[verifier] = []
             self._tasks.spawn(self._deliver(verifier, batch))
         future: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         batch.append((proposal, future))
         return await future
 
-    async def _deliver(self, verifier: str, batch: list[_Parcel]) -> None:
+    async def _deliver(self, verifier: str, batch: list[_Pending]) -> None:
         if self._forming.get(verifier) is batch:
             del self._forming[verifier]
         results: list[Verdict | Exception]

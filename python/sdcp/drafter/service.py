@@ -3,25 +3,29 @@
 import asyncio
 import logging
 from concurrent.futures import Executor
-from functools import partial
 from random import Random
 
 from prometheus_client import CollectorRegistry
 
 from sdcp.aio import Tasks
-from sdcp.cache.base import CacheError
+from sdcp.drafter.drafting import Drafting
 from sdcp.drafter.driver import Driver
 from sdcp.drafter.options import DrafterOptions, Source
-from sdcp.drafter.runner import DraftingFailed, DraftRunner
+from sdcp.drafter.proposers.base import Context, Setup
 from sdcp.drafter.selector import ProposerSelector
-from sdcp.drafter.session import Diverged, DraftSession
+from sdcp.drafter.session import Diverged, DraftSession, End
 from sdcp.grammar.compiler import Compiler, GrammarTokenizer
-from sdcp.protocol.codes import Action, Feature, Rule, StatusRole
+from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
 from sdcp.protocol.messages import Assignment, Status, without_extensions
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
 from sdcp.runner.kv_transfer import KvExchange
+from sdcp.runner.model_runner import ModelRunner
+from sdcp.runner.scheduler import Scheduler
+from sdcp.runner.thread import EngineThread
+from sdcp.sampling.chain import ProcessorChain, option_features
+from sdcp.sampling.draft import DraftSampler
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, Readings, role_readings
 from sdcp.service.routes import Call, Route, Routes, base_uri
@@ -32,11 +36,14 @@ log = logging.getLogger(__name__)
 
 _PARKED_S = 60.0
 _WIDEST_VOCAB = 1 << 22
-_FEATURES = [Feature.CONTROL, Feature.OPTIONS, Feature.WATCH, Feature.METRICS]
+_FEATURES = [Feature.CONTROL, Feature.WATCH, Feature.METRICS]
 
 
 class Drafter:
-    """`executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`."""
+    """The drafter role: it proposes tokens for the sessions that routers assign to it.
+
+    `executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`.
+    """
 
     def __init__(
         self,
@@ -54,20 +61,30 @@ class Drafter:
         self._boot = host.entropy(8)
         self._tasks = Tasks()
         self._compiler = None if grammar_tokenizer is None else Compiler(grammar_tokenizer)
-        self._selector = ProposerSelector(source, options, host.now, Random(host.entropy(32)))
-        self._runner = DraftRunner(host, self._selector, executor, options.ahead)
-        self._kv = KvExchange(
-            host, options, "draft_kv", source.model, source.scorer, self._selector.scheduler
+        self.server = source.server
+        self._thread = thread = EngineThread(executor, host.now)
+        runner = None
+        if source.scorer is not None:
+            scheduler = Scheduler(source.scorer, options.prefill_tokens, options.prefix_tokens)
+            runner = ModelRunner(source.scorer, scheduler, thread, host.now)
+        self._kv = KvExchange(host, options, "draft_kv", source.model, runner)
+        random, mbps = Random(host.entropy(32)), lambda: host.cache.mbps
+        setup = Setup(source, options, runner, host.now, random, mbps, thread.wake_threadsafe)
+        selector = ProposerSelector(setup)
+        self._proposers = selector.proposers
+        self._drafting = Drafting(selector, thread, options.ahead)
+        self._driver = Driver(
+            host,
+            self._drafting,
+            self._kv,
+            self._tasks,
+            self._plain_status,
+            options.proposal_timeout_s,
         )
-        self.server = server = source.server
-        # Whatever a router thinks of this drafter, tokens from elsewhere get no rule 2.
-        offered = rules_on_offer(host.extensions)
-        self._rules = [rule for rule in offered if server is None or rule != Rule.SPECULATIVE]
-        draft = self._runner.draft if server is None else partial(server.draft, self._runner.draft)
-        self._proposer = Driver(
-            host, draft, self._kv, self._tasks, self._plain_status, options.proposal_timeout_s
-        )
-        self.reporter = Reporter(host, reporting, self._status, self._runner.load)
+        self._rules = list(rules_on_offer(host.extensions))
+        if not all(proposer.offers_rule_2 for proposer in self._proposers):
+            self._rules.remove(Rule.SPECULATIVE)
+        self.reporter = Reporter(host, reporting, self._status, thread.load)
         self._sessions: dict[bytes, tuple[DraftSession, asyncio.Task[None]]] = {}
         # Sessions that may come back, so their KV is kept for a while. The oldest first.
         self._parked: dict[bytes, float] = {}
@@ -82,7 +99,7 @@ class Drafter:
         self.handle = Routes(routes, self.metrics if host.extensions else None).handle
 
     async def start(self) -> None:
-        self._tasks.spawn(self._runner.run())
+        self._tasks.spawn(self._thread.run(self._drafting.turn))
         self._tasks.spawn(self._kv.publish_forever())
         self._tasks.spawn(self._expire_parked())
         self._tasks.spawn(self.reporter.run())
@@ -100,29 +117,26 @@ class Drafter:
             self._compiler.close()
 
     def _readings(self) -> list[Reading]:
-        runner, share = self._runner, self._proposer.accepted_share or 0.0
-        return [
-            *role_readings(
-                len(self._sessions), runner.waiting, runner.load, self._selector.scheduler
-            ),
+        share = self._driver.accepted_share or 0.0
+        made_ahead = sum(proposer.made_ahead for proposer in self._proposers)
+        readings = [
+            *role_readings(len(self._sessions), self._drafting.waiting, self._thread.load),
             Reading("accepted_share", "Smoothed share of proposed tokens accepted.", share),
-            Reading(
-                "drafts_made_ahead", "Proposals that were ready.", self._selector.drafts_made_ahead
-            ),
+            Reading("drafts_made_ahead", "Proposals that were ready.", made_ahead),
             *self._kv.readings(),
-            *(self.server.readings() if self.server else ()),
         ]
+        return readings + [each for proposer in self._proposers for each in proposer.readings()]
 
     def _plain_status(self) -> Status:
         status: Status = {
             "instance": self._host.uri,
             "role": StatusRole.DRAFTER,
-            "load": self._runner.load.percent,
-            "queue": self._runner.waiting,
+            "load": self._thread.load.percent,
+            "queue": self._drafting.waiting,
             "ttl_ms": self._reporting.ttl_ms,
         }
-        if self._proposer.accepted_share is not None:
-            status["accept_milli"] = round(1000 * self._proposer.accepted_share)
+        if self._driver.accepted_share is not None:
+            status["accept_milli"] = round(1000 * self._driver.accepted_share)
         if self._host.cache.mbps is not None:
             status["cache_mbps"] = self._host.cache.mbps
         return status
@@ -136,7 +150,9 @@ class Drafter:
             if source.tokenizer is not None:
                 status["x_tokenizer"] = source.tokenizer
             status["x_rules"] = list(self._rules)
-            status["x_features"] = [*_FEATURES, *([] if source.scorer else [Feature.NO_MODEL])]
+            status["x_features"] = [*_FEATURES, *option_features()]
+            if source.scorer is None:
+                status["x_features"].append(Feature.NO_MODEL)
             if self._compiler is not None:
                 status["x_features"].append(Feature.GRAMMAR)
             status["x_boot"] = self._boot
@@ -149,12 +165,12 @@ class Drafter:
         self._check_terms(assignment)
         if not self._is_news(assignment):
             return
-        seat = await self._seat_for(assignment)
+        session, context, output = await self._open(assignment)
         if not self._is_news(assignment):
             return
-        self._vacate(seat.id)
-        self._parked.pop(seat.id, None)
-        self._sessions[seat.id] = (seat, self._tasks.spawn(self._serve(seat)))
+        self._cancel(session.id)
+        task = self._tasks.spawn(self._serve(session, context, output))
+        self._sessions[session.id] = (session, task)
 
     def _check_terms(self, assignment: Assignment) -> None:
         contract, source = assignment["contract"], self._source
@@ -166,24 +182,17 @@ class Drafter:
             raise Problem(400, "the assignment names another drafter")
 
     def _is_news(self, assignment: Assignment) -> bool:
-        """Without `x_seq`, assignments of one epoch count in the order of their arrival."""
-        held = self._sessions.get(assignment["session"])
-        if held is None:
-            limit = self._options.max_sessions
-            if len(self._sessions) >= limit:
-                raise Problem(429, f"the drafter is at its limit of {limit} sessions")
-            return True
-        seat, seq = held[0], assignment.get("x_seq")
-        if assignment["epoch"] < seat.epoch:
-            raise Problem(Kind.STALE_EPOCH, f"the session is at epoch {seat.epoch}")
-        if assignment["epoch"] > seat.epoch or seq is None or seat.seq is None:
-            return True
-        if seq < seat.seq:
-            raise Problem(409, "a later assignment has replaced this one")
-        return seq > seat.seq
+        if (held := self._sessions.get(assignment["session"])) is not None:
+            return held[0].is_replaced_by(assignment)
+        if len(self._sessions) >= (limit := self._options.max_sessions):
+            raise Problem(429, f"the drafter is at its limit of {limit} sessions")
+        return True
 
-    async def _seat_for(self, assignment: Assignment) -> DraftSession:
-        session, contract = assignment["session"], assignment["contract"]
+    async def _open(self, assignment: Assignment) -> tuple[DraftSession, Context, list[int]]:
+        """Checks an assignment, and fetches its prompt and committed output."""
+        id_, contract = assignment["session"], assignment["contract"]
+        options, features = assignment.get("x_options", {}), assignment.get("x_features", ())
+        committed, scope = assignment["committed"], contract.get("scope")
         verifier = base_uri(assignment["verifier"], "verifier")
         vocab = assignment.get("x_vocab", self._options.target_vocab)
         if vocab is not None and not 0 < vocab <= _WIDEST_VOCAB:
@@ -192,56 +201,56 @@ class Drafter:
             vocab = self._source.scorer.vocab if contract["rule"] == Rule.SPECULATIVE else None
         elif vocab is None and contract["rule"] == Rule.SPECULATIVE:
             raise Problem(Kind.BAD_CONTRACT, "rule 2 needs the drafter's target_vocab setting")
-        prompt = await self._host.tokens(assignment["prompt"], session, contract.get("scope"))
+        prompt = await self._host.tokens(assignment["prompt"], id_, scope)
         if not prompt:
             raise Problem(Kind.BAD_CONTRACT, "the prompt is empty")
         check_tokens(prompt, vocab or 2**32, "the prompt", Kind.BAD_CONTRACT)
-        check_options(assignment.get("x_options", {}), vocab or 2**32)
+        check_options(options, vocab or 2**32)
         # A plain verifier cannot be told to stop waiting for us, so it gets guesses instead.
-        may_refuse = Feature.CONTROL in assignment.get("x_features", ())
-        if may_refuse and not self._selector.can_draft(len(prompt) + assignment["committed"]):
+        longest = max(proposer.longest for proposer in self._proposers)
+        if Feature.CONTROL in features and len(prompt) + committed >= longest:
             raise Problem(Kind.BAD_CONTRACT, f"the text is too long for {self._source.name}")
         try:
-            seat = DraftSession(assignment, verifier, prompt, vocab, self._options.sparse_top)
             if "committed_tokens" in assignment:
-                ref = assignment["committed_tokens"]
-                tokens = await self._host.tokens(ref, session, contract.get("scope"))
+                output = await self._host.tokens(assignment["committed_tokens"], id_, scope)
             else:
-                tokens = await self._proposer.read_output(seat, assignment["committed"])
-            seat.extend(tokens[: assignment["committed"]], assignment["digest"])
+                output = await self._driver.read_output(verifier, id_, 0, committed)
+            session = DraftSession(
+                assignment, verifier, prompt, output := output[:committed], vocab
+            )
         except Diverged as error:
             raise Problem(400, str(error)) from error
         except NoResponse as error:
             raise Problem(503, f"cannot read the committed tokens: {error}") from error
-        grammar, compiler = assignment.get("x_options", {}).get("grammar"), self._compiler
+        grammar, compiler, constraint = options.get("grammar"), self._compiler, None
         # A drafter that takes any tokenizer drafts for the others as if there were no grammar.
         if grammar and compiler and compiler.grammar_tokenizer.digest == contract["tokenizer"]:
             width = vocab or compiler.grammar_tokenizer.size
-            seat.constraint = await compiler.constrain(
-                grammar, contract["stop"], width, seat.output
-            )
-        return seat
+            constraint = await compiler.constrain(grammar, contract["stop"], width, output)
+        chain = ProcessorChain(options, prompt, constraint)
+        sparse_top = self._options.sparse_top if Feature.SPARSE_ROWS in features else 0
+        sampler = DraftSampler(contract, prompt, chain, vocab, sparse_top)
+        return session, Context(id_, session.start_digest, verifier, prompt, sampler), output
 
-    async def _serve(self, seat: DraftSession) -> None:
-        """Errors drop this assignment only; the verifier then asks the router for a drafter."""
-        may_return = False
+    async def _serve(self, session: DraftSession, context: Context, output: list[int]) -> None:
+        end = End(may_return=False)
         try:
-            may_return = await self._proposer.serve(seat) < Action.FINISH
-        except (Problem, NoResponse, CacheError, Diverged, DraftingFailed) as error:
-            kind = error.kind if isinstance(error, Problem) else None
-            may_return = kind in (Kind.NOT_ASSIGNED, Kind.STALE_EPOCH)
-            level = logging.INFO if may_return or kind == Kind.SESSION_CLOSED else logging.WARNING
-            log.log(level, "dropped: %s", error, extra={"session": base64url(seat.id)})
+            scope = session.contract.get("scope")
+            self._drafting.open(context, await self._kv.fetch(scope, context.prompt + output))
+            end = await self._driver.run(session)
         finally:
-            if self._sessions.get(seat.id, (None,))[0] is seat:
-                del self._sessions[seat.id]
-                if may_return:
-                    self._parked[seat.id] = self._host.now()
-                    self._runner.park(seat.id)
-                else:
-                    self._runner.forget(seat.id)
+            if self._sessions.get(session.id, (None,))[0] is session:
+                del self._sessions[session.id]
+                self._drafting.close(session.id, park=end.may_return)
+                if end.may_return:
+                    self._parked[session.id] = self._host.now()
+        if (error := end.error) is not None:
+            closed = isinstance(error, Problem) and error.kind == Kind.SESSION_CLOSED
+            level = logging.INFO if end.may_return or closed else logging.WARNING
+            log.log(level, "dropped: %s", error, extra={"session": base64url(session.id)})
 
-    def _vacate(self, session: bytes) -> None:
+    def _cancel(self, session: bytes) -> None:
+        self._parked.pop(session, None)
         if (held := self._sessions.pop(session, None)) is not None:
             held[1].cancel()
 
@@ -249,18 +258,17 @@ class Drafter:
         session = call.session()
         epoch, seq = call.number("epoch"), call.number("seq")
         if session in self._sessions and epoch is not None and seq is not None:
-            seat = self._sessions[session][0]
-            if (epoch, seq) < (seat.epoch, seat.seq or 0):
+            held = self._sessions[session][0]
+            if (epoch, seq) < (held.epoch, held.seq or 0):
                 return
-        self._vacate(session)
-        self._parked.pop(session, None)
-        self._runner.forget(session)
+        self._cancel(session)
+        self._drafting.close(session)
 
     async def _expire_parked(self) -> None:
         while True:
             await asyncio.sleep(1.0)
             for session, since in list(self._parked.items()):
-                crowded = len(self._parked) > self._options.max_sessions
-                if crowded or self._host.now() - since > _PARKED_S:
+                too_many = len(self._parked) > self._options.max_sessions
+                if too_many or self._host.now() - since > _PARKED_S:
                     del self._parked[session]
-                    self._runner.forget(session)
+                    self._drafting.close(session)

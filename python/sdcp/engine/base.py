@@ -37,13 +37,26 @@ class EngineOptions:
     flex_attention: bool = False
 
 
-class Job(NamedTuple):
-    """One sequence's part of a forward pass."""
-
+class _JobFields(NamedTuple):
     sequence: int  # any number; a new one starts empty
     start: int  # positions to keep, at most what the sequence holds; the rest are rolled back
     tokens: Sequence[int]  # at least one, for the positions from `start` on
     rows: int  # logits are wanted after each of the last `rows` tokens; may be 0
+
+
+class Job(_JobFields):
+    """One sequence's part of a forward pass. It unpacks as (sequence, start, tokens, rows)."""
+
+    # No later job of the sequence starts below this position, unless the sequence is released.
+    # An engine with recurrent state needs no checkpoint before it.
+    committed = 0
+
+    def __new__(
+        cls, sequence: int, start: int, tokens: Sequence[int], rows: int, committed: int = 0
+    ) -> "Job":
+        job = tuple.__new__(cls, (sequence, start, tokens, rows))
+        job.committed = committed
+        return job
 
 
 class DeviceLogits(Protocol):

@@ -9,7 +9,6 @@ class PolicySchedule:
     def __init__(self, initial: Sampling) -> None:
         self._initial = initial
         self.updates: list[tuple[int, Sampling]] = []  # by rising first round
-        self.seq = 0  # of the latest update that a verifier was sent, if its router numbers them
 
     def add(self, from_round: int, sampling: Sampling, current_round: int) -> None:
         """Replaces the whole profile from that round on, later updates included."""

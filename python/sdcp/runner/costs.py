@@ -22,7 +22,7 @@ def _bucket(rows: int) -> int:
 
 
 class CostCurve:
-    """Time is a level, which follows load and noise quickly, times a shape that changes slowly.
+    """Seconds as a function of rows: a level that follows load quickly, times a slow shape.
 
     So sizes measured at different moments can still be compared. A size that is not seen in
     `memory` observations is forgotten, so one that once looked dear gets another chance.
@@ -63,7 +63,7 @@ class CostCurve:
                 del self._points[stale]
 
     def _plausible(self, size: int, shape: float) -> float:
-        """A first sample may be an outlier: more rows never cost less, nor more than in parts."""
+        """Bounds a size's first sample: more rows never cost less, nor more than in parts."""
         at = bisect.bisect(self._sizes, size)
         if at < len(self._sizes):
             shape = min(shape, self._points[self._sizes[at]].shape)
@@ -74,7 +74,7 @@ class CostCurve:
         return shape
 
     def estimate(self, rows: int) -> float:
-        """Between known sizes this is a roofline: as the smaller, or pro rata of the larger."""
+        """The seconds for `rows`. Between known sizes: as the smaller, or the larger pro rata."""
         size = _bucket(rows)
         if size in self._points:
             return self._level * self._points[size].shape * rows / size

@@ -21,7 +21,7 @@ class PageFormat:
         self._page_bytes = page_bytes
 
     def address(self, prefix: bytes) -> str:
-        """`prefix` is the digest of the scope and of every token up to the page's end."""
+        """A page's name. `prefix` is the digest of the scope and of every token up to its end."""
         parts = f"{FORMAT} {self._model} {self._layout} {self._page_bytes} {prefix.hex()}"
         return hashlib.sha256(parts.encode()).hexdigest()
 
@@ -33,7 +33,7 @@ class PageFormat:
         page[:_HEADER_BYTES] = self._header(page, prefix)
 
     def is_sound(self, page: memoryview, prefix: bytes) -> bool:
-        """Nothing is parsed: the header must be the very one that we would have written."""
+        """Whether the header is the very one that we would have written. Nothing is parsed."""
         return len(page) == self.size and page[:_HEADER_BYTES] == self._header(page, prefix)
 
     def _header(self, page: memoryview, prefix: bytes) -> bytes:

@@ -12,9 +12,10 @@ from weakref import WeakSet
 import numpy as np
 
 from sdcp.cache.base import CacheError
-from sdcp.engine.base import Scorer, SharedKv
+from sdcp.engine.base import SharedKv
 from sdcp.protocol.refs import base64url
 from sdcp.runner.kv_pages import PageFormat
+from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.options import KvOptions
 from sdcp.runner.prefix_cache import Chain
 from sdcp.runner.scheduler import Scheduler
@@ -31,7 +32,7 @@ _SCOPES_REMEMBERED = 4096
 
 
 class KvExchange:
-    """`kind` is target_kv or draft_kv. With an engine that cannot share KV this does nothing."""
+    """Publishes and fetches pages of `kind`, target_kv or draft_kv, if the engine is `SharedKv`."""
 
     def __init__(
         self,
@@ -39,14 +40,14 @@ class KvExchange:
         options: KvOptions,
         kind: str,
         weights: bytes,
-        scorer: Scorer | None,
-        scheduler: Scheduler | None,
+        runner: ModelRunner | None,
     ) -> None:
         self._host = host
         self._options = options
         self._kind = kind
         self._engine: tuple[SharedKv, Scheduler, PageFormat] | None = None
-        if isinstance(scorer, SharedKv) and scheduler is not None:
+        if runner is not None and isinstance(scorer := runner.scorer, SharedKv):
+            scheduler = runner.scheduler
             page_bytes = scorer.block_bytes * scheduler.page_blocks
             self._engine = scorer, scheduler, PageFormat(weights, scorer.kv_layout, page_bytes)
         self._backlog: deque[tuple[bytes, bytes, memoryview]] = deque()
@@ -76,7 +77,7 @@ class KvExchange:
         loop = asyncio.get_running_loop()
 
         def copy_out(scope: bytes, prefix: bytes, keys: list[int]) -> None:
-            """On the engine's thread. When the cache cannot keep up, pages are skipped."""
+            """Copies a page on the engine's thread, unless the cache has fallen behind."""
             if len(self._backlog) * pages.size > _BACKLOG_BYTES:
                 return
             page = np.empty(pages.size, np.uint8).data
@@ -157,7 +158,7 @@ class KvExchange:
         return loaded_blocks
 
     def _map(self, path: str) -> memoryview:
-        """A mapping keeps a file descriptor until the engine takes it, and sockets need some."""
+        """Maps a page. Each holds a file descriptor, so their number leaves some for sockets."""
         if len(self._mapped) >= os.sysconf("SC_OPEN_MAX") // 4:
             raise OSError("too many pages of KV are waiting for the engine")
         with open(path, "rb") as file:

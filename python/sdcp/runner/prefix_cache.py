@@ -27,13 +27,15 @@ class Chain:
 
 @dataclass(slots=True, eq=False)
 class Block:
+    """A full block of KV that the engine holds under `key`."""
+
     key: int
     digest: bytes
     users: int = 0
 
 
 class PrefixIndex:
-    """A block that no sequence uses is idle, and stays until its room is needed."""
+    """The cached blocks, by digest. One that no sequence uses stays until its room is needed."""
 
     def __init__(self) -> None:
         self._keys = itertools.count(1)
@@ -59,7 +61,7 @@ class PrefixIndex:
         self._idle.pop(block, None)
 
     def leave(self, blocks: Sequence[Block]) -> None:
-        """The last goes idle first, since a block is of no use without those before it."""
+        """Gives up a sequence's blocks, last first: a block is of no use without those before."""
         for block in reversed(blocks):
             block.users -= 1
             if not block.users:

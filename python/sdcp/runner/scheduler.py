@@ -1,4 +1,4 @@
-"""What goes into the next forward pass: chunked prefill, rollback and the KV budget. No tensors."""
+"""Plans each forward pass: chunked prefill, rollback and the KV budget. No tensors."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ def common_prefix(a: abc.Sequence[int], b: abc.Sequence[int]) -> int:
 
 
 class Sequence:
-    """Committed tokens, tentative ones after them, and how many of both have valid KV."""
+    """One session's tokens in an engine: committed ones, a draft, and how many have valid KV."""
 
     def __init__(self, number: int, tokens: list[int], chain: Chain | None) -> None:
         self.number = number
@@ -37,20 +37,29 @@ class Sequence:
         self.draft: list[int] = []
         self.cached = 0
         self.parked = False  # kept in case it is wanted again; the first to lose its KV
+        self.closed = False
         self.blocks = 0  # reserved for it, the shared ones included
         self.chain = chain  # None if it shares nothing
         self.shared: list[Block] = []
         self.offered = 0  # leading blocks that have been considered for sharing
-        self.loaded_blocks: dict[
-            bytes, memoryview
-        ] = {}  # blocks from outside the engine, by digest
+        self.loaded_blocks: dict[bytes, memoryview] = {}  # by digest
         self.reused = 0  # positions that it did not have to compute
+
+    def load(self, blocks: dict[bytes, memoryview]) -> None:
+        """Offers blocks of KV from the cache, for the scheduler to use in place of a prefill."""
+        self.loaded_blocks = blocks
 
     def commit(self, tokens: abc.Sequence[int]) -> None:
         """Appends committed tokens. KV survives as far as they agree with the draft."""
         self.set_draft(list(tokens))
         self.tokens += tokens
-        self.draft = []
+        self.draft, self.parked = [], False
+
+    def park(self) -> None:
+        self.parked = True
+
+    def extend_draft(self, token: int) -> None:
+        self.draft.append(token)
 
     def set_draft(self, draft: list[int]) -> None:
         if self.cached > len(self.tokens):
@@ -59,11 +68,13 @@ class Sequence:
 
     @property
     def prefilled(self) -> bool:
-        """The last committed token is always scored with the round that follows it."""
+        """Whether only the last committed token lacks KV; it is scored with the next round."""
         return self.cached >= len(self.tokens) - 1
 
 
 class Step(NamedTuple):
+    """A planned forward pass."""
+
     kv_ops: list[Callable[[], None]]  # calls on the engine that come before the pass
     jobs: list[Job]
     sequences: list[Sequence]  # one for each job
@@ -78,7 +89,7 @@ class Step(NamedTuple):
         return scorer.score(self.jobs) if self.jobs else np.empty((0, scorer.vocab), np.float32)
 
     def run_kv_ops(self) -> None:
-        """One that fails stays in the list, with those after it."""
+        """Runs the KV operations. One that fails stays in the list, with those after it."""
         for index, kv_op in enumerate(self.kv_ops):
             try:
                 kv_op()
@@ -94,8 +105,9 @@ def _attempt(kv_op: Callable[[], None]) -> None:
 
 
 class Scheduler:
-    """Each planned step is run and then reported with `done` or `failed`, before the next plan.
+    """Fills passes within the budgets for prefill and KV, and shares blocks between sequences.
 
+    Each planned step is run and then reported with `done` or `failed`, before the next plan.
     `on_page(scope, digest, keys)` is called among the kv_ops for each page that was computed here.
     """
 
@@ -123,12 +135,8 @@ class Scheduler:
     def used_blocks(self) -> int:
         return self._private_blocks + len(self.prefixes) - self.prefixes.idle
 
-    @property
-    def has_kv_ops(self) -> bool:
-        return bool(self._kv_ops)
-
     def open(self, tokens: list[int], scope: bytes | None = None) -> Sequence:
-        """Sequences share KV only within a scope."""
+        """A new sequence, which shares KV only with others of its scope."""
         chain = None if scope is None or self._kv is None else Chain(scope, self.block_tokens)
         return Sequence(next(self._numbers), tokens, chain)
 
@@ -148,7 +156,7 @@ class Scheduler:
                 self._offer(sequence, sequence.chain)
 
     def failed(self, step: Step) -> None:
-        """After a failed kv_op nobody knows what the engine holds, so all of its KV is dropped."""
+        """Drops the KV of a failed pass, or all KV if what failed was a KV operation."""
         for sequence in list(self._holders.values()) if step.kv_ops else step.sequences:
             self.evict(sequence)
         if step.kv_ops:
@@ -188,14 +196,14 @@ class Scheduler:
             tokens = sequence.tokens[start:end]
             if end > committed:
                 tokens += sequence.draft[max(0, start - committed) : end - committed]
-            jobs.append(Job(sequence.number, start, tokens, rows))
+            jobs.append(Job(sequence.number, start, tokens, rows, min(end, committed - 1)))
             chosen[sequence.number] = sequence
             sequence.cached = end
         kv_ops, self._kv_ops = self._kv_ops, []
         return Step(kv_ops, jobs, list(chosen.values()), starved)
 
     def _reserve(self, sequence: Sequence, tokens: int, chosen: dict[int, Sequence]) -> bool:
-        """Only parked and younger sequences make room, so the oldest always gets on."""
+        """Reserves blocks. It preempts only parked and younger sequences, so the oldest gets on."""
         extra = -(-tokens // self.block_tokens) - sequence.blocks
         if extra <= 0:
             return True
@@ -235,7 +243,7 @@ class Scheduler:
         sequence.shared.append(block)
 
     def _committed_blocks(self, sequence: Sequence) -> int:
-        """Those with valid KV that will never be scored again."""
+        """How many leading blocks have valid KV that will never be scored again."""
         return min(sequence.cached, len(sequence.tokens) - 1) // self.block_tokens
 
     def _offer(self, sequence: Sequence, chain: Chain) -> None:

@@ -24,7 +24,7 @@ Apply = Callable[[NDArray[np.float32]], tuple[int, int]]
 def decide(
     logits: DeviceLogits, rule: int, proposed: list[int], profile: Sampling, apply: Apply
 ) -> tuple[int, int]:
-    """What `apply` gives for the real rows. It must use the same draws in every call."""
+    """Returns what `apply` would give for the real rows. Its draws must be the same each time."""
     best, confidence = logits.best()
     if np.isnan(confidence).any():
         return apply(np.asarray(logits))  # which names what is wrong
@@ -54,7 +54,7 @@ def decide(
 def _stand_ins(
     logits: DeviceLogits, rule: int, profile: Sampling
 ) -> tuple[NDArray[np.float32], list[bool], bool]:
-    """The rows, which have no rest in their support, and whether the profile cuts nothing."""
+    """Returns the stand-in rows, which of them are exact, and whether the profile cuts nothing."""
     temperature = profile.get("temperature_milli", 1000) / 1000
     top_p = profile.get("top_p_milli", 1000) / 1000
     top_k = profile.get("top_k", 0) if temperature and top_p else 1

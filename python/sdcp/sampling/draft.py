@@ -1,77 +1,184 @@
-"""One more token for a draft, with what its rule makes a proposal carry."""
+"""Draws draft tokens from a draft model's logits, with the q rows that rule 2 needs."""
 
+import copy
 import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdcp._native import sampling
-from sdcp.drafter.session import Draft, DraftSession
 from sdcp.engine.base import DeviceLogits, Logits
+from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.codes import Rule
-from sdcp.sampling import grammar as guiding
+from sdcp.protocol.contract import profile_of
+from sdcp.protocol.messages import Contract, Sampling
+from sdcp.sampling.base import Row
+from sdcp.sampling.chain import ProcessorChain
 
 
-def pick(seat: DraftSession, draft: Draft, logits: Logits, random: Random) -> float:
-    """Appends the model's choice, and returns its confidence. Raises BadLogits."""
-    rule = seat.contract["rule"]
-    if not isinstance(logits, np.ndarray):
-        (best,), (softmax,) = logits.best()
-        usable = softmax > 0 and best < (seat.vocab or logits.vocab) and not seat.adjusts_logits
-        if usable and rule == Rule.GREEDY:
-            draft.tokens.append(int(best))
-            return float(softmax)
-        dense = rule == Rule.SPECULATIVE and not seat.sparse_top
-        logits = _top_only(logits) if usable and not dense else np.asarray(logits)
-    width = seat.vocab or len(logits)
-    logits = logits[:width]  # ids that the target lacks are cut before sampling, never after
-    if seat.penalties is not None:
-        seat.penalties.apply(logits, seat.output, draft.tokens)
-    if (allowed := guiding.allowed(seat, draft.tokens)) is not None:
-        logits = logits[: len(allowed)]
-        np.copyto(logits, -np.inf, where=~allowed[: len(logits)])
-    if rule == Rule.GREEDY:
-        token, confidence = sampling.draft_greedy(logits)
-    elif rule == Rule.COUPLED:
-        index = len(seat.output) + len(draft.tokens)
-        token, confidence = sampling.draft_coupled(logits, seat.profile, seat.key, index)
-    elif seat.sparse_top:
-        token, confidence, sparse_row = sampling.draft_sparse(
-            logits, seat.profile, random.random(), seat.sparse_top
-        )
-        draft.sparse_rows.append(sparse_row)
-    else:
-        row = np.empty(width, np.float32)
-        token, confidence = sampling.draft_dense(logits, seat.profile, random.random(), row)
-        draft.dense_rows.append(row)
-    draft.tokens.append(token)
-    return confidence
+@dataclass(slots=True)
+class Draft:
+    """Tokens to propose. Under rule 2 each has a q row, all of them dense or all sparse."""
+
+    tokens: list[int] = field(default_factory=list)
+    dense_rows: list[Row] = field(default_factory=list)
+    sparse_rows: list[bytes] = field(default_factory=list)
+
+    def cut(self, length: int) -> "Draft":
+        """The first tokens. Under rule 2, `length` must not depend on the tokens cut off."""
+        return Draft(self.tokens[:length], self.dense_rows[:length], self.sparse_rows[:length])
 
 
-def _top_only(logits: DeviceLogits) -> NDArray[np.float32]:
-    """A draft from a row cut to its top keeps the output exact: a sparse row reports the cut."""
+class DraftSampler:
+    """Draws one session's draft tokens, as its verifier would process and judge them.
+
+    It follows the chain only so that more is accepted: the verifier enforces it.
+    """
+
+    def __init__(
+        self,
+        contract: Contract,
+        prompt: Sequence[int],
+        chain: ProcessorChain,
+        vocab: int | None,
+        sparse_top: int,
+    ) -> None:
+        self.contract = contract
+        self.rule = contract["rule"]
+        self.chain = chain
+        self.vocab = vocab  # of the target, if known
+        self.sends_dense_rows = self.rule == Rule.SPECULATIVE and not sparse_top
+        self.output: list[int] = []
+        self.limit = 1  # of this round's draft
+        self._sparse_top = sparse_top
+        self._sampling = contract.get("sampling", {})
+        self.profile = profile_of(self._sampling)
+        self._key = b""
+        if self.rule == Rule.COUPLED:
+            self._key = sampling.coupled_key(self._sampling["seed"], prompt)
+
+    def advance(self, committed: Sequence[int], limit: int, profile: Sampling) -> None:
+        """Begins the round that follows these newly committed tokens."""
+        self.output += committed
+        self.limit = limit
+        if profile != self._sampling:
+            self._sampling, self.profile = profile, profile_of(profile)
+
+    def branch(self, tokens: list[int]) -> "DraftSampler":
+        """A copy for which `tokens` are committed too. The chain must be empty."""
+        branch = copy.copy(self)
+        branch.output = self.output + tokens
+        return branch
+
+    def pick(self, draft: Draft, logits: Logits, random: Random) -> float:
+        """Appends the model's choice, and returns its confidence. Raises BadLogits."""
+        if not isinstance(logits, np.ndarray):
+            (best,), (softmax,) = logits.best()
+            usable = softmax > 0 and best < (self.vocab or logits.vocab) and not self.chain
+            if usable and self.rule == Rule.GREEDY:
+                draft.tokens.append(int(best))
+                return float(softmax)
+            whole = self.sends_dense_rows or not usable
+            logits = np.asarray(logits) if whole else _top_only(logits)
+        width = self.vocab or len(logits)
+        logits = logits[:width]  # ids that the target lacks are cut before sampling, never after
+        self.chain.apply(logits, self.output, draft.tokens)
+        if (allowed := self._allowed(draft.tokens)) is not None:
+            logits = logits[: len(allowed)]
+            np.copyto(logits, -np.inf, where=~allowed[: len(logits)])
+        if self.rule != Rule.SPECULATIVE:
+            token, confidence = self.likeliest(logits, len(draft.tokens))
+        elif self.sends_dense_rows:
+            row = np.empty(width, np.float32)
+            token, confidence = sampling.draft_dense(logits, self.profile, random.random(), row)
+            draft.dense_rows.append(row)
+        else:
+            token, confidence, sparse_row = sampling.draft_sparse(
+                logits, self.profile, random.random(), self._sparse_top
+            )
+            draft.sparse_rows.append(sparse_row)
+        draft.tokens.append(token)
+        return confidence
+
+    def likeliest(self, row: Row, position: int) -> tuple[int, float]:
+        """The token that the verifier is likeliest to put at a position, and the confidence."""
+        if self.rule == Rule.COUPLED:
+            return sampling.draft_coupled(row, self.profile, self._key, len(self.output) + position)
+        return sampling.draft_greedy(row)
+
+    def certain(self, tokens: Sequence[int], draft: Draft | None = None) -> Draft:
+        """Makes a draft of tokens that were not sampled, or appends them. Their q is one-hot."""
+        draft = draft or Draft()
+        draft.tokens += tokens
+        for token in tokens if self.rule == Rule.SPECULATIVE else ():
+            if self.sends_dense_rows:
+                assert self.vocab is not None
+                draft.dense_rows.append(np.zeros(self.vocab, np.float32))
+                draft.dense_rows[-1][token] = 1.0
+            else:
+                draft.sparse_rows.append(struct.pack("<IIf", 1, token, 1.0))
+        return draft
+
+    def usable(self, guess: Sequence[int]) -> list[int]:
+        """An outside guess, up to its first stop token or an id that the target lacks."""
+        tokens: list[int] = []
+        for token in guess:
+            if self._is_full(tokens) or not 0 <= token < (self.vocab or 2**32):
+                break
+            tokens.append(token)
+        return tokens
+
+    def forced(self, drafted: Sequence[int]) -> int | None:
+        """The next token, if the grammar leaves no choice and the draft has room for it."""
+        if self._is_full(drafted) or (mask := self._allowed(drafted)) is None:
+            return None
+        return int(mask.argmax()) if np.count_nonzero(mask) == 1 else None
+
+    def conform(
+        self, guess: Sequence[int], chances: Sequence[float] | None = None
+    ) -> tuple[list[int], list[float]]:
+        """As much of a guess as the grammar allows, and then what it forces, with their chances."""
+        chances = chances or [1.0] * len(guess)
+        if self.chain.grammar is None:
+            return list(guess), list(chances)
+        tokens: list[int] = []
+        revised: list[float] = []
+        while not self._is_full(tokens):
+            at = len(tokens)
+            if (token := self.forced(tokens)) is not None:
+                if at < len(guess) and guess[at] != token:
+                    guess = ()
+                tokens.append(token)
+                revised.append(1.0)
+                continue
+            mask = self._allowed(tokens)
+            if at >= len(guess) or mask is None or guess[at] >= len(mask) or not mask[guess[at]]:
+                break
+            tokens.append(guess[at])
+            revised.append(chances[at])
+        return tokens, revised
+
+    def _is_full(self, drafted: Sequence[int]) -> bool:
+        stop = self.contract["stop"]
+        return len(drafted) >= self.limit or (bool(drafted) and drafted[-1] in stop)
+
+    def _allowed(self, drafted: Sequence[int]) -> NDArray[np.bool_] | None:
+        """The grammar's mask. A grammar that fails is dropped, and drafting goes on without."""
+        if self.chain.grammar is None:
+            return None
+        try:
+            return self.chain.grammar.allowed(self.output, drafted)
+        except GrammarFailed:
+            self.chain.drop_grammar()
+            return None
+
+
+def _top_only(logits: DeviceLogits) -> Row:
+    """A row cut to its top logits. The output stays exact, since a sparse q row reports the cut."""
     row = np.full(logits.vocab, -np.inf, np.float32)
     ids, values = logits.top()
     row[ids] = values
     return row
-
-
-def certain(seat: DraftSession, tokens: list[int]) -> Draft:
-    draft = Draft()
-    for token in tokens:
-        add_certain(seat, draft, token)
-    return draft
-
-
-def add_certain(seat: DraftSession, draft: Draft, token: int) -> None:
-    """Appends a token that was not sampled. Under rule 2 its row is one-hot."""
-    draft.tokens.append(token)
-    if seat.contract["rule"] != Rule.SPECULATIVE:
-        return
-    if seat.sparse_top:
-        draft.sparse_rows.append(struct.pack("<IIf", 1, token, 1.0))
-    else:
-        assert seat.vocab is not None
-        draft.dense_rows.append(np.zeros(seat.vocab, np.float32))
-        draft.dense_rows[-1][token] = 1.0

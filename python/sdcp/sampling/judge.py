@@ -8,38 +8,43 @@ import numpy as np
 
 from sdcp._native import sampling
 from sdcp.engine.base import Logits
-from sdcp.grammar.constraint import Constraint
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
-from sdcp.protocol.messages import Contract, Options, Sampling
-from sdcp.sampling import device as stand_ins
-from sdcp.sampling.penalties import Penalties
+from sdcp.protocol.messages import Contract, Sampling
+from sdcp.sampling import device
+from sdcp.sampling.chain import ProcessorChain
 
 
 class Outcome(NamedTuple):
+    """What a round emits, and how many of those tokens were accepted from the proposal."""
+
     accepted: int
     emitted: list[int]
     logprobs: list[bytes] | None
 
 
 class Judge:
-    """Applies one session's rule. It runs on the engine's thread, one round at a time."""
+    """Applies one session's acceptance rule, round after round, on the engine's thread.
+
+    It keeps its own copy of the output: a judged round is committed, or the session stops.
+    """
 
     def __init__(
         self,
         session: bytes,
         contract: Contract,
         prompt: Sequence[int],
-        options: Options,
-        constraint: Constraint | None = None,
+        output: Sequence[int],
+        chain: ProcessorChain,
+        top_logprobs: int | None = None,
     ) -> None:
         self._session = session
         self._rule = contract["rule"]
         self._max_new = contract["max_new"]
         self._stop = frozenset(contract["stop"])
-        self._penalties = Penalties.of(options)
-        self._constraint = constraint
-        self._top_logprobs = options.get("logprobs")
+        self._output = list(output)
+        self._chain = chain
+        self._top_logprobs = top_logprobs
         self._key = b""
         if self._rule == Rule.COUPLED:
             self._key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
@@ -47,31 +52,26 @@ class Judge:
     def judge(
         self,
         logits: Logits,
-        output: Sequence[int],
         round_number: int,
         proposed: list[int],
         rows: sampling.DraftRows | None,
         profile: Sampling,
     ) -> Outcome:
-        """Raises BadLogits or GrammarFailed. `logits` lacks the rows that lie beyond max_new."""
+        """Judges a round, or raises BadLogits or GrammarFailed. No row lies beyond max_new."""
+        output = self._output
         missing = len(proposed) + 1 - len(logits)
         on_device = not isinstance(logits, np.ndarray)
         apply = self._rule_for(len(output), round_number, proposed, rows, profile, on_device)
-        adjusts = self._penalties is not None or self._constraint is not None
-        plain = not missing and not adjusts and self._top_logprobs is None
+        plain = not missing and not self._chain and self._top_logprobs is None
         most = len(proposed) + 1
         if plain and not isinstance(logits, np.ndarray):
-            accepted, extra = stand_ins.decide(logits, self._rule, proposed, profile, apply)
+            accepted, extra = device.decide(logits, self._rule, proposed, profile, apply)
         else:
             raw = np.asarray(logits)
-            if missing:  # whatever is decided from these stand-ins is cut off below
+            if missing:  # whatever is decided from these copies is cut off below
                 raw = np.concatenate([raw, np.repeat(raw[-1:], missing, axis=0)])
-            adjusted = raw.copy() if adjusts and self._top_logprobs is not None else raw
-            if self._penalties is not None:
-                for position, row in enumerate(adjusted):
-                    self._penalties.apply(row, output, proposed[:position])
-            if self._constraint is not None:
-                most = self._constraint.mask(adjusted, output, proposed)
+            adjusted = raw.copy() if self._chain and self._top_logprobs is not None else raw
+            most = self._chain.apply_to_round(adjusted, output, proposed)
             accepted, extra = apply(adjusted)
 
         emitted = [*proposed[:accepted], extra][: min(most, self._max_new - len(output))]
@@ -81,6 +81,7 @@ class Judge:
         if self._top_logprobs is not None:
             top = self._top_logprobs
             logprobs = [sampling.logprobs(raw[i], token, top) for i, token in enumerate(emitted)]
+        output += emitted
         return Outcome(min(accepted, len(emitted), most - 1), emitted, logprobs)
 
     def _rule_for(
@@ -91,7 +92,7 @@ class Judge:
         rows: sampling.DraftRows | None,
         profile: Sampling,
         repeatable: bool,
-    ) -> stand_ins.Apply:
+    ) -> device.Apply:
         if self._rule == Rule.GREEDY:
             return lambda logits: sampling.greedy_round(logits, proposed)
         cuts = profile_of(profile)

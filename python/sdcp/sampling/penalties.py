@@ -1,40 +1,28 @@
-"""Penalties and logit bias (`x_options`), applied to logits ahead of the sampling profile."""
+"""`presence_penalty` and `frequency_penalty`."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sdcp.protocol.messages import Options
+from sdcp.sampling.base import LogitsProcessor, Row
 
 
-class Penalties:
-    """A function of the output so far and nothing else, so every rule stays exact under it."""
+class Penalties(LogitsProcessor):
+    """Lowers the logits of tokens that the output has used: once, and again for each use."""
 
-    def __init__(self, options: Options) -> None:
+    OPTIONS = ("presence_milli", "frequency_milli")
+
+    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._presence = options.get("presence_milli", 0) / 1000
         self._frequency = options.get("frequency_milli", 0) / 1000
-        self._bias_tokens = np.array(options.get("bias_tokens", []), dtype=np.int64)
-        self._bias = np.array(options.get("bias_milli", []), dtype=np.float32) / 1000
         # Arrays, so that a row costs no Python step for each token that the output has used.
         self._places: dict[int, int] = {}
         self._tokens = np.zeros(0, np.int64)
         self._times = np.zeros(0, np.float32)
         self._counted = 0
 
-    @classmethod
-    def of(cls, options: Options) -> "Penalties | None":
-        wanted = ("presence_milli", "frequency_milli", "bias_tokens")
-        return cls(options) if any(options.get(key) for key in wanted) else None
-
-    def apply(
-        self, row: NDArray[np.float32], output: Sequence[int], tentative: Sequence[int]
-    ) -> None:
-        """Changes the logits that follow `output` and then `tentative`. `output` only grows."""
-        inside = self._bias_tokens < len(row)
-        row[self._bias_tokens[inside]] += self._bias[inside]
-        if not (self._presence or self._frequency):
-            return
+    def apply(self, row: Row, output: Sequence[int], tentative: Sequence[int]) -> None:
         for token in output[self._counted :]:
             place = self._place(token)
             self._times[place] += 1

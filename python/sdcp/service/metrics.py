@@ -6,11 +6,12 @@ from typing import NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sdcp.runner.scheduler import Scheduler
 from sdcp.service.status import LoadMeter
 
 
 class Reading(NamedTuple):
+    """A gauge's name without the `sdcp_` prefix, its help text and its value."""
+
     name: str
     text: str
     value: float
@@ -22,6 +23,8 @@ def gauges(readings: Iterable[Reading]) -> Iterator[Metric]:
 
 
 class Readings(Collector):
+    """A Prometheus collector of whatever `read` returns."""
+
     def __init__(self, read: Callable[[], Iterable[Reading]]) -> None:
         self._read = read
 
@@ -29,19 +32,10 @@ class Readings(Collector):
         return gauges(self._read())
 
 
-def role_readings(
-    sessions: int, queue: int, load: LoadMeter, kv: Scheduler | None
-) -> list[Reading]:
-    readings = [
+def role_readings(sessions: int, queue: int, load: LoadMeter) -> list[Reading]:
+    return [
         Reading("sessions", "Sessions in progress.", sessions),
         Reading("queue", "Sessions waiting for the engine.", queue),
         Reading("load_percent", "Share of recent time that the engine was busy.", load.percent),
         Reading("engine_busy_seconds", "Time that the engine has been busy.", load.busy_s),
     ]
-    if kv is not None:
-        readings += [
-            Reading("kv_blocks_used", "KV blocks that sessions hold.", kv.used_blocks),
-            Reading("kv_blocks", "KV blocks in the budget.", kv.blocks),
-            Reading("kv_preemptions", "Times that a session lost its KV.", kv.preemptions),
-        ]
-    return readings

@@ -11,6 +11,8 @@ from sdcp.protocol.messages import Record
 
 
 class Failure(Enum):
+    """Why a record cannot be counted as appended."""
+
     FENCED = "someone else has written to the commit log"
     UNKNOWN = "the commit log cannot be reached"
     NO_LOG = "the commit log is gone or unusable"

@@ -7,6 +7,8 @@ from sdcp.protocol.messages import Contract
 
 
 class Control(NamedTuple):
+    """The counters of section 6.5, with the letters that it gives them."""
+
     low_streak: int  # c
     good_streak: int  # g
     rung: int  # j
@@ -20,7 +22,7 @@ def may_self_decode(contract: Contract, load: int) -> bool:
 def after_round(
     control: Control, contract: Contract, accepted: int, proposed: int, load: int, load_cap: int
 ) -> tuple[Control, Action]:
-    """`load_cap` is the longest proposal that the verifier's present load makes worthwhile."""
+    """The counters and action after a round. `load_cap` is the longest proposal that pays now."""
     low_streak, good_streak, rung, m_cap = control
     period = contract["low_rounds"]
     low_ratio = contract.get("low_ratio")

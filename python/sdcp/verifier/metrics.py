@@ -8,12 +8,13 @@ from prometheus_client.registry import Collector
 
 from sdcp.protocol.codes import M_LIMIT, Action
 from sdcp.service.metrics import Reading, gauges
+from sdcp.verifier.effects import Decision
 
 _LENGTH_BOUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, M_LIMIT)
 
 
 class VerifierMetrics(Collector):
-    """Rounds bump plain counts, which cost far less than the library's locked ones."""
+    """Counts rounds in plain integers, which cost far less than the library's locked counters."""
 
     def __init__(self, readings: Callable[[], list[Reading]]) -> None:
         self._readings = readings
@@ -25,7 +26,12 @@ class VerifierMetrics(Collector):
         self.stale_base = 0
         self.escalations: Counter[Action] = Counter()
 
-    def count_round(self, proposed: int, accepted: int, emitted: int, action: Action) -> None:
+    def count_stale_base(self) -> None:
+        self.stale_base += 1
+
+    def count_round(self, decision: Decision) -> None:
+        proposed, action = len(decision.round.tokens), decision.action
+        accepted, emitted = decision.outcome.accepted, len(decision.outcome.emitted)
         self.committed += emitted
         if not proposed:
             self.self_decoded += emitted

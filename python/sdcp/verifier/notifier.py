@@ -2,14 +2,14 @@
 
 import asyncio
 import itertools
+from collections.abc import Callable
 
 from sdcp.aio import Tasks, backoff
-from sdcp.protocol.codes import Action
 from sdcp.protocol.messages import Event, Output
 from sdcp.protocol.problems import Problem
 from sdcp.service.host import Host
 from sdcp.transport.base import NoResponse
-from sdcp.verifier.session import Session
+from sdcp.verifier.session import Phase, Session
 
 _EVENT_TRIES = 60
 _PUSH_TRIES = 8  # the router polls when it hears nothing
@@ -17,26 +17,17 @@ _PUSH_TOKENS = 16_384
 
 
 class Notifier:
-    def __init__(self, host: Host, tasks: Tasks) -> None:
+    """Delivers events and output, with retries, and notices a router that takes none."""
+
+    def __init__(self, host: Host, tasks: Tasks, read: Callable[[Session, int], Output]) -> None:
         self._host = host
         self._tasks = tasks
-        self._unpushed: dict[str, dict[Session, None]] = {}  # by router, while a task serves it
+        self._read = read
+        # By router, while a task serves it: the first position of each session that is unsent.
+        self._unpushed: dict[str, dict[Session, int]] = {}
         self._failing: dict[str, float] = {}  # by router, while it takes no output
 
-    def event(self, session: Session, kind: Action, reason: str | None) -> None:
-        event: Event = {
-            "session": session.id,
-            "epoch": session.epoch,
-            "kind": kind,
-            "committed": len(session.output),
-            "digest": session.digest,
-        }
-        if session.extended:
-            event["x_round"] = session.round
-            if session.assignment_seq is not None:
-                event["x_seq"] = session.assignment_seq
-            if reason is not None:
-                event["x_reason"] = reason
+    def event(self, session: Session, event: Event) -> None:
         self._tasks.spawn(self._send_event(session, event, session.assignments))
 
     async def _send_event(self, session: Session, event: Event, assignments: int) -> None:
@@ -44,7 +35,7 @@ class Notifier:
             if await self._post(f"{session.router}/events", event):
                 return
             await asyncio.sleep(pause_s)
-            if session.assignments != assignments or session.fenced:
+            if session.assignments != assignments or session.phase is Phase.FENCED:
                 return
 
     def give_up(self, since: float) -> list[str]:
@@ -57,15 +48,15 @@ class Notifier:
     def hear(self, router: str) -> None:
         self._failing.pop(router, None)
 
-    def output(self, session: Session) -> None:
+    def output(self, session: Session, start: int) -> None:
         waiting = self._unpushed.get(session.router)
         if waiting is None:
             waiting = self._unpushed[session.router] = {}
             self._tasks.spawn(self._push(session.router, waiting))
-        waiting[session] = None
+        waiting.setdefault(session, start)
 
-    async def _push(self, router: str, waiting: dict[Session, None]) -> None:
-        """One request at a time, so that output arrives in order and batches form by themselves."""
+    async def _push(self, router: str, waiting: dict[Session, int]) -> None:
+        """Sends one request at a time, so that output arrives in order and batches form."""
         try:
             while waiting:
                 outputs = self._next_outputs(waiting)
@@ -80,22 +71,22 @@ class Notifier:
         finally:
             del self._unpushed[router]
 
-    def _next_outputs(self, waiting: dict[Session, None]) -> list[Output]:
+    def _next_outputs(self, waiting: dict[Session, int]) -> list[Output]:
         outputs = []
         room = _PUSH_TOKENS
-        for session in list(waiting):
+        for session, start in list(waiting.items()):
             if room <= 0:
                 break
-            if not session.fenced:
-                outputs.append(session.output_from(session.delivered))
-                session.delivered += len(outputs[-1]["tokens"])
+            if session.phase is not Phase.FENCED:
+                outputs.append(self._read(session, start))
+                waiting[session] += len(outputs[-1]["tokens"])
                 room -= len(outputs[-1]["tokens"]) + 8
-            if session.fenced or session.delivered == len(session.output):
+            if session.phase is Phase.FENCED or waiting[session] == len(session.output):
                 del waiting[session]
         return outputs
 
     async def _post(self, url: str, message: object) -> bool:
-        """False if it is worth trying again."""
+        """Sends a message once. Returns False if it is worth trying again."""
         try:
             await self._host.call("router", "POST", url, message, timeout_s=5.0)
         except NoResponse:

@@ -2,6 +2,7 @@
 
 from sdcp._native import wire
 from sdcp.cache.base import CacheError, Denied, Unavailable
+from sdcp.cache.records import MAX_LOG_BYTES
 from sdcp.grammar.compiler import Compiler
 from sdcp.grammar.constraint import Constraint
 from sdcp.models import ModelCard
@@ -10,29 +11,38 @@ from sdcp.protocol.contract import check_contract, check_options, check_tokens, 
 from sdcp.protocol.messages import SessionOpen, without_extensions
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import belongs_to
+from sdcp.runner.base import Runner
+from sdcp.runner.kv_transfer import KvExchange
+from sdcp.sampling.chain import ProcessorChain
+from sdcp.sampling.judge import Judge
 from sdcp.service.host import Host
-from sdcp.service.rate import TokenBucket
 from sdcp.service.routes import Call, base_uri
-from sdcp.verifier.driver import Rounds
+from sdcp.verifier.driver import Driver
 from sdcp.verifier.options import VerifierOptions
-from sdcp.verifier.session import Session
+from sdcp.verifier.session import CommitLog, Session
 
 
 class Opener:
+    """Checks a `session-open` against this verifier and the commit log, and makes the session."""
+
     def __init__(
         self,
         host: Host,
         options: VerifierOptions,
         card: ModelCard,
         vocab: int,
-        rounds: Rounds,
+        driver: Driver,
+        runner: Runner,
+        kv: KvExchange,
         compiler: Compiler | None,
     ) -> None:
         self._host = host
         self._options = options
         self._card = card
         self._vocab = vocab
-        self._rounds = rounds
+        self._driver = driver
+        self._runner = runner
+        self._kv = kv
         self._compiler = compiler
 
     async def open(self, call: Call) -> Session:
@@ -40,11 +50,9 @@ class Opener:
         if not self._host.extensions:
             opening = without_extensions(opening)
         router = base_uri(opening.get("x_router", call.peer.uri), "x_router")
-        contract = opening["contract"]
+        contract, scope = opening["contract"], opening["contract"].get("scope")
         self._check_terms(opening)
-        prompt = await self._host.tokens(
-            opening["prompt"], opening["session"], contract.get("scope")
-        )
+        prompt = await self._host.tokens(opening["prompt"], opening["session"], scope)
         self._check_prompt(prompt, contract["max_new"])
         start_digest = wire.chain_start(wire.contract_digest(contract), prompt)
         if (session := self._already_open(opening, start_digest)) is not None:
@@ -56,33 +64,23 @@ class Opener:
         history = _history(opening, records, start_digest)
         check_tokens(history.tokens, self._vocab, "the commit log", Kind.BAD_CONTRACT)
         constraint = await self._constraint(opening, history.tokens)
-        sequence = self._rounds.batcher.scheduler.open(
-            prompt + history.tokens, contract.get("scope")
-        )
+        tokens = prompt + history.tokens
         hints = [opening.get("prompt_kv")]
         if "resume" in opening:
             hints.append(opening["resume"].get("target_kv"))
-        sequence.loaded_blocks = await self._rounds.kv.fetch(
-            contract.get("scope"), sequence.tokens, hints
-        )
+        loaded_blocks = await self._kv.fetch(scope, tokens, hints)
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
+        host, options = self._host, opening.get("x_options", {})
+        logged = CommitLog(start_digest, history, etag, len(records), MAX_LOG_BYTES)
         session = Session(
-            opening,
-            router,
-            prompt,
-            start_digest,
-            history,
-            etag,
-            sequence,
-            self._host.extensions,
-            TokenBucket(self._options.session_rounds_per_s, self._host.now()),
-            constraint,
+            opening, router, logged, self._options, self._vocab, host.extensions, host.now()
         )
-        session.log_bytes = len(records)
-        for policy in opening.get("x_policies", ()):
-            session.policies.add(policy["from_round"], policy["sampling"], session.round)
-        self._rounds.add(session, opening.get("x_self_decode", False))
+        chain = ProcessorChain(options, prompt, constraint)
+        judge = Judge(session.id, contract, prompt, history.tokens, chain, options.get("logprobs"))
+        sequence = self._runner.open(tokens, scope)
+        sequence.load(loaded_blocks)
+        self._driver.add(session, sequence, judge, opening.get("x_self_decode", False))
         return session
 
     async def _constraint(self, opening: SessionOpen, output: list[int]) -> Constraint | None:
@@ -109,16 +107,16 @@ class Opener:
         if not prompt:
             raise Problem(Kind.BAD_CONTRACT, "the prompt is empty")
         check_tokens(prompt, self._vocab, "the prompt", Kind.BAD_CONTRACT)
-        longest = self._rounds.batcher.scheduler.longest
+        longest = self._runner.longest
         if len(prompt) + max_new > longest:
             detail = f"{len(prompt)} prompt tokens and {max_new} new ones do not fit in {longest}"
             raise Problem(Kind.BAD_CONTRACT, detail)
 
     def _already_open(self, opening: SessionOpen, start_digest: bytes) -> Session | None:
-        session = self._rounds.find(opening["session"])
+        session = self._driver.find(opening["session"])
         if session is None or opening["epoch"] > session.epoch:
             limit = self._options.max_sessions
-            if len(self._rounds.live) >= limit and opening["session"] not in self._rounds.live:
+            if len(self._driver.live) >= limit and opening["session"] not in self._driver.live:
                 raise Problem(429, f"the verifier is at its limit of {limit} sessions")
             return None
         session.check_epoch(opening["epoch"])
@@ -137,7 +135,7 @@ class Opener:
 
 
 def _history(opening: SessionOpen, records: bytes, start_digest: bytes) -> log.History:
-    """The log is the authority; `resume` only has to agree with it."""
+    """Replays the log, which is the authority; `resume` only has to agree with it."""
     try:
         history = log.replay(records, start_digest)
     except log.BrokenLog as error:

@@ -9,6 +9,8 @@ from sdcp.transport.patterns import UriPattern
 
 @dataclass(frozen=True)
 class VerifierOptions(KvOptions):
+    """A verifier's limits and deadlines: the `[verifier]` table of the configuration."""
+
     max_sessions: PositiveInt = 1024
     max_polls: PositiveInt = 4096
     prefill_tokens: PositiveInt = 192  # of prompts in one pass; more stalls running streams longer

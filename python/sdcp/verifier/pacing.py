@@ -17,6 +17,8 @@ _EVIDENCE_MOST = 256.0
 
 
 class Pacing:
+    """Learns costs and acceptance, and from them sets the limits on speculation and waiting."""
+
     def __init__(self) -> None:
         self.costs = CostCurve()
         self._acceptance = Acceptance(_HOPEFUL_ALPHA, weight=16, decay=0.995)

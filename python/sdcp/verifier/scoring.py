@@ -1,258 +1,211 @@
-"""Steps 6 and 7 of section 6.3: many sessions' rounds in one pass, off the event loop."""
+"""Steps 6 and 7 of section 6.3: gathers many sessions' rounds into passes, and has them judged."""
 
-import asyncio
-import itertools
 import logging
 from collections.abc import Callable
-from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from sdcp._native.sampling import BadLogits
-from sdcp.aio import Signal
-from sdcp.engine.base import EngineLost, Job, Logits, Scorer
+from sdcp.engine.base import Logits
 from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.messages import Sampling
-from sdcp.runner.scheduler import Scheduler, Step
-from sdcp.runner.wait_queue import WaitQueue
-from sdcp.sampling.judge import Outcome
-from sdcp.service.status import LoadMeter
-from sdcp.verifier.options import VerifierOptions
+from sdcp.runner.base import Runner
+from sdcp.runner.scheduler import Sequence
+from sdcp.runner.thread import EngineThread
+from sdcp.sampling.judge import Judge, Outcome
+from sdcp.verifier.effects import Decision, Effects, Round
 from sdcp.verifier.pacing import Pacing
-from sdcp.verifier.session import Round, Session
+from sdcp.verifier.session import Session
 
 log = logging.getLogger(__name__)
 
-Scored = list[tuple[Round, Outcome | str | Exception]]  # text: unusable; an exception: not scored
-_Started = tuple[Round, Sampling]  # with the profile that held when it started
-_WARM_UP_ROWS = (1, 1, 6, 8, 36, 1)
 _SHORTEST_WINDOW_S = 0.001
 
 
+class _Ahead(NamedTuple):
+    """Logits that were computed before the self-decoded round that needs them."""
+
+    length: int  # of the sequence that they follow
+    logits: Logits
+
+
+_Result = Outcome | str | _Ahead  # text says why the round could not be judged
+
+
+@dataclass(slots=True)
+class _Slot:
+    session: Session
+    judge: Judge
+    round: Round | None = None  # from its submission until it has been judged
+
+
 class Batcher:
+    """Owns the sessions' sequences, and decides when the runner makes a pass."""
+
     def __init__(
         self,
-        scorer: Scorer,
-        executor: Executor,
+        runner: Runner,
+        thread: EngineThread,
         now: Callable[[], float],
-        options: VerifierOptions,
-        on_scored: Callable[[Scored], None],
+        perform: Callable[[Session, Effects], None],
     ) -> None:
-        self.scheduler = Scheduler(scorer, options.prefill_tokens, options.prefix_tokens)
         self.pacing = Pacing()
-        self.load = LoadMeter(now)
-        self._scorer = scorer
-        self._executor = executor
+        self._runner = runner
+        self._thread = thread
         self._now = now
-        self._on_scored = on_scored
-        self._queue: dict[Session, Round | None] = {}  # None: scoring, but no round yet
-        # Self-decoded sessions whose next logits are wanted, or are here, ahead of their round.
-        self._ahead: dict[Session, Logits | None] = {}
-        self._expected: dict[Session, int] = {}  # in the last pass, with so many rows
-        self._wait_queue = WaitQueue(self.scheduler, self._rows_wanted)
-        self._due = False
-        self._wake = Signal()
+        self._perform = perform
+        self._sequences: dict[Session, Sequence] = {}
+        self._slots: dict[Sequence, _Slot] = {}
+        self._wants: dict[Sequence, int] = {}  # the rows of logits that each is waiting for
+        self._ahead: dict[Sequence, _Ahead] = {}
+        self._expected: dict[Sequence, int] = {}  # the wants that the last pass met
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return len(self._wants)
 
-    @property
-    def batch_size(self) -> int:
-        return len(self._queue.keys() | self._ahead.keys())
-
-    def score_ahead(self, session: Session, token: int) -> None:
-        """Scores what follows a token whose record is on its way to the log. Nothing is drawn."""
-        session.sequence.set_draft([token])
-        self._queue[session] = self._ahead[session] = None
-        self._expected.pop(session, None)
-        self._rouse()
-
-    def prefill(self, session: Session) -> None:
-        if not session.sequence.prefilled:
-            self._queue.setdefault(session, None)
-            self._rouse()
-
-    def submit(self, round_: Round) -> None:
-        session = round_.session
-        room = session.contract["max_new"] - len(session.output)
-        session.sequence.set_draft(round_.tokens[: room - 1])
-        if round_.tokens or session in self._queue:
-            self._ahead.pop(session, None)
-        self._queue[session] = round_
-        self._expected.pop(session, None)
-        self._rouse()
-
-    def withdraw(self, session: Session) -> None:
-        """Takes back a round that has not started, and stops waiting for the next."""
-        self._expected.pop(session, None)
-        if self._queue.get(session) is not None:
-            session.sequence.commit(())
-            self._queue[session] = None
-        self._rouse()
-
-    def drop(self, session: Session) -> None:
-        self._expected.pop(session, None)
-        self._queue.pop(session, None)
-        self._ahead.pop(session, None)
-        self._wait_queue.clear(session)
-        self.scheduler.evict(session.sequence)
-        self._rouse()
-
-    def _rouse(self) -> None:
-        self._due = True
-        self._wake.notify()
-
-    async def warm_up(self) -> None:
-        """Pages the weights in, and measures both ends of the cost curve."""
-
-        def passes() -> list[tuple[int, float]]:
-            costs = []
-            for rows in _WARM_UP_ROWS:
-                rows = min(rows, self.scheduler.longest)
-                began = self._now()
-                self._scorer.score([Job(0, 0, [0] * rows, rows)])
-                costs.append((rows, self._now() - began))
-            self._scorer.release(0)
-            return costs[1:]
-
-        loop = asyncio.get_running_loop()
-        for rows, seconds in await loop.run_in_executor(self._executor, passes):
+    async def start(self) -> None:
+        for rows, seconds in await self._runner.warm_up():
             self.pacing.costs.observe(rows, seconds)
 
-    async def run(self) -> None:
-        while True:
-            while not self._due:
-                await self._wake.wait()
-            await self._gather()
-            while await self._judge_scored_ahead():
-                pass
-            self._due = False
-            await self._pass()
+    def open(self, session: Session, sequence: Sequence, judge: Judge) -> None:
+        """Takes a new session, and prefills its prompt while its first proposal is on its way."""
+        self._sequences[session], self._slots[sequence] = sequence, _Slot(session, judge)
+        if not sequence.prefilled:
+            self._want(sequence, 0)
+
+    def submit(self, session: Session, round_: Round) -> None:
+        sequence = self._sequences[session]
+        room = session.contract["max_new"] - len(session.output)
+        sequence.set_draft(round_.tokens[: room - 1])
+        self._slots[sequence].round = round_
+        self._want(sequence, len(sequence.draft) + 1)
+
+    def score_ahead(self, session: Session, token: int) -> None:
+        sequence = self._sequences[session]
+        sequence.set_draft([token])
+        self._want(sequence, 1)
+
+    def withdraw(self, session: Session) -> None:
+        sequence = self._sequences[session]
+        self._expected.pop(sequence, None)
+        self._slots[sequence].round = None
+        if sequence in self._wants:
+            sequence.set_draft([])
+            self._wants[sequence] = 0
+        self._thread.wake()
+
+    def commit(self, session: Session, decision: Decision) -> None:
+        self._sequences[session].commit(decision.outcome.emitted)
+        if proposed := len(decision.round.tokens):
+            self.pacing.observe_round(decision.outcome.accepted, proposed)
+            if decision.round.drafting_s is not None:
+                self.pacing.observe_drafting(decision.round.drafting_s, proposed)
+
+    def close(self, session: Session) -> None:
+        sequence = self._sequences.pop(session)
+        for held in (self._slots, self._wants, self._ahead, self._expected):
+            held.pop(sequence, None)
+        self._runner.close(sequence)
+        self._thread.wake()
+
+    def _want(self, sequence: Sequence, rows: int) -> None:
+        self._wants[sequence] = rows
+        self._expected.pop(sequence, None)
+        self._thread.wake()
+
+    async def turn(self) -> None:
+        """Runs one pass, once the rounds that are worth waiting for have come."""
+        await self._gather()
+        while self._ahead and await self._judge_scored_ahead():
+            pass
+        served: dict[Sequence, int] = {}
+
+        def enter(sequence: Sequence) -> Callable[[Logits], _Result]:
+            served[sequence] = self._wants[sequence]
+            return self._start(sequence)
+
+        done = await self._runner.step(self._wants, enter)
+        for sequence in [s for s, rows in self._wants.items() if not rows and s.prefilled]:
+            del self._wants[sequence]
+        if done is None:
+            return
+        self._thread.wake()
+        if done.tokens:
+            self.pacing.costs.observe(done.tokens, done.seconds)
+            self._expected = {
+                s: rows for s, rows in served.items() if s in self._slots and s not in self._wants
+            }
+        for sequence, rows in served.items():  # rounds of a failed pass are scored again
+            if sequence not in done.results and sequence in self._slots:
+                self._wants.setdefault(sequence, rows if self._slots[sequence].round else 0)
+        if done.culprit is not None:
+            self._blame(*done.culprit)
+        self._deliver(done.results)
 
     async def _gather(self) -> None:
-        """Sessions that fall out of step would each pay for reading the weights."""
-        if not self._expected or not self._queue:
+        """Waits a little for the last pass's sessions, so that they share the next one too."""
+        if not self._expected or not self._wants:
             return
-        ready = sum(map(self._rows_wanted, self._wait_queue.out_of_line(self._queue))) or 1
-        window_s = self.pacing.window_s(ready, sum(self._expected.values()))
-        deadline = self._now() + window_s
+        ready = sum(rows for sequence, rows in self._wants.items() if sequence.prefilled) or 1
+        deadline = self._now() + self.pacing.window_s(ready, sum(self._expected.values()))
         while self._expected and (left_s := deadline - self._now()) >= _SHORTEST_WINDOW_S:
-            await self._wake.wait(left_s)
+            await self._thread.woken.wait(left_s)
 
-    def _rows_wanted(self, session: Session) -> int:
-        if self._queue[session] is None:
-            return int(session in self._ahead)
-        return len(session.sequence.draft) + 1
-
-    def _start(self, session: Session) -> _Started | None:
-        round_ = self._queue.pop(session)
-        if round_ is None:
-            return None
-        round_.started = True
-        self._ahead.pop(session, None)
-        return round_, session.policies.at(round_.number)
+    def _start(self, sequence: Sequence) -> Callable[[Logits], _Result]:
+        """Takes a want off the queue. Returns what to do with its logits on the engine's thread."""
+        del self._wants[sequence]
+        self._ahead.pop(sequence, None)
+        slot = self._slots[sequence]
+        if slot.round is None:
+            return partial(_Ahead, len(sequence.tokens) + len(sequence.draft))
+        profile = slot.session.on_started(min(sequence.reused, len(sequence.tokens) - 1))
+        return partial(_judge, slot.judge, slot.round, profile)
 
     async def _judge_scored_ahead(self) -> bool:
         ready = [
-            (session, logits)
-            for session, logits in self._ahead.items()
-            if logits is not None and self._queue.get(session) is not None
+            (sequence, logits)
+            for sequence, (length, logits) in self._ahead.items()
+            if (round_ := self._slots[sequence].round) is not None
+            and (not round_.tokens and length == len(sequence.tokens))
         ]
-        rounds = [(started, logits) for s, logits in ready if (started := self._start(s))]
-        if rounds:
-            loop = asyncio.get_running_loop()
-            self._on_scored(await loop.run_in_executor(self._executor, _judge, rounds))
-        return bool(rounds)
+        calls = {sequence: partial(self._start(sequence), logits) for sequence, logits in ready}
+        if calls:
+            self._deliver(await self._thread.call(lambda: {s: call() for s, call in calls.items()}))
+        return bool(calls)
 
-    async def _pass(self) -> None:
-        step, considered = self._wait_queue.plan(self._queue)
-        by_sequence = {session.sequence: session for session in considered}
-        served = [
-            (by_sequence[sequence], job.rows)
-            for job, sequence in zip(step.jobs, step.sequences, strict=True)
-            if job.rows
-        ]
-        starts = [(self._start(session), rows) for session, rows in served]
-        for session in considered:
-            if (
-                session in self._queue
-                and session.sequence.prefilled
-                and not self._rows_wanted(session)
-            ):
-                del self._queue[session]
-        if not step.jobs and not step.kv_ops:
-            return
-        loop = asyncio.get_running_loop()
-        try:
-            with self.load.busy():
-                scored, rows, seconds = await loop.run_in_executor(
-                    self._executor, self._score, step, starts
-                )
-        except EngineLost:
-            await asyncio.Future()  # no session is to blame; they move when the verifier ends
-        except Exception as error:
-            log.exception("a forward pass failed")
-            self.scheduler.failed(step)
-            for round_, _ in (started for started, _ in starts if started is not None):
-                if round_.session.current is round_:
-                    self._queue[round_.session] = round_
-            scored = self._after_failure(
-                [by_sequence[sequence] for sequence in step.sequences], error
-            )
-        else:
-            self.scheduler.done(step)
-            if step.jobs:
-                self.pacing.costs.observe(step.tokens, seconds)
-            for (session, _), logits in zip(served, rows, strict=True):
-                self._wait_queue.clear(session)
-                if session in self._ahead:
-                    self._ahead[session] = logits
-        self._due = self._due or bool(self._queue) or self.scheduler.has_kv_ops
-        if step.jobs:
-            self._expected = {s: rows for s, rows in served if s.live and s not in self._queue}
-        if scored:
-            self._on_scored(scored)
+    def _deliver(self, results: dict[Sequence, _Result]) -> None:
+        load, load_cap = self._thread.load.percent, None
+        for sequence, result in results.items():
+            if (slot := self._slots.get(sequence)) is None:
+                continue
+            if isinstance(result, _Ahead):
+                self._ahead[sequence] = result
+                continue
+            session, slot.round = slot.session, None
+            if isinstance(result, str):
+                self._perform(session, session.on_unscored(result, self._now()))
+                continue
+            if load_cap is None:
+                batch_size = len(results.keys() | self._wants.keys() | self._ahead.keys())
+                load_cap = self.pacing.load_cap(batch_size, load)
+            self._perform(session, session.on_scored(result, load, load_cap))
 
-    def _after_failure(self, sessions: list[Session], error: Exception) -> Scored:
-        """Nothing was drawn, so rounds can be scored again. Only a lone session is to blame."""
-        for session in sessions:
-            self._ahead.pop(session, None)
-            if session.live:
-                self._wait_queue.suspect(session)
-        if len(sessions) != 1:
-            return []
-        # A prefill that has no round yet is not tried again until it has one.
-        round_ = self._queue.pop(sessions[0], None)
-        return [] if round_ is None else [(round_, error)]
-
-    def _score(
-        self, step: Step, starts: list[tuple[_Started | None, int]]
-    ) -> tuple[Scored, list[Logits], float]:
-        """On the engine's thread. Also returns each job's logits, and the time of the pass."""
-        step.run_kv_ops()
-        began = self._now()
-        logits = step.run(self._scorer)
-        seconds = self._now() - began
-        ends = itertools.accumulate(count for _, count in starts)
-        rows = [logits[end - count : end] for (_, count), end in zip(starts, ends, strict=True)]
-        rounds = [(started, own) for (started, _), own in zip(starts, rows, strict=True) if started]
-        return _judge(rounds), rows, seconds
+    def _blame(self, sequence: Sequence, error: Exception) -> None:
+        """Ends the round of a session whose own pass failed. A mere prefill waits for its round."""
+        self._wants.pop(sequence, None)
+        if (slot := self._slots[sequence]).round is not None:
+            self._perform(slot.session, slot.session.on_unscored(error, self._now()))
 
 
-def _judge(rounds: list[tuple[_Started, Logits]]) -> Scored:
-    """On the engine's thread. A started round's session holds still until it is decided."""
-    scored: Scored = []
-    for (round_, profile), logits in rounds:
-        session = round_.session
-        try:
-            outcome: Outcome | str = session.judge.judge(
-                logits, session.output, round_.number, round_.tokens, round_.rows, profile
-            )
-        except BadLogits as error:
-            outcome = f"the target model's logits are unusable: {error}"
-        except GrammarFailed as error:
-            outcome = str(error)
-        except Exception as error:
-            log.exception("a round could not be judged")
-            outcome = f"scoring failed: {error!r}"
-        scored.append((round_, outcome))
-    return scored
+def _judge(judge: Judge, round_: Round, profile: Sampling, logits: Logits) -> Outcome | str:
+    try:
+        return judge.judge(logits, round_.number, round_.tokens, round_.rows, profile)
+    except BadLogits as error:
+        return f"the target model's logits are unusable: {error}"
+    except GrammarFailed as error:
+        return str(error)
+    except Exception as error:
+        log.exception("a round could not be judged")
+        return f"scoring failed: {error!r}"

@@ -12,22 +12,35 @@ from sdcp.grammar.compiler import Compiler, GrammarTokenizer
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
-from sdcp.protocol.messages import Assignment, Output, Policy, SessionState, Status
+from sdcp.protocol.messages import (
+    Assignment,
+    Output,
+    Policy,
+    SessionState,
+    Status,
+    without_extensions,
+)
 from sdcp.protocol.problems import Kind, Problem
+from sdcp.runner.kv_transfer import KvExchange
+from sdcp.runner.model_runner import ModelRunner
+from sdcp.runner.scheduler import Scheduler
+from sdcp.runner.thread import EngineThread
+from sdcp.sampling.chain import option_features
 from sdcp.service.host import Host
+from sdcp.service.metrics import Reading, role_readings
 from sdcp.service.routes import ANY_ROLE, Call, Route, Routes, base_uri
 from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
 from sdcp.transport.patterns import UriSet
-from sdcp.verifier.driver import Rounds
+from sdcp.verifier.driver import Driver
+from sdcp.verifier.metrics import VerifierMetrics
 from sdcp.verifier.opening import Opener
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.proposals import Proposals
-from sdcp.verifier.session import Session
+from sdcp.verifier.session import Phase, Session
 
-_REVIEW_S = 0.1
+_TICK_S = 0.1
 _FEATURES = [
     Feature.CONTROL,
-    Feature.OPTIONS,
     Feature.SPARSE_ROWS,
     Feature.BATCH,
     Feature.PUSH,
@@ -37,7 +50,10 @@ _FEATURES = [
 
 
 class Verifier:
-    """`executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`."""
+    """The verifier role: it judges proposals with the target model, and alone commits output.
+
+    `executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`.
+    """
 
     def __init__(
         self,
@@ -58,13 +74,18 @@ class Verifier:
         self._boot = host.entropy(8)
         self._polls = 0
         self._tasks = Tasks()
-        self._rounds = Rounds(host, options, card.weights, scorer, executor, self._tasks)
+        self._thread = thread = EngineThread(executor, host.now)
+        scheduler = Scheduler(scorer, options.prefill_tokens, options.prefix_tokens)
+        self._runner = runner = ModelRunner(scorer, scheduler, thread, host.now)
+        self._kv = kv = KvExchange(host, options, "target_kv", card.weights, runner)
+        metrics, vocab = VerifierMetrics(self._readings), scorer.vocab
+        self._driver = Driver(host, options, vocab, runner, thread, kv, metrics, self._tasks)
         self._compiler = None if grammar_tokenizer is None else Compiler(grammar_tokenizer)
-        self._opener = Opener(host, options, card, scorer.vocab, self._rounds, self._compiler)
-        self.reporter = Reporter(host, reporting, self._status, self._rounds.batcher.load)
-        proposals = Proposals(host, options, scorer.vocab, self._rounds, self._tasks)
+        self._opener = Opener(host, options, card, vocab, self._driver, runner, kv, self._compiler)
+        self.reporter = Reporter(host, reporting, self._status, thread.load)
+        proposals = Proposals(host, options, self._driver, metrics)
         self.metrics = CollectorRegistry()
-        self.metrics.register(self._rounds.metrics)
+        self.metrics.register(metrics)
         routes = [
             Route("POST", "sessions", ("router",), "session-open", self._open),
             Route("PUT", "sessions/{}/drafter", ("router",), "assignment", self._assign),
@@ -85,22 +106,21 @@ class Verifier:
         self.handle = Routes(routes, self.metrics if host.extensions else None).handle
 
     async def start(self) -> None:
-        batcher = self._rounds.batcher
-        await batcher.warm_up()
-        self._tasks.spawn(batcher.run())
-        self._tasks.spawn(self._rounds.kv.publish_forever())
-        self._tasks.spawn(self._review_forever())
+        await self._driver.batcher.start()
+        self._tasks.spawn(self._thread.run(self._driver.batcher.turn))
+        self._tasks.spawn(self._kv.publish_forever())
+        self._tasks.spawn(self._tick_forever())
         self._tasks.spawn(self.reporter.run())
 
     async def drain(self) -> None:
         """Returns once every session has moved or ended. Give it a time limit."""
         await self.reporter.leave()
-        while self._rounds.live:
+        while self._driver.live:
             await asyncio.sleep(0.02)
-        await self._rounds.kv.flush()
+        await self._kv.flush()
 
     async def watch_engine(self) -> NoReturn:
-        """Raises `EngineLost`, if ever. Close the verifier then, so that its sessions fail over."""
+        """Waits for the engine to be lost, and raises `EngineLost`. Close the verifier then."""
         never: asyncio.Future[str] = asyncio.Future()
         lost = never if self._spread is None else asyncio.wrap_future(self._spread.lost)
         raise EngineLost(f"the verifier has lost its engine: {await asyncio.shield(lost)}")
@@ -112,17 +132,21 @@ class Verifier:
         if self._compiler is not None:
             self._compiler.close()
 
-    async def _review_forever(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
-            await asyncio.sleep(_REVIEW_S)
-            self._rounds.review()
+            await asyncio.sleep(_TICK_S)
+            self._driver.tick()
+
+    def _readings(self) -> list[Reading]:
+        own = role_readings(len(self._driver.live), self._driver.batcher.waiting, self._thread.load)
+        return own + self._runner.readings() + self._kv.readings()
 
     def _status(self) -> Status:
-        batcher = self._rounds.batcher
+        batcher = self._driver.batcher
         status: Status = {
             "instance": self._host.uri,
             "role": StatusRole.VERIFIER,
-            "load": batcher.load.percent,
+            "load": self._thread.load.percent,
             "queue": batcher.waiting,
             "ttl_ms": self._reporting.ttl_ms,
         }
@@ -132,36 +156,34 @@ class Verifier:
             status["x_model"] = self._card.weights
             status["x_tokenizer"] = self._card.tokenizer
             status["x_vocab"] = self._vocab
-            status["x_context"] = batcher.scheduler.longest
+            status["x_context"] = self._runner.longest
             status["x_rules"] = list(rules_on_offer(True))
-            status["x_features"] = [*_FEATURES, *([Feature.GRAMMAR] if self._compiler else [])]
+            status["x_features"] = [*_FEATURES, *option_features()]
+            if self._compiler is not None:
+                status["x_features"].append(Feature.GRAMMAR)
             status["x_boot"] = self._boot
-            status["x_sessions"] = len(self._rounds.live)
+            status["x_sessions"] = len(self._driver.live)
             if (limit := batcher.pacing.draft_limit(self._host.now())) is not None:
                 status["x_draft_limit"] = limit
         return status
 
     def _find(self, call: Call, epoch: int | None = None) -> Session:
-        session = self._rounds.find(call.session())
+        session = self._driver.find(call.session())
         if session is None:
             raise Problem(404, "no such session")
         session.check_epoch(epoch)
         return session
 
-    def _describe(self, session: Session) -> SessionState:
-        state = session.state()
-        if session.extended:
-            state["x_vocab"] = self._vocab
-        return state
-
     async def _open(self, call: Call) -> SessionState:
-        return self._describe(await self._opener.open(call))
+        return (await self._opener.open(call)).state()
 
     async def _state(self, call: Call) -> SessionState:
-        return self._describe(self._find(call))
+        return self._find(call).state()
 
     async def _assign(self, call: Call) -> SessionState:
         assignment: Assignment = call.message
+        if not self._host.extensions:
+            assignment = without_extensions(assignment)
         session = self._find(call, assignment["epoch"])
         drafter = base_uri(assignment["drafter"], "drafter")
         if assignment["contract"] != session.contract:
@@ -171,71 +193,55 @@ class Verifier:
             trusted is None or drafter in UriSet(trusted)
         ):
             raise Problem(403, f"{drafter} is not trusted with rule 2")
-        extended = self._host.extensions
-        if await self._take_over(session, assignment.get("x_seq") if extended else None):
-            features = assignment.get("x_features", ()) if extended else ()
-            session.assign(drafter, Feature.CONTROL in features, assignment["m_init"])
-            if "sampling" in assignment and not session.policies.updates:
-                session.policies.add(session.round + 1, assignment["sampling"], session.round)
-        return self._describe(session)
+        if await self._pause(session, assignment.get("x_seq")):
+            session.on_assign(drafter, assignment)
+        return session.state()
 
     async def _unassign(self, call: Call) -> None:
-        session = self._find(call, call.number("epoch"))
-        if await self._take_over(session, call.number("seq")):
-            self._rounds.self_decode(session)
+        session, seq = self._find(call, call.number("epoch")), call.number("seq")
+        if await self._pause(session, seq):
+            self._driver.perform(session, session.on_unassign(seq, self._thread.load.percent))
 
-    async def _take_over(self, session: Session, seq: int | None) -> bool:
-        """Brings the session to rest for a change of drafter. False if that is already made."""
-
-        def is_news() -> bool:
-            session.check_epoch(None)
-            session.check_open()
-            latest = session.assignment_seq
-            if seq is not None and latest is not None and seq < latest:
-                raise Problem(409, "a later assignment has replaced this one")
-            return seq is None or seq != latest
-
-        if not await self._rounds.pause(session, is_news):
-            return False
-        session.assignment_seq = seq
-        return True
+    async def _pause(self, session: Session, seq: int | None) -> bool:
+        """Waits until the session is idle for a change of drafter. False if it is already made."""
+        while session.is_new_assignment(seq):
+            self._driver.perform(session, session.on_pause(self._host.now()))
+            if session.phase is Phase.IDLE:
+                return True
+            await self._driver.wait_for_change(session)
+        return False
 
     async def _cancel(self, call: Call) -> None:
         session = self._find(call, call.number("epoch"))
-        self._rounds.fail(session, "the request was cancelled")
+        self._driver.perform(session, session.on_cancel(self._host.now()))
         while session.live:
-            await session.changed.wait()
+            await self._driver.wait_for_change(session)
 
     async def _suspend(self, call: Call) -> Output:
         """Lets go of a session that a later epoch may continue, and says where its KV is."""
         session = self._find(call, call.number("epoch"))
-        if session.live:
-            self._rounds.fence(session)
-        await self._rounds.kv.flush()
-        session.kv_page = self._rounds.kv.latest(session.contract.get("scope"))
-        return session.output_from(len(session.output))
+        self._driver.perform(session, session.on_fence(self._host.now()))
+        await self._kv.flush()
+        return self._driver.output(session, len(session.output))
 
     async def _policy(self, call: Call) -> SessionState:
         policy: Policy = call.message
-        session = self._find(call, policy.get("x_epoch") if self._host.extensions else None)
-        session.check_open()
-        if self._host.extensions and (seq := call.number("seq")) is not None:
-            if seq < session.policies.seq:
-                raise Problem(409, "a later policy has replaced this one")
-            session.policies.seq = seq
-        session.set_policy(policy["from_round"], policy["sampling"])
-        return self._describe(session)
+        extended = self._host.extensions
+        session = self._find(call, policy.get("x_epoch") if extended else None)
+        seq = call.number("seq") if extended else None
+        session.on_policy(policy["from_round"], policy["sampling"], seq)
+        return session.state()
 
     async def _output(self, call: Call) -> Output:
         session = self._find(call)
         if call.peer.role == "drafter" and call.peer.uri != session.drafter:
             raise Problem(403, "only the session's drafter may read its output")
-        session.policies_received = True
+        session.on_read()
         start = call.number("from") or 0
         if session.live and len(session.output) <= start:
             await self._wait_for_output(session, start)
         session.check_epoch(None)
-        return session.output_from(start)
+        return self._driver.output(session, start)
 
     async def _wait_for_output(self, session: Session, start: int) -> None:
         if self._polls >= self._options.max_polls:
@@ -244,6 +250,6 @@ class Verifier:
         self._polls += 1
         try:
             while session.live and len(session.output) <= start and self._host.now() < deadline:
-                await session.changed.wait(max(0.001, deadline - self._host.now()))
+                await self._driver.wait_for_change(session, max(0.001, deadline - self._host.now()))
         finally:
             self._polls -= 1

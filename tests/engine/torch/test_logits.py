@@ -8,16 +8,14 @@ import pytest
 import torch
 
 from sdcp._native import sampling
-from sdcp.drafter.session import Draft
 from sdcp.engine.base import Job
 from sdcp.engine.torch.logits import TOP_TOKENS, deliver
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import Rule
-from sdcp.protocol.contract import profile_of
-from sdcp.sampling.draft import pick
+from sdcp.sampling.chain import ProcessorChain
+from sdcp.sampling.draft import Draft, DraftSampler
 from sdcp.sampling.judge import Judge
-from sdcp.sampling.penalties import Penalties
 from tests.support.engines import DEVICES, load_path
 from tests.support.tiny_models import tiny_model
 from tests.support.tiny_tokenizer import EOS, save_tokenizer
@@ -54,31 +52,24 @@ def rows_like_a_model(seed, count=DRAFTED + 1, slope=1.6):
     return torch.tensor(rows).bfloat16().float().numpy()
 
 
-def seat_for(rule, profile, vocab=VOCAB, sparse_top=64, options=None, constraint=None):
-    return SimpleNamespace(
-        contract={"rule": rule},
-        vocab=vocab,
-        penalties=Penalties.of(options or {}),
-        constraint=constraint,
-        adjusts_logits=bool(options or constraint),
-        profile=profile_of(profile),
-        key=sampling.coupled_key(profile["seed"], PROMPT),
-        output=[],
-        sparse_top=sparse_top,
-    )
+def sampler_for(rule, profile, vocab=VOCAB, sparse_top=64, options=None, constraint=None):
+    contract = {"rule": rule, "stop": [], "sampling": profile}
+    chain = ProcessorChain(options or {}, PROMPT, constraint)
+    return DraftSampler(contract, PROMPT, chain, vocab, sparse_top)
 
 
 def judge_for(rule, profile, max_new=100, options=None, constraint=None):
     contract = {"rule": rule, "max_new": max_new, "stop": [], "sampling": profile}
-    return Judge(bytes(16), contract, PROMPT, options or {}, constraint)
+    chain = ProcessorChain(options or {}, PROMPT, constraint)
+    return Judge(bytes(16), contract, PROMPT, [], chain, (options or {}).get("logprobs"))
 
 
 def proposal(rule, profile, target, seed):
     """What a drafter that is near the target proposes: the tokens, and their rows under rule 2."""
-    seat, draft = seat_for(rule, profile, sparse_top=1000), Draft()
+    sampler, draft = sampler_for(rule, profile, sparse_top=1000), Draft()
     noise = np.random.default_rng(seed).standard_normal(VOCAB, np.float32)
     for row in target[:-1]:
-        pick(seat, draft, row + 0.5 * noise, random.Random(seed + len(draft.tokens)))
+        sampler.pick(draft, row + 0.5 * noise, random.Random(seed + len(draft.tokens)))
     if not draft.sparse_rows:
         return draft.tokens, None
     return draft.tokens, sampling.DraftRows.sparse(b"".join(draft.sparse_rows), draft.tokens, VOCAB)
@@ -94,7 +85,7 @@ def test_each_rule_gives_the_verdicts_of_the_full_rows(device, rule):
         whole = on(device, np.concatenate([target[:1] + 1, target]), torch.bfloat16)
         for profile in PROFILES[: 1 if rule == Rule.GREEDY else None]:
             profile = {**profile, "seed": seed}
-            arguments = ([], 3, *proposal(rule, profile, target, seed), profile)
+            arguments = (3, *proposal(rule, profile, target, seed), profile)
             expected = judge_for(rule, profile).judge(target, *arguments)
             assert judge_for(rule, profile).judge(whole[1:], *arguments) == expected, profile
             lengths.add(expected.accepted)
@@ -111,16 +102,14 @@ def test_a_grammar_may_allow_only_tokens_outside_the_top(device, rule, tmp_path)
     def digits():
         return grammar_tokenizer.constrain("start: /[0-9]{9}/", [EOS], VOCAB)
 
-    seat, draft = seat_for(rule, profile, constraint=digits()), Draft()
+    sampler, draft = sampler_for(rule, profile, constraint=digits()), Draft()
     for position in range(DRAFTED):
-        pick(seat, draft, on(device, target)[position], random.Random(position))
+        sampler.pick(draft, on(device, target)[position], random.Random(position))
     rows = None
     if draft.sparse_rows:
         rows = sampling.DraftRows.sparse(b"".join(draft.sparse_rows), draft.tokens, VOCAB)
     on_device, in_memory = (
-        judge_for(rule, profile, constraint=digits()).judge(
-            logits, [], 1, draft.tokens, rows, profile
-        )
+        judge_for(rule, profile, constraint=digits()).judge(logits, 1, draft.tokens, rows, profile)
         for logits in (on(device, target), target)
     )
     assert on_device == in_memory
@@ -145,7 +134,7 @@ def test_a_round_of_five_rows_fetches_few_bytes(device, rule, profile, most_rows
         target, profile = rows_like_a_model(seed), {**profile, "seed": seed}
         logits = on(device, target)
         judge = judge_for(rule, profile)
-        judge.judge(logits, [], 0, *proposal(rule, profile, target, seed), profile)
+        judge.judge(logits, 0, *proposal(rule, profile, target, seed), profile)
         fetched.append(logits.fetched_bytes / target[0].nbytes)
     assert 0 < np.mean(fetched) < most_rows
 
@@ -157,8 +146,8 @@ def test_rule_2_without_a_seed_follows_the_target_though_it_runs_twice(device, m
     probabilities = np.array([0.3, 0.2, *[0.5 / 1000] * 1000], np.float32)
     logits = on(device, np.log([probabilities, probabilities]))
     rows = sampling.DraftRows.dense(np.eye(1002, dtype=np.float32)[0].tobytes(), [0], 1002)
-    judge = judge_for(Rule.SPECULATIVE, {})
-    first = [judge.judge(logits, [], 0, [0], rows, {}).emitted[0] for _ in range(1000)]
+    judge = judge_for(Rule.SPECULATIVE, {}, max_new=9999)
+    first = [judge.judge(logits, 0, [0], rows, {}).emitted[0] for _ in range(1000)]
     # Three deviations. Drawing again after a rejection would give the first 510.
     np.testing.assert_allclose(np.bincount(np.minimum(first, 2)), [300, 200, 500], atol=45)
 
@@ -166,10 +155,10 @@ def test_rule_2_without_a_seed_follows_the_target_though_it_runs_twice(device, m
 @pytest.mark.parametrize(("count", "options"), [(5, {"logprobs": 3}), (5, BIAS), (2, {})])
 def test_logprobs_penalties_and_a_last_short_round_use_full_rows(device, count, options):
     target, profile = rows_like_a_model(0), {"seed": 1}
-    arguments = ([], 0, *proposal(Rule.COUPLED, profile, target, 0), profile)
-    judge = judge_for(Rule.COUPLED, profile, count, options)
+    arguments = (0, *proposal(Rule.COUPLED, profile, target, 0), profile)
+    ours, theirs = (judge_for(Rule.COUPLED, profile, count, options) for _ in range(2))
     logits = on(device, target[:count])
-    assert judge.judge(logits, *arguments) == judge.judge(target[:count].copy(), *arguments)
+    assert ours.judge(logits, *arguments) == theirs.judge(target[:count].copy(), *arguments)
     np.testing.assert_array_equal(logits, target[:count])
 
 
@@ -181,15 +170,16 @@ def test_unusable_logits_are_refused_and_spare_the_rest_of_the_pass(device, bad)
     for rule in (Rule.GREEDY, Rule.SPECULATIVE, Rule.COUPLED):
         judge = judge_for(rule, profile)
         with pytest.raises(sampling.BadLogits):
-            judge.judge(logits[1:2], [], 0, [], None, profile)
+            judge.judge(logits[1:2], 0, [], None, profile)
         with pytest.raises(sampling.BadLogits):
-            pick(seat_for(rule, profile), Draft(), logits[1], random.Random(0))
-        arguments = ([], 0, [], None, profile)
-        assert judge.judge(logits[2:], *arguments) == judge.judge(target[2:], *arguments)
+            sampler_for(rule, profile).pick(Draft(), logits[1], random.Random(0))
+        arguments = (0, [], None, profile)
+        expected = judge_for(rule, profile).judge(target[2:], *arguments)
+        assert judge.judge(logits[2:], *arguments) == expected
 
 
 @pytest.mark.parametrize(
-    ("rule", "seat", "full_rows"),
+    ("rule", "sampler", "full_rows"),
     [
         (Rule.GREEDY, {}, False),
         (Rule.COUPLED, {}, False),
@@ -199,12 +189,12 @@ def test_unusable_logits_are_refused_and_spare_the_rest_of_the_pass(device, bad)
         (Rule.GREEDY, {"options": BIAS}, True),
     ],
 )
-def test_a_drafter_picks_what_it_would_from_the_full_rows(device, rule, seat, full_rows):
-    target, seat = rows_like_a_model(0), seat_for(rule, {"seed": 0, "top_k": 50}, **seat)
+def test_a_drafter_picks_what_it_would_from_the_full_rows(device, rule, sampler, full_rows):
+    target, sampler = rows_like_a_model(0), sampler_for(rule, {"seed": 0, "top_k": 50}, **sampler)
     logits, ours, theirs = on(device, target), Draft(), Draft()
     for seed, (row, full) in enumerate(zip(logits, target, strict=True)):
-        confidence = pick(seat, ours, row, random.Random(seed))
-        assert confidence == pytest.approx(pick(seat, theirs, full, random.Random(seed)), 1e-4)
+        confidence = sampler.pick(ours, row, random.Random(seed))
+        assert confidence == pytest.approx(sampler.pick(theirs, full, random.Random(seed)), 1e-4)
     assert (ours.tokens, ours.sparse_rows) == (theirs.tokens, theirs.sparse_rows)
     np.testing.assert_array_equal(ours.dense_rows, theirs.dense_rows)
     assert (logits.fetched_bytes > target.nbytes / 10) == full_rows

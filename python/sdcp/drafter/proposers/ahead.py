@@ -5,39 +5,36 @@ for an outcome is always used if that outcome comes, however far it has got. Dro
 were cut short would favour some tokens over others, and bias rule 2.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from sdcp._native import sampling
-from sdcp.drafter.proposers.model import ModelProposer, Work
-from sdcp.drafter.session import Draft, DraftSession
+from sdcp._native.sampling import BadLogits
+from sdcp.drafter.proposers.decoding import Decoder, PartialDraft
 from sdcp.engine.base import Logits
-from sdcp.protocol.codes import Rule
+from sdcp.sampling.draft import Draft, DraftSampler
 
 _ALTERNATIVES = 3  # at each position
 _LEAST_CHANCE = 0.01
 
 
-class Outlook:
-    """The outcomes of one proposal. It keeps its own copy of the seat, which a verdict changes."""
+class Lookahead:
+    """The likely outcomes of one proposal, and the drafts that have been made for them."""
 
-    def __init__(self, work: Work) -> None:
-        self._seat = copy.copy(work.seat)
-        self._seat.output = list(work.seat.output)
+    def __init__(self, work: PartialDraft) -> None:
+        self._profile = work.sampler.profile
         self._work = work
         self._outcomes: list[tuple[float, list[int]]] | None = None  # the likeliest last
-        self._drafts: dict[tuple[int, ...], Work] = {}
+        self._drafts: dict[tuple[int, ...], PartialDraft] = {}
 
     @property
     def exhausted(self) -> bool:
         return self._outcomes == []
 
-    def draft_for(self, seat: DraftSession, emitted: Sequence[int]) -> Work | None:
+    def draft_for(self, sampler: DraftSampler, emitted: Sequence[int]) -> PartialDraft | None:
         work = self._drafts.get(tuple(emitted))
-        same_terms = seat.profile is self._seat.profile  # a new assignment or policy replaces it
+        same_terms = sampler.profile is self._profile  # a new assignment or policy replaces it
         return work if work is not None and work.draft.tokens and same_terms else None
 
     def _rank(self, last_row: Logits | None) -> None:
@@ -49,57 +46,53 @@ class Outlook:
                 continue
             ends_here = reaches[position] - sum(reaches[position + 1 : position + 2])
             rejected = tokens[position : position + 1]
-            for token, share in _likeliest(self._seat, position, row, rejected):
+            for token, share in _likeliest(work.sampler, position, row, rejected):
                 outcomes.append((ends_here * share, [*tokens[:position], token]))
         work.rows = None
-        stop, room = self._seat.contract["stop"], self._seat.room
+        contract = work.sampler.contract
+        stop, room = contract["stop"], contract["max_new"] - len(work.sampler.output)
         self._outcomes = sorted(
             (chance, emitted)
             for chance, emitted in outcomes
             if chance >= _LEAST_CHANCE and len(emitted) < room and emitted[-1] not in stop
         )
 
-    def _branch(self, outcomes: list[tuple[float, list[int]]]) -> Work:
+    def _branch(self, outcomes: list[tuple[float, list[int]]]) -> PartialDraft:
         _, emitted = outcomes.pop()
-        seat = copy.copy(self._seat)
-        seat.output = seat.output + emitted
+        sampler = self._work.sampler.branch(emitted)
         self._work.sequence.set_draft(list(emitted))
         work = self._drafts[tuple(emitted)] = replace(
-            self._work, seat=seat, draft=Draft(), confidences=[], reaches=[1.0], rows=[]
+            self._work, sampler=sampler, draft=Draft(), confidences=[], reaches=[1.0], rows=[]
         )
         return work
 
     @staticmethod
     def advance(
-        outlooks: Sequence["Outlook"], stepper: ModelProposer, interrupted: Callable[[], bool]
+        lookaheads: Sequence["Lookahead"], decoder: Decoder, interrupted: Callable[[], bool]
     ) -> None:
         """Gives each its next piece of work: first the ranking, then one outcome at a time."""
-        unranked = {o._work: o for o in outlooks if o._outcomes is None}
+        unranked = {each._work: each for each in lookaheads if each._outcomes is None}
         if unranked:
-            rows = dict(stepper.step([w for w in unranked if stepper.has_room(w.sequence)]))
-            for work, outlook in unranked.items():
-                outlook._rank(rows.get(work))
+            rows = decoder.step([work for work in unranked if decoder.has_room(work.sequence)])
+            for work, lookahead in unranked.items():
+                lookahead._rank(rows.get(work))
             return
-        works = [outlook._branch(outlook._outcomes) for outlook in outlooks if outlook._outcomes]
-        stepper.run([work for work in works if stepper.has_room(work.sequence)], interrupted)
+        works = [each._branch(each._outcomes) for each in lookaheads if each._outcomes]
+        decoder.run([work for work in works if decoder.has_room(work.sequence)], interrupted)
 
 
 def _likeliest(
-    seat: DraftSession, position: int, logits: Logits, excluded: list[int]
+    sampler: DraftSampler, position: int, logits: Logits, excluded: list[int]
 ) -> list[tuple[int, float]]:
     """The tokens that the verifier may put at a position, each with a rough chance."""
-    row = np.asarray(logits)[: seat.vocab].copy()
+    row = np.asarray(logits)[: sampler.vocab].copy()
     row[excluded] = -np.inf
     found = []
     left = 0.8  # the target often picks what the draft model thinks little of
     for _ in range(min(_ALTERNATIVES, len(row) - 1)):
         try:
-            if seat.contract["rule"] == Rule.COUPLED:
-                index = len(seat.output) + position
-                token, confidence = sampling.draft_coupled(row, seat.profile, seat.key, index)
-            else:
-                token, confidence = sampling.draft_greedy(row)
-        except sampling.BadLogits:
+            token, confidence = sampler.likeliest(row, position)
+        except BadLogits:
             break
         share = left * (0.3 + 0.6 * confidence)
         found.append((token, share))

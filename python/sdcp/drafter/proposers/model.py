@@ -1,113 +1,117 @@
-"""Runs the draft model for many sessions, a token each a step, until each draft should stop."""
+"""Drafts from a small model, the usual source."""
 
-from collections import abc, defaultdict
-from collections.abc import Callable, Iterator
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from random import Random
+from typing import Self
 
-from sdcp._native.sampling import BadLogits
-from sdcp.drafter.length import Calibration, Plan
-from sdcp.drafter.session import Draft, DraftSession
-from sdcp.engine.base import Logits, Scorer
-from sdcp.runner.scheduler import Scheduler, Sequence
-from sdcp.sampling import draft as picking
-from sdcp.sampling import grammar as guiding
+from sdcp.drafter.length import Forecast
+from sdcp.drafter.proposers.ahead import Lookahead
+from sdcp.drafter.proposers.base import Context, DraftingFailed, Proposals, Proposer, Setup
+from sdcp.drafter.proposers.decoding import Decoder, PartialDraft
+from sdcp.engine.base import Logits
+from sdcp.runner.model_runner import ModelRunner
+from sdcp.runner.scheduler import Sequence
+from sdcp.service.metrics import Reading
 
 
-@dataclass(eq=False)
-class Work:
-    """A draft in the making, which continues the sequence and whatever tentative tokens it has."""
-
-    seat: DraftSession
+@dataclass(slots=True)
+class _State:
     sequence: Sequence
-    plan: Plan
-    draft: Draft = field(default_factory=Draft)
-    confidences: list[float | None] = field(default_factory=list)  # None: the grammar forced it
-    reaches: list[float] = field(default_factory=lambda: [1.0])  # chance that the first i stand
-    rows: list[Logits] | None = None  # the logits of each token, if they are wanted
-    stuck: bool = False  # the model cannot give it another token
+    forecast: Forecast = field(default_factory=Forecast)
+    work: PartialDraft | None = None  # this round's, once the model has been chosen for it
+    ready: PartialDraft | None = None  # drafted ahead for this round
 
 
-class ModelProposer:
-    def __init__(
-        self, scorer: Scorer, scheduler: Scheduler, now: Callable[[], float], random: Random
-    ) -> None:
-        self.scorer = scorer
-        self.scheduler = scheduler
-        self.step_s = 1e-3
-        self.confidence: dict[int, Calibration] = defaultdict(Calibration.of_confidence)  # by rule
-        self._now = now
-        self._random = random
-        self._timed = False
+class ModelProposer(Proposer):
+    """Keeps a sequence with KV for each session, and drafts for all that are chosen in a batch."""
 
-    def run(
-        self, works: abc.Sequence[Work], interrupted: Callable[[], bool] = lambda: False
-    ) -> None:
-        """A work is left with no token, and not stuck, while its prefix is still being scored."""
-        works = [work for work in works if self._goes_on(work)]
-        while True:
-            going_on = []
-            for work, row in self.step(works):
-                try:
-                    confidence = picking.pick(work.seat, work.draft, row, self._random)
-                except BadLogits:
-                    work.stuck = True
-                    continue
+    def __init__(self, runner: ModelRunner, setup: Setup) -> None:
+        self.longest = runner.longest
+        self.step_s = Decoder.step_s
+        self._runner = runner
+        self._setup = setup
+        self._decoder = Decoder(runner, setup.random)
+        self._states: dict[bytes, _State] = {}
+        self._lookaheads: dict[bytes, Lookahead] = {}
+
+    @classmethod
+    def create(cls, setup: Setup) -> Self | None:
+        return None if setup.runner is None else cls(setup.runner, setup)
+
+    def open(self, session: Context) -> None:
+        scope = session.sampler.contract.get("scope")
+        self._states[session.id] = _State(self._runner.open(self._known(session.tokens), scope))
+
+    def commit(self, session: Context, tokens: list[int]) -> None:
+        state, lookahead = self._states[session.id], self._lookaheads.pop(session.id, None)
+        if state.work is not None:
+            calibration = self._decoder.confidence[session.sampler.rule]
+            calibration.learn(state.work.confidences, state.work.draft.tokens, tokens)
+        state.forecast.learn(tokens)
+        state.work = None
+        state.ready = lookahead.draft_for(session.sampler, tokens) if lookahead else None
+        state.sequence.commit(self._known(tokens))
+        if session.loaded_blocks:
+            state.sequence.load(session.loaded_blocks)
+
+    def estimate(self, session: Context, verify_s: abc.Sequence[float]) -> float:
+        token_s, sampler = self.step_s, session.sampler
+        if sampler.sends_dense_rows and (mbps := self._setup.cache_mbps()):
+            token_s += 32 * (sampler.vocab or self._runner.scorer.vocab) / (mbps * 1e6)
+        return self._states[session.id].forecast.plan_round(token_s, verify_s).gain
+
+    def propose(self, sessions: abc.Sequence[Context]) -> Proposals:
+        works = {session: self._work(session) for session in sessions}
+        self._decoder.run([work for s, work in works.items() if not self._states[s.id].ready])
+        self.step_s = self._decoder.step_s
+        waiting = False
+        for session, work in works.items():
+            if work.draft.tokens:
+                forced = [confidence is None for confidence in work.confidences]
+                self._states[session.id].forecast.proposed(work.draft.tokens, forced)
                 if work.rows is not None:
-                    work.rows.append(row)
-                self._note(work, confidence)
-                if self._goes_on(work):
-                    going_on.append(work)
-            works = going_on
-            if not works or interrupted():
+                    self._lookaheads[session.id] = Lookahead(work)
+                yield session, work.draft
+            elif work.error is not None:
+                yield session, DraftingFailed(f"the draft model failed: {work.error!r}")
+            elif work.stuck:
+                yield session, None
+            else:  # its prefix is still being scored
+                waiting = True
+        if waiting:
+            self._setup.wake()
+
+    def work_ahead(self, interrupted: Callable[[], bool]) -> None:
+        while not interrupted():
+            if not (open_ := [each for each in self._lookaheads.values() if not each.exhausted]):
                 return
+            Lookahead.advance(open_, self._decoder, interrupted)
 
-    def step(self, works: abc.Sequence[Work]) -> Iterator[tuple[Work, Logits]]:
-        """The next logits of each work that gets so far in one pass."""
-        by_sequence = {work.sequence: work for work in works}
-        step = self.scheduler.plan((sequence, 1) for sequence in by_sequence)
-        try:
-            step.run_kv_ops()
-            began = self._now()
-            rows = step.run(self.scorer)
-        except Exception:
-            self.scheduler.failed(step)
-            raise
-        if step.jobs and step.tokens == len(rows):
-            self._time(self._now() - began)
-        self.scheduler.done(step)
-        # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
-        for sequence in step.starved:
-            by_sequence[sequence].stuck = True
-        scored = [
-            by_sequence[s] for s, job in zip(step.sequences, step.jobs, strict=True) if job.rows
-        ]
-        return zip(scored, rows, strict=True)
+    def park(self, session: bytes) -> None:
+        self._lookaheads.pop(session, None)
+        self._states[session].sequence.park()
 
-    def has_room(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) + len(sequence.draft) <= self.scheduler.longest
+    def close(self, session: bytes) -> None:
+        self._lookaheads.pop(session, None)
+        self._runner.close(self._states.pop(session).sequence)
 
-    def _note(self, work: Work, confidence: float | None) -> None:
-        calibration = self.confidence[work.seat.contract["rule"]]
-        chance = 1.0 if confidence is None else calibration.chance(confidence)
-        work.sequence.draft.append(work.draft.tokens[-1])
-        work.confidences.append(confidence)
-        work.reaches.append(work.reaches[-1] * chance)
+    def readings(self) -> list[Reading]:
+        return self._runner.readings()
 
-    def _goes_on(self, work: Work) -> bool:
-        """Adds the tokens that the grammar forces, and says whether the model should draft more."""
-        seat, tokens = work.seat, work.draft.tokens
-        while (token := guiding.forced(seat, tokens)) is not None and token < self.scorer.vocab:
-            picking.add_certain(seat, work.draft, token)
-            self._note(work, None)
-        return not tokens or (
-            tokens[-1] not in seat.contract["stop"]
-            and self.has_room(work.sequence)
-            and work.plan.worth_more(len(work.confidences), work.reaches[-1])
-        )
+    def _work(self, session: Context) -> PartialDraft:
+        state, sampler = self._states[session.id], session.sampler
+        if state.work is None and state.ready is not None:
+            self.made_ahead += 1
+            state.work = state.ready.resumed(sampler, state.forecast.plan)
+        elif state.work is None:
+            # Logits processors follow the output as it grows, and cannot follow a guess.
+            looks_ahead = self._setup.options.ahead and not sampler.chain
+            rows: list[Logits] | None = [] if looks_ahead else None
+            state.work = PartialDraft(sampler, state.sequence, state.forecast.plan, rows=rows)
+        return state.work
 
-    def _time(self, seconds: float) -> None:
-        """A step that waited for the verifier's turn on shared cores counts only in part."""
-        if self._timed:
-            seconds = self.step_s + 0.1 * (min(seconds, 2 * self.step_s) - self.step_s)
-        self.step_s, self._timed = max(seconds, 1e-6), True
+    def _known(self, tokens: list[int]) -> list[int]:
+        """Replaces ids that a target with wider logits can commit, and this model lacks."""
+        vocab = self._runner.scorer.vocab
+        return [token if token < vocab else 0 for token in tokens]

@@ -15,6 +15,8 @@ _KEY_BYTES = 8192
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """How to call a draft server: the `[draft_server]` table of the configuration."""
+
     model: Text | None = None  # None: the first that the server lists
     api_key: Text | None = field(default=None, repr=False)
     api_key_file: Path | None = None
@@ -54,6 +56,8 @@ def shown(draft: str) -> str:
 
 @dataclass(frozen=True)
 class Address:
+    """A draft server's URL, with its credentials apart."""
+
     base: str  # what precedes /completions, without credentials
     basic: str | None = field(repr=False)
 

@@ -32,6 +32,8 @@ _BROKEN = re.compile(r"[\ufffd\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one server takes a prompt and returns tokens: as ids, or as text."""
+
     tokenizer: Tokenizer
     model: str
     takes_ids: bool = False
@@ -42,7 +44,7 @@ class Dialect:
         return f"it is sent {sent} and returns {got}"
 
     def request(self, tokens: Sequence[int], count: int) -> bytes:
-        """Always greedy: no server can apply rule 192's noise, and the mode is the best guess."""
+        """A request's body. It is greedy, since no server can apply rule 192's noise."""
         prompt = tokens if self.takes_ids else self._spelled(tokens)
         members = {"model": self.model, "prompt": prompt, "max_tokens": count, "temperature": 0}
         return json.dumps({**members, **(self.ask_for_ids or {})}, separators=(",", ":")).encode()
@@ -64,7 +66,7 @@ class Dialect:
         return self._encoded(_BROKEN.split(text, 1)[0])[:count], False
 
     def _spelled(self, tokens: Sequence[int]) -> str:
-        """With special tokens by name, except for a BOS, which the server adds itself."""
+        """The text, with special tokens by name, except for a BOS, which the server adds."""
         if list(tokens[:1]) == self.tokenizer.encode("")[:1]:
             tokens = tokens[1:]
         parts = (self.tokenizer.token_bytes(token, not at) for at, token in enumerate(tokens))
@@ -132,5 +134,5 @@ def _at(value: Any, *steps: str | int) -> Any:
 
 
 def _letters(text: str) -> str:
-    """Servers differ on a leading space, and on part of a character."""
+    """The text without what servers differ on: a leading space, and part of a character."""
     return _NOT_COMPARED.sub("", text)

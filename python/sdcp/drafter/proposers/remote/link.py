@@ -21,7 +21,7 @@ _HINTS = {
 
 
 class Failed(Exception):
-    """Its text holds nothing that the server said, which could be a prompt or a key."""
+    """A call that failed. Its text quotes nothing of the server's, which could be a secret."""
 
 
 class Refused(Failed):
@@ -29,7 +29,7 @@ class Refused(Failed):
 
 
 class Link:
-    """A bare transport has no redirects, cookies, proxies or decompression. Making one blocks."""
+    """An HTTP client without redirects, cookies, proxies or decompression. Making one blocks."""
 
     def __init__(self, address: Address, options: ServerOptions) -> None:
         self._base = address.base
@@ -53,7 +53,7 @@ class Link:
         await self._transport.aclose()
 
     async def call(self, route: str, body: bytes = b"") -> Any:
-        """Raises only Failed."""
+        """Posts `body`, or with none gets the route, and returns the JSON. Raises only Failed."""
         request = httpx.Request(
             "POST" if body else "GET", f"{self._base}/{route}", headers=self._headers, content=body
         )

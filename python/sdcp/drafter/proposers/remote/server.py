@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -11,10 +12,9 @@ from sdcp.aio import Tasks
 from sdcp.drafter.proposers.remote.address import Address, ServerOptions
 from sdcp.drafter.proposers.remote.dialect import PROBE_TOKENS, Dialect, discover
 from sdcp.drafter.proposers.remote.link import Failed, Link
-from sdcp.drafter.session import Draft, DraftSession, Errand
 from sdcp.models import Tokenizer
+from sdcp.protocol.codes import M_LIMIT
 from sdcp.runner.costs import CostCurve
-from sdcp.sampling import grammar as guiding
 from sdcp.service.metrics import Reading
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _LONG_TEXT_TOKENS = 2048
 
 @dataclass
 class _Caller:
-    """One seat's dealings with the server."""
+    """The state of one assignment's calls."""
 
     busy: bool = False
     warm: bool = False  # the server has seen the prompt, so the next call can be timed
@@ -39,7 +39,11 @@ class _Caller:
 
 
 class DraftServer:
-    """With `insist`, a server that answers within `wait_s` is used even if it does not pay."""
+    """A completions server: finds its dialect, times it, and calls it, on the event loop.
+
+    With `insist`, a server that answers within `wait_s` is used even if it does not pay.
+    Another thread may read `call_s`, and call `ask` and `time_if_due`.
+    """
 
     def __init__(
         self,
@@ -52,22 +56,24 @@ class DraftServer:
         address = Address.parse(url)
         self.name = address.base
         self.trouble: str | None = None  # why the last probe failed
+        self.insist = insist
+        self.call_s: tuple[float, ...] = ()  # for i + 1 tokens; empty while it is down or late
         self._options = options
         self._tokenizer = tokenizer
         self._now = now
-        self._insist = insist
         self._link = Link(address, options)
         self._tasks = Tasks()
-        self._callers: WeakKeyDictionary[DraftSession, _Caller] = WeakKeyDictionary()
+        self._callers: WeakKeyDictionary[object, _Caller] = WeakKeyDictionary()
         self._dialect: Dialect | None = None
         self._doubted = asyncio.Event()
         self._latency = CostCurve(_LATENCY_MEMORY)
         self._late = False  # a call has overrun, and none has come back in time since
         self._called_at = -math.inf
-        self._calls = self._wrong_ids = self._drafts = self._failures = 0
+        self._calls = self._wrong_ids = self._failures = 0
 
     async def start(self) -> None:
-        """A server that is not there yet is no error: services start in any order."""
+        """Begins to probe the server. It need not be up yet: services start in any order."""
+        self._loop = asyncio.get_running_loop()
         first = self._tasks.spawn(self._probe())
         self._tasks.spawn(self._probe_when_in_doubt(first))
         await asyncio.wait([first], timeout=self._options.wait_s)
@@ -77,66 +83,57 @@ class DraftServer:
         await self._link.close()
 
     def readings(self) -> list[Reading]:
-        up = self._dialect is not None and not self._late
+        up = bool(self.call_s)
         return [
             Reading("draft_server_up", "1 while the draft server answers in time.", int(up)),
-            Reading("draft_server_drafts", "Proposals from the draft server.", self._drafts),
             Reading("draft_server_failures", "Calls for a draft that failed.", self._failures),
         ]
 
-    async def draft(
-        self, compose: Callable[[DraftSession], Awaitable[Draft]], seat: DraftSession
-    ) -> Draft:
-        """`compose` makes a draft without the server, and says in the errand if one is wanted."""
-        caller = self._callers.setdefault(seat, _Caller())
-        errand = None
-        if self._may_call(caller) and not self._late:
-            errand = Errand(self._draft_s(seat.limit), self._insist)
-        seat.errand = errand
-        draft = await compose(seat)
-        if not self._may_call(caller):
-            return draft
-        if errand is None or not errand.length or self._late:
-            if self._now() >= self._called_at + _RETRY_S:  # only to learn how fast it is now
-                self._call(caller, seat, PROBE_TOKENS)
-            return draft
-        call = self._call(caller, seat, errand.length)
+    def ask(self, caller: object, tokens: list[int], count: int) -> Future[list[int] | None]:
+        """Asks for `count` tokens. The result is None if they do not come within `wait_s`."""
+        return asyncio.run_coroutine_threadsafe(self._ask(caller, list(tokens), count), self._loop)
+
+    def time_if_due(self, caller: object, tokens: list[int]) -> None:
+        """Now and then calls a server that is not being used, to learn how fast it is now."""
+        if self._dialect is not None and self._now() >= self._called_at + _RETRY_S:
+            self._loop.call_soon_threadsafe(self._time_now, caller, list(tokens))
+
+    def _time_now(self, caller: object, tokens: list[int]) -> None:
+        if self._now() >= self._called_at + _RETRY_S:  # other sessions ask in the same turn
+            self._call(caller, tokens, PROBE_TOKENS)
+
+    async def _ask(self, caller: object, tokens: list[int], count: int) -> list[int] | None:
+        if self._late or (call := self._call(caller, tokens, count)) is None:
+            return None
         await asyncio.wait([call], timeout=self._options.wait_s)
-        if not call.done():
-            self._late = True
-            self._doubted.set()
-            return draft
-        if (tokens := call.result()) is None:
-            return draft
-        tokens = _usable(seat, tokens)
-        # A server that has nothing to say is judged by the guess that stands in for it.
-        seat.served = tokens or draft.tokens
-        if tokens and seat.constraint is not None:
-            tokens, _ = await asyncio.to_thread(guiding.conform, seat, tokens, [1.0] * len(tokens))
-        self._drafts += bool(tokens)
-        return Draft(tokens) if tokens else draft
+        if call.done():
+            return call.result()
+        self._doubted.set()
+        self._publish(late=True)
+        return None
 
-    def _may_call(self, caller: _Caller) -> bool:
-        ready = not caller.busy and self._now() >= caller.rests_until
-        return ready and self._dialect is not None and self._calls < self._options.max_calls
-
-    def _draft_s(self, limit: int) -> list[float]:
-        times = (self._latency.estimate(count) for count in range(1, limit + 1))
-        return [seconds if seconds < self._options.wait_s else math.inf for seconds in times]
+    def _publish(self, late: bool) -> None:
+        self._late, wait_s = late, self._options.wait_s
+        counts = () if late or self._dialect is None else range(1, M_LIMIT + 1)
+        times = map(self._latency.estimate, counts)
+        self.call_s = tuple(seconds if seconds < wait_s else math.inf for seconds in times)
 
     def _call(
-        self, caller: _Caller, seat: DraftSession, count: int
-    ) -> asyncio.Task[list[int] | None]:
-        assert self._dialect is not None
+        self, key: object, tokens: list[int], count: int
+    ) -> asyncio.Task[list[int] | None] | None:
+        """Starts a call, unless the caller is busy or resting, or the server has too many."""
+        caller = self._callers.setdefault(key, _Caller())
+        ready = not caller.busy and self._now() >= caller.rests_until
+        if not ready or self._dialect is None or self._calls >= self._options.max_calls:
+            return None
         caller.busy, self._called_at = True, self._now()
         self._calls += 1
-        tokens = seat.prompt + seat.output
         return self._tasks.spawn(self._attempt(caller, self._dialect, tokens, count))
 
     async def _attempt(
         self, caller: _Caller, dialect: Dialect, tokens: list[int], count: int
     ) -> list[int] | None:
-        """A failure may be this session's alone, as with too long a text. A probe will tell."""
+        """Makes one call. A failure may be this session's alone, so a probe decides."""
         began = self._now()
         try:
             if len(tokens) < _LONG_TEXT_TOKENS:
@@ -157,8 +154,7 @@ class DraftServer:
         seconds = self._now() - began
         if caller.warm or seconds < self._latency.estimate(count):
             self._time(count, seconds)
-        if seconds < self._options.wait_s:
-            self._late = False
+        self._publish(late=self._late and seconds >= self._options.wait_s)
         caller.warm, caller.rest_s = True, _Caller.rest_s
         self._wrong_ids = self._wrong_ids + 1 if dialect.ask_for_ids and not as_ids else 0
         if self._wrong_ids == _WRONG_IDS_IN_A_ROW:  # another model may have been loaded
@@ -191,21 +187,13 @@ class DraftServer:
             if str(error) != self.trouble:
                 log.warning("drafting without %s for now: %s", self.name, error)
             self._dialect, self.trouble = None, str(error)
+            self._publish(self._late)
             self._doubted.set()
             return
         if dialect != self._dialect:
             log.info("drafting with %s: %s", self.name, dialect)
             self._time(PROBE_TOKENS, seconds)
         self._dialect, self.trouble = dialect, None
-        self._late = seconds >= self._options.wait_s
+        self._publish(late=seconds >= self._options.wait_s)
         if self._late:
             self._doubted.set()
-
-
-def _usable(seat: DraftSession, tokens: list[int]) -> list[int]:
-    for index, token in enumerate(tokens):
-        if token >= (seat.vocab or 2**32):
-            return tokens[:index]
-        if token in seat.contract["stop"]:
-            return tokens[: index + 1]
-    return tokens

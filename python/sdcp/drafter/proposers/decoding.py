@@ -1,0 +1,110 @@
+"""Runs the draft model for many sessions, a token each a step, until each draft should stop."""
+
+from collections import abc, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+
+from sdcp._native.sampling import BadLogits
+from sdcp.drafter.length import Calibration, Plan
+from sdcp.engine.base import Logits
+from sdcp.runner.model_runner import ModelRunner
+from sdcp.runner.scheduler import Sequence
+from sdcp.sampling.draft import Draft, DraftSampler
+
+
+@dataclass(eq=False)
+class PartialDraft:
+    """A draft in the making, which continues the sequence and whatever tentative tokens it has."""
+
+    sampler: DraftSampler
+    sequence: Sequence
+    plan: Plan
+    draft: Draft = field(default_factory=Draft)
+    confidences: list[float | None] = field(default_factory=list)  # None: the grammar forced it
+    reaches: list[float] = field(default_factory=lambda: [1.0])  # chance that the first i stand
+    rows: list[Logits] | None = None  # the logits of each token, if they are wanted
+    stuck: bool = False  # the model cannot give it another token
+    error: Exception | None = None  # of a pass that failed with this draft alone in it
+
+    def resumed(self, sampler: DraftSampler, plan: Plan) -> "PartialDraft":
+        """A draft that was made ahead, as this round's, within this round's limit."""
+        length = min(len(self.draft.tokens), sampler.limit)
+        draft, rows = self.draft.cut(length), (self.rows or [])[:length]
+        self.sequence.set_draft(list(draft.tokens))
+        confidences, reaches = self.confidences[:length], self.reaches[: length + 1]
+        return PartialDraft(sampler, self.sequence, plan, draft, confidences, reaches, rows)
+
+
+class Decoder:
+    """Extends partial drafts, and learns the time of a step and what the confidence means."""
+
+    step_s = 1e-3
+
+    def __init__(self, runner: ModelRunner, random: Random) -> None:
+        self.confidence: dict[int, Calibration] = defaultdict(Calibration.of_confidence)  # by rule
+        self._runner = runner
+        self._random = random
+        self._timed = False
+
+    def run(
+        self, works: abc.Sequence[PartialDraft], interrupted: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Drafts until each should stop. One whose prefill is not over is left without a token."""
+        works = [work for work in works if self._goes_on(work)]
+        while True:
+            going_on = []
+            for work, row in self.step(works).items():
+                try:
+                    confidence = work.sampler.pick(work.draft, row, self._random)
+                except BadLogits:
+                    work.stuck = True
+                    continue
+                if work.rows is not None:
+                    work.rows.append(row)
+                self._note(work, confidence)
+                if self._goes_on(work):
+                    going_on.append(work)
+            works = going_on
+            if not works or interrupted():
+                return
+
+    def step(self, works: abc.Sequence[PartialDraft]) -> dict[PartialDraft, Logits]:
+        """The next logits of each draft that gets so far in one pass."""
+        by_sequence = {work.sequence: work for work in works}
+        done = self._runner.forward(dict.fromkeys(by_sequence, 1))
+        if done.results and done.tokens == len(done.results):
+            self._time(done.seconds)
+        # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
+        for sequence in done.starved:
+            by_sequence[sequence].stuck = True
+        if done.culprit is not None:
+            by_sequence[done.culprit[0]].error = done.culprit[1]
+        return {by_sequence[sequence]: row for sequence, row in done.results.items()}
+
+    def has_room(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) + len(sequence.draft) <= self._runner.longest
+
+    def _note(self, work: PartialDraft, confidence: float | None) -> None:
+        chance = 1 if confidence is None else self.confidence[work.sampler.rule].chance(confidence)
+        work.sequence.extend_draft(work.draft.tokens[-1])
+        work.confidences.append(confidence)
+        work.reaches.append(work.reaches[-1] * chance)
+
+    def _goes_on(self, work: PartialDraft) -> bool:
+        """Adds the tokens that the grammar forces, and says whether the model should draft more."""
+        sampler, tokens = work.sampler, work.draft.tokens
+        while (token := sampler.forced(tokens)) is not None and token < self._runner.scorer.vocab:
+            sampler.certain([token], work.draft)
+            self._note(work, None)
+        return not tokens or (
+            tokens[-1] not in sampler.contract["stop"]
+            and self.has_room(work.sequence)
+            and work.plan.worth_more(len(work.confidences), work.reaches[-1])
+        )
+
+    def _time(self, seconds: float) -> None:
+        """Smooths `step_s`. A step that waited for a verifier on shared cores counts in part."""
+        if self._timed:
+            seconds = self.step_s + 0.1 * (min(seconds, 2 * self.step_s) - self.step_s)
+        self.step_s, self._timed = max(seconds, 1e-6), True

@@ -1,0 +1,48 @@
+"""The interface on which a verifier scores rounds. It lies above `Scorer`, and owns batching."""
+
+from collections.abc import Callable, Mapping
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from sdcp.engine.base import Logits
+from sdcp.runner.scheduler import Sequence
+
+T = TypeVar("T")
+
+# For each sequence, after how many of its last tokens logits are wanted. 0 only prefills.
+Wants = Mapping[Sequence, int]
+
+
+class Pass(NamedTuple, Generic[T]):
+    """What came of one forward pass. A want without a result has to be made again."""
+
+    results: dict[Sequence, T]
+    tokens: int  # in its jobs
+    seconds: float
+    starved: list[Sequence]  # left out because no KV could be found for them
+    culprit: tuple[Sequence, Exception] | None = None  # the pass failed, with this one alone in it
+
+
+class Runner(Protocol):
+    """Runs a model for many sequences. Its methods are called on the event loop."""
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence may hold."""
+
+    async def warm_up(self) -> list[tuple[int, float]]:
+        """Runs a few passes before any sequence is open. Returns the tokens and seconds of each."""
+
+    def open(self, tokens: list[int], scope: bytes | None) -> Sequence:
+        """A sequence that shares KV within `scope`. It holds nothing until its first step."""
+
+    async def step(
+        self, rounds: Wants, judge: Callable[[Sequence], Callable[[Logits], T]]
+    ) -> Pass[T] | None:
+        """Runs one pass for as many of `rounds` as fit, or returns None if there is nothing to do.
+
+        `judge(sequence)` is called when a sequence enters the pass. The function that it returns
+        gets the logits on the engine's thread, and must not raise. Steps never overlap.
+        """
+
+    def close(self, sequence: Sequence) -> None:
+        """Frees a sequence's KV with the next step. It may be called during a step."""
