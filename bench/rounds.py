@@ -11,7 +11,6 @@ import json
 import socket
 import tempfile
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,55 +18,27 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
-import tokenizers
-from numpy.typing import NDArray
-from safetensors.numpy import save_file
 
 from bench import served
+from bench.free_model import write_model
 from bench.measure import hardware, interleave, print_table, spread
 from bench.workload import run_main
-from sdcp.engine.base import EngineOptions, Job
 from sdcp.errors import SdcpError
 
-_VOCAB = 64
-_CONTEXT = 1 << 17
 _M = 4
 
 
-class FreeScorer:
-    """Predicts token 0 everywhere, so as its own drafter it is always right."""
-
-    vocab, context, block_tokens, blocks = _VOCAB, _CONTEXT, 16, 1 << 24
-
-    def __init__(self, _folder: Path, _options: EngineOptions) -> None:
-        pass
-
-    def score(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
-        return np.zeros((sum(job.rows for job in jobs), _VOCAB), np.float32)
-
-    def release(self, sequence: int) -> None:
-        pass
-
-
-def write_model(folder: Path, vocab: int = _VOCAB) -> None:
-    words = {f"w{token}": token for token in range(vocab)}
-    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(
-        str(folder / "tokenizer.json")
-    )
-    config = {"vocab_size": vocab, "max_position_embeddings": _CONTEXT}
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file({"nothing": np.zeros(1, np.float32)}, folder / "model.safetensors")
-
-
-def sample(folder: Path, flags: list[str], sessions: int, seconds: float) -> tuple[float, float]:
+def sample(
+    folder: Path, flags: list[str], sessions: int, seconds: float, code: Path | None = None
+) -> tuple[float, float]:
     """Rounds for each second of the verifier's CPU time, and for each second on the clock."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         first_port = probe.getsockname()[1]
-    engine = 'factory = "bench.rounds:FreeScorer"'
+    engine = 'factory = "bench.free_model:FreeScorer"'
     config = f"always_speculate = true\n[engine]\n{engine}\n[draft_engine]\n{engine}\n"
     config += f"[drafter]\nsuffix = false\n[metrics]\nport = {first_port}"
     flags = ["--target", str(folder), "--draft", str(folder), "--processes", *flags]
-    with served.serve(flags, config) as server, ExitStack() as requests:
+    with served.serve(flags, config, code) as server, ExitStack() as requests:
         [verifier] = server.instances("verifier")
         process = psutil.Process(verifier["pid"])
         port = first_port + server.instances().index(verifier)

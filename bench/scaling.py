@@ -26,8 +26,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import served
+from bench.free_model import FreeScorer, write_model
 from bench.measure import hardware, interleave, print_table, ratio, spread
-from bench.rounds import FreeScorer, write_model
 from bench.workload import run_main
 from sdcp.engine.base import Job
 from sdcp.errors import SdcpError

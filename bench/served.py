@@ -1,6 +1,7 @@
 """A running `sdcp serve`, and a streaming client for it or any other OpenAI-compatible server."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -92,7 +93,9 @@ def parse_metrics(text: str, label: str = "role") -> dict[tuple[str, str], float
 
 
 @contextmanager
-def serve(flags: Sequence[str], config: str = "") -> Iterator[Server]:
+def serve(flags: Sequence[str], config: str = "", code: Path | None = None) -> Iterator[Server]:
+    """Runs `sdcp serve`, from the `sdcp` package in the folder `code` if one is given."""
+    environ = None if code is None else os.environ | {"PYTHONPATH": str(code)}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as temporary:
@@ -100,7 +103,7 @@ def serve(flags: Sequence[str], config: str = "") -> Iterator[Server]:
         (folder / "sdcp.toml").write_text(f'{config}\n[log]\nlevel = "error"\n')
         command = [sys.executable, "-m", "sdcp", "serve", *flags, "--port", str(port)]
         command += ["--state-dir", str(folder / "state"), "--config", str(folder / "sdcp.toml")]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environ) as process:
             try:
                 server = Server(f"http://127.0.0.1:{port}", process.pid, folder / "state")
                 while not _healthy(server.url):

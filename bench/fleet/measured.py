@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bench import served
 from bench.fleet.simulated import ANSWER_TOKENS, DRAFT_COST, NOISE, STREAMS, TARGET_COST
-from bench.rounds import write_model
+from bench.free_model import write_model
 from bench.scaling import clients
 from sdcp._native import wire
 from sdcp.cache.base import CacheError
