@@ -11,7 +11,7 @@ from sdcp.drafter.proposers.base import Context, DraftingFailed, Proposer, Setup
 from sdcp.drafter.selector import ProposerSelector
 from sdcp.drafter.session import MakeDraft
 from sdcp.runner.model_runner import ModelRunner
-from sdcp.runner.scheduler import Scheduler
+from sdcp.runner.thread import EngineThread
 from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.draft import DraftSampler
 from tests.support import toy
@@ -33,8 +33,9 @@ class Rig:
         def wake():
             self.wakes += 1
 
-        runner = scorer and ModelRunner(scorer, Scheduler(scorer, 64), None, now)
-        setup = Setup(source, DrafterOptions(**options), runner, now, Random(0), lambda: mbps, wake)
+        options = DrafterOptions(**options)
+        runner = scorer and ModelRunner(scorer, EngineThread(None, now), 64, 0)
+        setup = Setup(source, options, runner, now, Random(0), lambda: mbps, wake)
         self.selector = ProposerSelector(setup)
 
     def open(self, prompt, session=A, rule=1):

@@ -8,12 +8,12 @@ import numpy as np
 
 from sdcp.engine.base import Job
 from sdcp.runner.model_runner import ModelRunner
-from sdcp.runner.scheduler import Scheduler
+from sdcp.runner.thread import EngineThread
 from tests.support.toy import ToyScorer
 
 
 def runner_for(scorer):
-    return ModelRunner(scorer, Scheduler(scorer, prefill_tokens=10), None, time.monotonic)
+    return ModelRunner(scorer, EngineThread(None, time.monotonic), 10, 0)
 
 
 def test_after_a_failed_pass_each_is_scored_alone_and_only_the_cause_is_blamed():
@@ -34,6 +34,16 @@ def test_after_a_failed_pass_each_is_scored_alone_and_only_the_cause_is_blamed()
         culprits += [done.culprit[0]] if done.culprit else []
     assert culprits == [bad] and list(results) == [good]
     np.testing.assert_array_equal(results[good], scorer.logits([1, 2]))
+
+
+def test_an_engine_that_returns_no_logits_has_failed_its_pass():
+    class Mute(ToyScorer):
+        def score(self, jobs):
+            return None
+
+    runner = runner_for(Mute())
+    sequence = runner.open([1], None)
+    assert runner.forward({sequence: 1}).culprit[0] is sequence
 
 
 def test_no_job_starts_below_what_an_earlier_one_called_committed():

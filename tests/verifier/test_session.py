@@ -179,12 +179,21 @@ def test_6_5_2_self_decoding_scores_ahead_and_then_asks_for_a_drafter():
     play = Scenario(fallback=[Action.SELF_DECODE], low_rounds=1, self_load=100, self_max=2).assign()
     assert only(play.round([5], 0, 6), do.Score).round.tokens == []
     effects = play.score(0, [7])
-    assert only(effects, do.ScoreAhead).token == 7
+    assert only(effects, do.ScoreAhead).tokens == [7]
     assert kinds(play.append(effects)) == [do.Committed, do.Push, do.Score]
     effects = play.score(0, [8])
     assert kinds(effects) == [do.Append]
     assert only(play.append(effects), do.Notify).event["kind"] == Action.SWITCH
     assert (play.session.output, play.session.phase) == ([6, 7, 8], Phase.IDLE)
+
+
+def test_8_a_round_without_a_drafter_may_emit_several_tokens():
+    play = Scenario(fallback=[Action.SELF_DECODE], low_rounds=1, self_load=100, self_max=4).assign()
+    play.round([5], 0, 6)
+    effects = play.score(0, [7, 8, 9])
+    assert only(effects, do.ScoreAhead).tokens == [7, 8, 9]
+    assert do.Score in kinds(play.append(effects))
+    assert only(play.append(play.score(0, [1, 2])), do.Notify).event["kind"] == Action.SWITCH
 
 
 def test_6_6_a_policy_applies_from_a_round_that_has_not_started():

@@ -5,45 +5,39 @@ import logging
 from concurrent.futures import Executor
 from random import Random
 
-from prometheus_client import CollectorRegistry
-
-from sdcp.aio import Tasks
 from sdcp.drafter.drafting import Drafting
 from sdcp.drafter.driver import Driver
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.proposers.base import Context, Setup
 from sdcp.drafter.selector import ProposerSelector
 from sdcp.drafter.session import Diverged, DraftSession, End
-from sdcp.grammar.compiler import Compiler, GrammarTokenizer
+from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
-from sdcp.protocol.messages import Assignment, Status, without_extensions
+from sdcp.protocol.messages import Assignment, Status
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
 from sdcp.runner.kv_transfer import KvExchange
 from sdcp.runner.model_runner import ModelRunner
-from sdcp.runner.scheduler import Scheduler
-from sdcp.runner.thread import EngineThread
-from sdcp.sampling.chain import ProcessorChain, option_features
+from sdcp.runner.role import EngineRole
+from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.draft import DraftSampler
 from sdcp.service.host import Host
-from sdcp.service.metrics import Reading, Readings, role_readings
+from sdcp.service.metrics import Reading
 from sdcp.service.routes import Call, Route, Routes, base_uri
-from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
+from sdcp.service.status import WATCH_ROUTE, Reporting
 from sdcp.transport.base import NoResponse
 
 log = logging.getLogger(__name__)
 
 _PARKED_S = 60.0
 _WIDEST_VOCAB = 1 << 22
-_FEATURES = [Feature.CONTROL, Feature.WATCH, Feature.METRICS]
 
 
-class Drafter:
-    """The drafter role: it proposes tokens for the sessions that routers assign to it.
+class Drafter(EngineRole):
+    """The drafter role: it proposes tokens for the sessions that routers assign to it."""
 
-    `executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`.
-    """
+    ROLE = StatusRole.DRAFTER
 
     def __init__(
         self,
@@ -54,42 +48,29 @@ class Drafter:
         reporting: Reporting,
         grammar_tokenizer: GrammarTokenizer | None = None,
     ) -> None:
-        self._host = host
+        super().__init__(host, executor, reporting, grammar_tokenizer)
+        self.server = source.server
         self._options = options
         self._source = source
-        self._reporting = reporting
-        self._boot = host.entropy(8)
-        self._tasks = Tasks()
-        self._compiler = None if grammar_tokenizer is None else Compiler(grammar_tokenizer)
-        self.server = source.server
-        self._thread = thread = EngineThread(executor, host.now)
-        runner = None
+        thread, runner = self._thread, None
         if source.scorer is not None:
-            scheduler = Scheduler(source.scorer, options.prefill_tokens, options.prefix_tokens)
-            runner = ModelRunner(source.scorer, scheduler, thread, host.now)
+            runner = ModelRunner(
+                source.scorer, thread, options.prefill_tokens, options.prefix_tokens
+            )
         self._kv = KvExchange(host, options, "draft_kv", source.model, runner)
         random, mbps = Random(host.entropy(32)), lambda: host.cache.mbps
         setup = Setup(source, options, runner, host.now, random, mbps, thread.wake_threadsafe)
         selector = ProposerSelector(setup)
         self._proposers = selector.proposers
         self._drafting = Drafting(selector, thread, options.ahead)
-        self._driver = Driver(
-            host,
-            self._drafting,
-            self._kv,
-            self._tasks,
-            self._plain_status,
-            options.proposal_timeout_s,
-        )
+        timeout_s = options.proposal_timeout_s
+        self._driver = Driver(host, self._drafting, self._kv, self._tasks, self._status, timeout_s)
         self._rules = list(rules_on_offer(host.extensions))
         if not all(proposer.offers_rule_2 for proposer in self._proposers):
             self._rules.remove(Rule.SPECULATIVE)
-        self.reporter = Reporter(host, reporting, self._status, thread.load)
         self._sessions: dict[bytes, tuple[DraftSession, asyncio.Task[None]]] = {}
         # Sessions that may come back, so their KV is kept for a while. The oldest first.
         self._parked: dict[bytes, float] = {}
-        self.metrics = CollectorRegistry()
-        self.metrics.register(Readings(self._readings))
         routes = [Route("POST", "assignments", ("router",), "assignment", self._assign)]
         if host.extensions:
             routes += [
@@ -100,68 +81,41 @@ class Drafter:
 
     async def start(self) -> None:
         self._tasks.spawn(self._thread.run(self._drafting.turn))
-        self._tasks.spawn(self._kv.publish_forever())
         self._tasks.spawn(self._expire_parked())
-        self._tasks.spawn(self.reporter.run())
+        await super().start()
 
-    async def drain(self) -> None:
-        """Returns once the routers have taken every session away. Give it a time limit."""
-        await self.reporter.leave()
-        await self._kv.flush()
-        while self._sessions:
-            await asyncio.sleep(0.02)
-
-    async def close(self) -> None:
-        await self._tasks.close()
-        if self._compiler is not None:
-            self._compiler.close()
+    def _counts(self) -> tuple[int, int]:
+        return len(self._sessions), self._drafting.waiting
 
     def _readings(self) -> list[Reading]:
         share = self._driver.accepted_share or 0.0
         made_ahead = sum(proposer.made_ahead for proposer in self._proposers)
-        readings = [
-            *role_readings(len(self._sessions), self._drafting.waiting, self._thread.load),
+        return [
+            *super()._readings(),
             Reading("accepted_share", "Smoothed share of proposed tokens accepted.", share),
             Reading("drafts_made_ahead", "Proposals that were ready.", made_ahead),
-            *self._kv.readings(),
+            *(reading for proposer in self._proposers for reading in proposer.readings()),
         ]
-        return readings + [each for proposer in self._proposers for each in proposer.readings()]
 
-    def _plain_status(self) -> Status:
-        status: Status = {
-            "instance": self._host.uri,
-            "role": StatusRole.DRAFTER,
-            "load": self._thread.load.percent,
-            "queue": self._drafting.waiting,
-            "ttl_ms": self._reporting.ttl_ms,
-        }
+    def _status(self) -> Status:
+        status = super()._status()
         if self._driver.accepted_share is not None:
             status["accept_milli"] = round(1000 * self._driver.accepted_share)
         if self._host.cache.mbps is not None:
             status["cache_mbps"] = self._host.cache.mbps
         return status
 
-    def _status(self) -> Status:
-        status, source = self._plain_status(), self._source
-        if self._host.extensions:
-            status["x_uri"] = self._host.uri
-            status["x_name"] = source.name
-            status["x_model"] = source.model
-            if source.tokenizer is not None:
-                status["x_tokenizer"] = source.tokenizer
-            status["x_rules"] = list(self._rules)
-            status["x_features"] = [*_FEATURES, *option_features()]
-            if source.scorer is None:
-                status["x_features"].append(Feature.NO_MODEL)
-            if self._compiler is not None:
-                status["x_features"].append(Feature.GRAMMAR)
-            status["x_boot"] = self._boot
-        return status
+    def _advertise(self, status: Status) -> None:
+        status["x_name"] = self._source.name
+        status["x_model"] = self._source.model
+        status["x_rules"] = list(self._rules)
+        if self._source.tokenizer is not None:
+            status["x_tokenizer"] = self._source.tokenizer
+        if self._source.scorer is None:
+            status["x_features"].append(Feature.NO_MODEL)
 
     async def _assign(self, call: Call) -> None:
-        assignment: Assignment = call.message
-        if not self._host.extensions:
-            assignment = without_extensions(assignment)
+        assignment: Assignment = self._host.understood(call.message)
         self._check_terms(assignment)
         if not self._is_news(assignment):
             return
@@ -215,9 +169,8 @@ class Drafter:
                 output = await self._host.tokens(assignment["committed_tokens"], id_, scope)
             else:
                 output = await self._driver.read_output(verifier, id_, 0, committed)
-            session = DraftSession(
-                assignment, verifier, prompt, output := output[:committed], vocab
-            )
+            del output[committed:]
+            session = DraftSession(assignment, verifier, prompt, output, vocab)
         except Diverged as error:
             raise Problem(400, str(error)) from error
         except NoResponse as error:

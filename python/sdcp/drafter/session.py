@@ -19,7 +19,7 @@ _RESYNCS_IN_A_ROW = 8
 
 
 class Diverged(Exception):
-    """What a peer says is committed cannot be. An event that raises it ends in `on_error`."""
+    """A peer reported output that contradicts what is known. The driver passes it to `on_error`."""
 
 
 class Phase(Enum):

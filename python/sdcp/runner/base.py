@@ -1,15 +1,14 @@
 """The interface on which a verifier scores rounds. It lies above `Scorer`, and owns batching."""
 
-from collections.abc import Callable, Mapping
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from sdcp.engine.base import Logits
-from sdcp.runner.scheduler import Sequence
+from sdcp.runner.scheduler import Sequence, Wants
+from sdcp.runner.thread import EngineThread
+from sdcp.service.metrics import Reading
 
 T = TypeVar("T")
-
-# For each sequence, after how many of its last tokens logits are wanted. 0 only prefills.
-Wants = Mapping[Sequence, int]
 
 
 class Pass(NamedTuple, Generic[T]):
@@ -25,9 +24,11 @@ class Pass(NamedTuple, Generic[T]):
 class Runner(Protocol):
     """Runs a model for many sequences. Its methods are called on the event loop."""
 
-    @property
-    def longest(self) -> int:
-        """The most tokens that a sequence may hold."""
+    vocab: int  # the width of a row of logits
+    longest: int  # the most tokens that a sequence may hold
+
+    def readings(self) -> list[Reading]:
+        """Its metrics."""
 
     async def warm_up(self) -> list[tuple[int, float]]:
         """Runs a few passes before any sequence is open. Returns the tokens and seconds of each."""
@@ -46,3 +47,10 @@ class Runner(Protocol):
 
     def close(self, sequence: Sequence) -> None:
         """Frees a sequence's KV with the next step. It may be called during a step."""
+
+
+@runtime_checkable
+class SelfScheduling(Protocol):
+    """An engine that batches and keeps KV by itself, and so takes the place of `ModelRunner`."""
+
+    def runner(self, thread: EngineThread) -> Runner: ...

@@ -14,6 +14,7 @@ import numpy as np
 from sdcp.cache.base import CacheError
 from sdcp.engine.base import SharedKv
 from sdcp.protocol.refs import base64url
+from sdcp.runner.base import Runner
 from sdcp.runner.kv_pages import PageFormat
 from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.options import KvOptions
@@ -40,13 +41,13 @@ class KvExchange:
         options: KvOptions,
         kind: str,
         weights: bytes,
-        runner: ModelRunner | None,
+        runner: Runner | None,
     ) -> None:
         self._host = host
         self._options = options
         self._kind = kind
         self._engine: tuple[SharedKv, Scheduler, PageFormat] | None = None
-        if runner is not None and isinstance(scorer := runner.scorer, SharedKv):
+        if isinstance(runner, ModelRunner) and isinstance(scorer := runner.scorer, SharedKv):
             scheduler = runner.scheduler
             page_bytes = scorer.block_bytes * scheduler.page_blocks
             self._engine = scorer, scheduler, PageFormat(weights, scorer.kv_layout, page_bytes)

@@ -1,13 +1,14 @@
 """Runs a `Scorer` for verifier and drafter alike: plans each pass, and survives one that fails."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from sdcp.engine.base import EngineLost, Job, Logits, Scorer
-from sdcp.runner.base import Pass, T, Wants
-from sdcp.runner.scheduler import Scheduler, Sequence, Step
+from sdcp.runner.base import Pass, T
+from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
 from sdcp.runner.thread import EngineThread
 from sdcp.runner.wait_queue import WaitQueue
 from sdcp.service.metrics import Reading
@@ -25,14 +26,14 @@ class ModelRunner:
     """
 
     def __init__(
-        self, scorer: Scorer, scheduler: Scheduler, thread: EngineThread, now: Callable[[], float]
+        self, scorer: Scorer, thread: EngineThread, prefill_tokens: int, prefix_tokens: int
     ) -> None:
         self.scorer = scorer
-        self.scheduler = scheduler
-        self.longest = scheduler.longest
+        self.scheduler = Scheduler(scorer, prefill_tokens, prefix_tokens)
+        self.vocab, self.longest = scorer.vocab, self.scheduler.longest
         self._thread = thread
-        self._now = now
-        self._queue = WaitQueue(scheduler)
+        self._now = thread.now
+        self._queue = WaitQueue(self.scheduler)
 
     def readings(self) -> list[Reading]:
         kv = self.scheduler
@@ -69,7 +70,7 @@ class ModelRunner:
         step = self._queue.plan(rounds)
         if not step.jobs and not step.kv_ops:
             return None
-        judges = {sequence: judge(sequence) for sequence, _ in _served(step)}
+        judges = {s: judge(s) for s, job in zip(step.sequences, step.jobs, strict=True) if job.rows}
         with self._thread.load.busy():
             outcome = await self._thread.call(partial(self._execute, step, judges))
         if isinstance(outcome, EngineLost):
@@ -89,10 +90,10 @@ class ModelRunner:
             step.run_kv_ops()
             began = self._now()
             logits = step.run(self.scorer)
+            seconds = self._now() - began
+            results = {sequence: judges[sequence](rows) for sequence, rows in _served(step, logits)}
         except Exception as error:
             return error
-        seconds = self._now() - began
-        results = {sequence: judges[sequence](logits[rows]) for sequence, rows in _served(step)}
         return Pass(results, step.tokens, seconds, step.starved)
 
     def _finish(self, step: Step, outcome: Pass[T] | Exception) -> Pass[T]:
@@ -110,13 +111,11 @@ class ModelRunner:
         return Pass({}, 0, 0.0, step.starved, (suspects[0], outcome) if alone else None)
 
 
-def _served(step: Step) -> Iterator[tuple[Sequence, slice]]:
-    """The sequences whose want a pass meets, and where their rows are in its logits."""
-    end = 0
-    for sequence, job in zip(step.sequences, step.jobs, strict=True):
-        if job.rows:
-            end += job.rows
-            yield sequence, slice(end - job.rows, end)
+def _served(step: Step, logits: Logits) -> list[tuple[Sequence, Logits]]:
+    """Each served sequence's rows. All are cut out, which may raise, before any is judged."""
+    ends = itertools.accumulate(job.rows for job in step.jobs)
+    parts = zip(step.sequences, step.jobs, ends, strict=True)
+    return [(sequence, logits[end - job.rows : end]) for sequence, job, end in parts if job.rows]
 
 
 def _last_row(logits: Logits) -> Logits:

@@ -72,6 +72,10 @@ class Sequence:
         return self.cached >= len(self.tokens) - 1
 
 
+# For each sequence, after how many of its last tokens logits are wanted. 0 only prefills.
+Wants = abc.Mapping[Sequence, int]
+
+
 class Step(NamedTuple):
     """A planned forward pass."""
 

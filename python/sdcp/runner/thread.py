@@ -15,6 +15,7 @@ class EngineThread:
     """Gives a role a turn whenever it has work. `executor` runs one call at a time, in order."""
 
     def __init__(self, executor: Executor, now: Callable[[], float]) -> None:
+        self.now = now
         self.load = LoadMeter(now)
         self.due = False  # a turn has been asked for, and has not begun
         self.woken = Signal()

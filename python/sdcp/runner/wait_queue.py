@@ -4,8 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
-from sdcp.runner.base import Wants
-from sdcp.runner.scheduler import Scheduler, Sequence, Step
+from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
 
 _ARRIVAL = attrgetter("number")
 

@@ -9,6 +9,7 @@ from typing import Any
 from sdcp._native import wire
 from sdcp.cache.base import Cache, CacheError, Unavailable
 from sdcp.protocol.codes import MEDIA_TYPE
+from sdcp.protocol.messages import without_extensions
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import belongs_to
 from sdcp.transport.base import Client, Role
@@ -26,6 +27,10 @@ class Host:
     extensions: bool = True
     now: Callable[[], float] = time.monotonic
     entropy: Callable[[int], bytes] = os.urandom
+
+    def understood(self, message: Any) -> Any:
+        """A received message, without its `x_` keys if this host speaks only the draft."""
+        return message if self.extensions else without_extensions(message)
 
     async def call(
         self,

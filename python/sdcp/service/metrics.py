@@ -6,8 +6,6 @@ from typing import NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sdcp.service.status import LoadMeter
-
 
 class Reading(NamedTuple):
     """A gauge's name without the `sdcp_` prefix, its help text and its value."""
@@ -17,11 +15,6 @@ class Reading(NamedTuple):
     value: float
 
 
-def gauges(readings: Iterable[Reading]) -> Iterator[Metric]:
-    for name, text, value in readings:
-        yield GaugeMetricFamily(f"sdcp_{name}", text, value)
-
-
 class Readings(Collector):
     """A Prometheus collector of whatever `read` returns."""
 
@@ -29,13 +22,5 @@ class Readings(Collector):
         self._read = read
 
     def collect(self) -> Iterator[Metric]:
-        return gauges(self._read())
-
-
-def role_readings(sessions: int, queue: int, load: LoadMeter) -> list[Reading]:
-    return [
-        Reading("sessions", "Sessions in progress.", sessions),
-        Reading("queue", "Sessions waiting for the engine.", queue),
-        Reading("load_percent", "Share of recent time that the engine was busy.", load.percent),
-        Reading("engine_busy_seconds", "Time that the engine has been busy.", load.busy_s),
-    ]
+        for name, text, value in self._read():
+            yield GaugeMetricFamily(f"sdcp_{name}", text, value)

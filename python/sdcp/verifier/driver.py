@@ -39,22 +39,20 @@ class Driver:
         self,
         host: Host,
         options: VerifierOptions,
-        vocab: int,
         runner: Runner,
         thread: EngineThread,
         kv: KvExchange,
-        metrics: VerifierMetrics,
         tasks: Tasks,
     ) -> None:
         self.batcher = Batcher(runner, thread, host.now, self.perform)
+        self.metrics = VerifierMetrics()
         self.live: dict[bytes, Session] = {}
         self._ended: dict[bytes, Session] = {}  # the oldest first
         self._host = host
         self._options = options
-        self._vocab = vocab
+        self._vocab = runner.vocab
         self._load = thread.load
         self._kv = kv
-        self._metrics = metrics
         self._tasks = tasks
         self._notifier = Notifier(host, tasks, self.output)
         self._changed: dict[Session, Signal] = {}
@@ -110,7 +108,7 @@ class Driver:
                     self._appends.append((session, effect))
                 case do.Committed():
                     self.batcher.commit(session, effect.decision)
-                    self._metrics.count_round(effect.decision)
+                    self.metrics.count_round(effect.decision)
                     self._changed[session].notify()
                 case do.Reply():
                     pending = self._replies.pop(session)
@@ -119,7 +117,7 @@ class Driver:
                 case do.Push():
                     self._notifier.output(session, effect.start)
                 case do.ScoreAhead():
-                    self.batcher.score_ahead(session, effect.token)
+                    self.batcher.score_ahead(session, effect.tokens)
                 case do.Withdraw():
                     self.batcher.withdraw(session)
                 case do.FetchRows():

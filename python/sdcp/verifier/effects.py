@@ -11,7 +11,7 @@ from sdcp.verifier.ladder import Control
 
 
 class Round(NamedTuple):
-    """A proposal to be judged or, with no tokens and no drafter, one step of self-decoding."""
+    """A proposal to be judged or, with no drafter, a round that the verifier makes by itself."""
 
     number: int
     tokens: list[int]
@@ -46,9 +46,9 @@ class Score(NamedTuple):
 
 
 class ScoreAhead(NamedTuple):
-    """Compute the logits that follow a self-decoded token while its record is being logged."""
+    """Compute the logits that follow self-decoded tokens while their record is being logged."""
 
-    token: int
+    tokens: list[int]
 
 
 class Withdraw(NamedTuple):

@@ -1,13 +1,17 @@
 """The verifier's Prometheus metrics, those of section 8 among them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from sdcp.protocol.codes import M_LIMIT, Action
-from sdcp.service.metrics import Reading, gauges
 from sdcp.verifier.effects import Decision
 
 _LENGTH_BOUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, M_LIMIT)
@@ -16,8 +20,7 @@ _LENGTH_BOUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, M_LIMIT)
 class VerifierMetrics(Collector):
     """Counts rounds in plain integers, which cost far less than the library's locked counters."""
 
-    def __init__(self, readings: Callable[[], list[Reading]]) -> None:
-        self._readings = readings
+    def __init__(self) -> None:
         self.rounds_by_length = [0] * (M_LIMIT + 1)
         self.rounds_by_accepted = [0] * (M_LIMIT + 1)
         self.drafted = 0
@@ -80,7 +83,5 @@ class VerifierMetrics(Collector):
             buckets=[*buckets, ("+Inf", rounds)],
             sum_value=sum(m * count for m, count in enumerate(self.rounds_by_length)),
         )
-        mean = Reading(
-            "mean_accepted_length", "Accepted tokens a proposal.", accepted / (rounds or 1)
-        )
-        yield from gauges([mean, *self._readings()])
+        mean = accepted / (rounds or 1)
+        yield GaugeMetricFamily("sdcp_mean_accepted_length", "Accepted tokens a proposal.", mean)

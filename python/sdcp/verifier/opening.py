@@ -1,5 +1,7 @@
 """Opening and resuming a session (sections 6.1 and 6.9)."""
 
+from dataclasses import dataclass
+
 from sdcp._native import wire
 from sdcp.cache.base import CacheError, Denied, Unavailable
 from sdcp.cache.records import MAX_LOG_BYTES
@@ -8,7 +10,7 @@ from sdcp.grammar.constraint import Constraint
 from sdcp.models import ModelCard
 from sdcp.protocol import log
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
-from sdcp.protocol.messages import SessionOpen, without_extensions
+from sdcp.protocol.messages import SessionOpen
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import belongs_to
 from sdcp.runner.base import Runner
@@ -22,37 +24,24 @@ from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.session import CommitLog, Session
 
 
+@dataclass(frozen=True)
 class Opener:
     """Checks a `session-open` against this verifier and the commit log, and makes the session."""
 
-    def __init__(
-        self,
-        host: Host,
-        options: VerifierOptions,
-        card: ModelCard,
-        vocab: int,
-        driver: Driver,
-        runner: Runner,
-        kv: KvExchange,
-        compiler: Compiler | None,
-    ) -> None:
-        self._host = host
-        self._options = options
-        self._card = card
-        self._vocab = vocab
-        self._driver = driver
-        self._runner = runner
-        self._kv = kv
-        self._compiler = compiler
+    host: Host
+    options: VerifierOptions
+    card: ModelCard
+    driver: Driver
+    runner: Runner
+    kv: KvExchange
+    compiler: Compiler | None
 
     async def open(self, call: Call) -> Session:
-        opening: SessionOpen = call.message
-        if not self._host.extensions:
-            opening = without_extensions(opening)
+        opening: SessionOpen = self.host.understood(call.message)
         router = base_uri(opening.get("x_router", call.peer.uri), "x_router")
         contract, scope = opening["contract"], opening["contract"].get("scope")
         self._check_terms(opening)
-        prompt = await self._host.tokens(opening["prompt"], opening["session"], scope)
+        prompt = await self.host.tokens(opening["prompt"], opening["session"], scope)
         self._check_prompt(prompt, contract["max_new"])
         start_digest = wire.chain_start(wire.contract_digest(contract), prompt)
         if (session := self._already_open(opening, start_digest)) is not None:
@@ -62,42 +51,42 @@ class Opener:
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         history = _history(opening, records, start_digest)
-        check_tokens(history.tokens, self._vocab, "the commit log", Kind.BAD_CONTRACT)
+        check_tokens(history.tokens, self.runner.vocab, "the commit log", Kind.BAD_CONTRACT)
         constraint = await self._constraint(opening, history.tokens)
         tokens = prompt + history.tokens
         hints = [opening.get("prompt_kv")]
         if "resume" in opening:
             hints.append(opening["resume"].get("target_kv"))
-        loaded_blocks = await self._kv.fetch(scope, tokens, hints)
+        loaded_blocks = await self.kv.fetch(scope, tokens, hints)
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
-        host, options = self._host, opening.get("x_options", {})
+        host, options = self.host, opening.get("x_options", {})
         logged = CommitLog(start_digest, history, etag, len(records), MAX_LOG_BYTES)
         session = Session(
-            opening, router, logged, self._options, self._vocab, host.extensions, host.now()
+            opening, router, logged, self.options, self.runner.vocab, host.extensions, host.now()
         )
         chain = ProcessorChain(options, prompt, constraint)
         judge = Judge(session.id, contract, prompt, history.tokens, chain, options.get("logprobs"))
-        sequence = self._runner.open(tokens, scope)
+        sequence = self.runner.open(tokens, scope)
         sequence.load(loaded_blocks)
-        self._driver.add(session, sequence, judge, opening.get("x_self_decode", False))
+        self.driver.add(session, sequence, judge, opening.get("x_self_decode", False))
         return session
 
     async def _constraint(self, opening: SessionOpen, output: list[int]) -> Constraint | None:
         if (grammar := opening.get("x_options", {}).get("grammar")) is None:
             return None
-        if self._compiler is None:
+        if self.compiler is None:
             raise Problem(Kind.BAD_CONTRACT, "this verifier cannot enforce a grammar")
         stop = opening["contract"]["stop"]
-        return await self._compiler.constrain(grammar, stop, self._vocab, output)
+        return await self.compiler.constrain(grammar, stop, self.runner.vocab, output)
 
     def _check_terms(self, opening: SessionOpen) -> None:
         contract = opening["contract"]
-        if contract["target"] != self._card.weights:
-            raise Problem(Kind.BAD_CONTRACT, f"the contract's target is not {self._card.name}")
-        check_contract(contract, self._card.tokenizer, rules_on_offer(self._host.extensions))
-        check_tokens(contract["stop"], self._vocab, "the stop list", Kind.BAD_CONTRACT)
-        check_options(opening.get("x_options", {}), self._vocab)
+        if contract["target"] != self.card.weights:
+            raise Problem(Kind.BAD_CONTRACT, f"the contract's target is not {self.card.name}")
+        check_contract(contract, self.card.tokenizer, rules_on_offer(self.host.extensions))
+        check_tokens(contract["stop"], self.runner.vocab, "the stop list", Kind.BAD_CONTRACT)
+        check_options(opening.get("x_options", {}), self.runner.vocab)
         if not belongs_to(opening["commit_log"], opening["session"], None):
             raise Problem(Kind.BAD_CONTRACT, "commit_log is not an object of this session")
         if opening["epoch"] == 0:
@@ -106,17 +95,17 @@ class Opener:
     def _check_prompt(self, prompt: list[int], max_new: int) -> None:
         if not prompt:
             raise Problem(Kind.BAD_CONTRACT, "the prompt is empty")
-        check_tokens(prompt, self._vocab, "the prompt", Kind.BAD_CONTRACT)
-        longest = self._runner.longest
+        check_tokens(prompt, self.runner.vocab, "the prompt", Kind.BAD_CONTRACT)
+        longest = self.runner.longest
         if len(prompt) + max_new > longest:
             detail = f"{len(prompt)} prompt tokens and {max_new} new ones do not fit in {longest}"
             raise Problem(Kind.BAD_CONTRACT, detail)
 
     def _already_open(self, opening: SessionOpen, start_digest: bytes) -> Session | None:
-        session = self._driver.find(opening["session"])
+        session = self.driver.find(opening["session"])
         if session is None or opening["epoch"] > session.epoch:
-            limit = self._options.max_sessions
-            if len(self._driver.live) >= limit and opening["session"] not in self._driver.live:
+            limit = self.options.max_sessions
+            if len(self.driver.live) >= limit and opening["session"] not in self.driver.live:
                 raise Problem(429, f"the verifier is at its limit of {limit} sessions")
             return None
         session.check_epoch(opening["epoch"])
@@ -126,7 +115,7 @@ class Opener:
 
     async def _read_log(self, opening: SessionOpen) -> tuple[bytes, str]:
         try:
-            return await self._host.cache.read_log(opening["commit_log"])
+            return await self.host.cache.read_log(opening["commit_log"])
         except Denied as error:
             raise Problem(Kind.BAD_CONTRACT, f"commit_log: {error}") from error
         except CacheError as error:

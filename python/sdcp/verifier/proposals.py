@@ -10,7 +10,6 @@ from sdcp.service.routes import Call
 from sdcp.transport.base import Identity
 from sdcp.transport.uris import below
 from sdcp.verifier.driver import Driver, PendingReply
-from sdcp.verifier.metrics import VerifierMetrics
 from sdcp.verifier.options import VerifierOptions
 
 MAX_BATCH = 4096
@@ -20,13 +19,10 @@ _DRAFTERS_TRACKED = 10_000
 class Proposals:
     """Checks who sends a proposal, hands it to its session, and waits for the answer."""
 
-    def __init__(
-        self, host: Host, options: VerifierOptions, driver: Driver, metrics: VerifierMetrics
-    ) -> None:
+    def __init__(self, host: Host, options: VerifierOptions, driver: Driver) -> None:
         self._host = host
         self._options = options
         self._driver = driver
-        self._metrics = metrics
         self._rates: dict[str, TokenBucket] = {}
 
     async def serve_one(self, call: Call) -> Verdict:
@@ -69,7 +65,7 @@ class Proposals:
         )
         self._driver.perform(session, effects)
         if isinstance(answer, Problem) and answer.kind == Kind.STALE_BASE:
-            self._metrics.count_stale_base()
+            self._driver.metrics.count_stale_base()
         return answer or self._driver.pending_reply(session)
 
     def _rate_of(self, drafter: str, now: float) -> TokenBucket:

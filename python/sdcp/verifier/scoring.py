@@ -82,9 +82,9 @@ class Batcher:
         self._slots[sequence].round = round_
         self._want(sequence, len(sequence.draft) + 1)
 
-    def score_ahead(self, session: Session, token: int) -> None:
+    def score_ahead(self, session: Session, tokens: list[int]) -> None:
         sequence = self._sequences[session]
-        sequence.set_draft([token])
+        sequence.set_draft(tokens)
         self._want(sequence, 1)
 
     def withdraw(self, session: Session) -> None:

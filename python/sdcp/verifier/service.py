@@ -4,11 +4,8 @@ import asyncio
 from concurrent.futures import Executor
 from typing import NoReturn
 
-from prometheus_client import CollectorRegistry
-
-from sdcp.aio import Tasks
 from sdcp.engine.base import EngineLost, Scorer, Spread
-from sdcp.grammar.compiler import Compiler, GrammarTokenizer
+from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
@@ -18,74 +15,59 @@ from sdcp.protocol.messages import (
     Policy,
     SessionState,
     Status,
-    without_extensions,
 )
 from sdcp.protocol.problems import Kind, Problem
+from sdcp.runner.base import Runner, SelfScheduling
 from sdcp.runner.kv_transfer import KvExchange
 from sdcp.runner.model_runner import ModelRunner
-from sdcp.runner.scheduler import Scheduler
-from sdcp.runner.thread import EngineThread
-from sdcp.sampling.chain import option_features
+from sdcp.runner.role import EngineRole
 from sdcp.service.host import Host
-from sdcp.service.metrics import Reading, role_readings
+from sdcp.service.metrics import Reading
 from sdcp.service.routes import ANY_ROLE, Call, Route, Routes, base_uri
-from sdcp.service.status import WATCH_ROUTE, Reporter, Reporting
+from sdcp.service.status import WATCH_ROUTE, Reporting
 from sdcp.transport.patterns import UriSet
 from sdcp.verifier.driver import Driver
-from sdcp.verifier.metrics import VerifierMetrics
 from sdcp.verifier.opening import Opener
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.proposals import Proposals
 from sdcp.verifier.session import Phase, Session
 
 _TICK_S = 0.1
-_FEATURES = [
-    Feature.CONTROL,
-    Feature.SPARSE_ROWS,
-    Feature.BATCH,
-    Feature.PUSH,
-    Feature.WATCH,
-    Feature.METRICS,
-]
 
 
-class Verifier:
-    """The verifier role: it judges proposals with the target model, and alone commits output.
+class Verifier(EngineRole):
+    """The verifier role: it judges proposals with the target model, and alone commits output."""
 
-    `executor` must run one call at a time, in order. Grammars need a `grammar_tokenizer`.
-    """
+    ROLE = StatusRole.VERIFIER
 
     def __init__(
         self,
         host: Host,
         options: VerifierOptions,
         card: ModelCard,
-        scorer: Scorer,
+        scorer: Scorer | SelfScheduling,
         executor: Executor,
         reporting: Reporting,
         grammar_tokenizer: GrammarTokenizer | None = None,
     ) -> None:
-        self._host = host
+        super().__init__(host, executor, reporting, grammar_tokenizer)
         self._options = options
         self._card = card
-        self._vocab = scorer.vocab
         self._spread = scorer if isinstance(scorer, Spread) else None
-        self._reporting = reporting
-        self._boot = host.entropy(8)
         self._polls = 0
-        self._tasks = Tasks()
-        self._thread = thread = EngineThread(executor, host.now)
-        scheduler = Scheduler(scorer, options.prefill_tokens, options.prefix_tokens)
-        self._runner = runner = ModelRunner(scorer, scheduler, thread, host.now)
+        runner: Runner
+        if isinstance(scorer, SelfScheduling):
+            runner = scorer.runner(self._thread)
+        else:
+            runner = ModelRunner(
+                scorer, self._thread, options.prefill_tokens, options.prefix_tokens
+            )
+        self._runner = runner
         self._kv = kv = KvExchange(host, options, "target_kv", card.weights, runner)
-        metrics, vocab = VerifierMetrics(self._readings), scorer.vocab
-        self._driver = Driver(host, options, vocab, runner, thread, kv, metrics, self._tasks)
-        self._compiler = None if grammar_tokenizer is None else Compiler(grammar_tokenizer)
-        self._opener = Opener(host, options, card, vocab, self._driver, runner, kv, self._compiler)
-        self.reporter = Reporter(host, reporting, self._status, thread.load)
-        proposals = Proposals(host, options, self._driver, metrics)
-        self.metrics = CollectorRegistry()
-        self.metrics.register(metrics)
+        self._driver = Driver(host, options, runner, self._thread, kv, self._tasks)
+        self._opener = Opener(host, options, card, self._driver, runner, kv, self._compiler)
+        proposals = Proposals(host, options, self._driver)
+        self.metrics.register(self._driver.metrics)
         routes = [
             Route("POST", "sessions", ("router",), "session-open", self._open),
             Route("PUT", "sessions/{}/drafter", ("router",), "assignment", self._assign),
@@ -108,16 +90,8 @@ class Verifier:
     async def start(self) -> None:
         await self._driver.batcher.start()
         self._tasks.spawn(self._thread.run(self._driver.batcher.turn))
-        self._tasks.spawn(self._kv.publish_forever())
         self._tasks.spawn(self._tick_forever())
-        self._tasks.spawn(self.reporter.run())
-
-    async def drain(self) -> None:
-        """Returns once every session has moved or ended. Give it a time limit."""
-        await self.reporter.leave()
-        while self._driver.live:
-            await asyncio.sleep(0.02)
-        await self._kv.flush()
+        await super().start()
 
     async def watch_engine(self) -> NoReturn:
         """Waits for the engine to be lost, and raises `EngineLost`. Close the verifier then."""
@@ -126,46 +100,32 @@ class Verifier:
         raise EngineLost(f"the verifier has lost its engine: {await asyncio.shield(lost)}")
 
     async def close(self) -> None:
-        await self._tasks.close()
+        await super().close()
         if self._spread is not None:
             await asyncio.to_thread(self._spread.close)
-        if self._compiler is not None:
-            self._compiler.close()
 
     async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
             self._driver.tick()
 
-    def _readings(self) -> list[Reading]:
-        own = role_readings(len(self._driver.live), self._driver.batcher.waiting, self._thread.load)
-        return own + self._runner.readings() + self._kv.readings()
+    def _counts(self) -> tuple[int, int]:
+        return len(self._driver.live), self._driver.batcher.waiting
 
-    def _status(self) -> Status:
-        batcher = self._driver.batcher
-        status: Status = {
-            "instance": self._host.uri,
-            "role": StatusRole.VERIFIER,
-            "load": self._thread.load.percent,
-            "queue": batcher.waiting,
-            "ttl_ms": self._reporting.ttl_ms,
-        }
-        if self._host.extensions:
-            status["x_uri"] = self._host.uri
-            status["x_name"] = self._card.name
-            status["x_model"] = self._card.weights
-            status["x_tokenizer"] = self._card.tokenizer
-            status["x_vocab"] = self._vocab
-            status["x_context"] = self._runner.longest
-            status["x_rules"] = list(rules_on_offer(True))
-            status["x_features"] = [*_FEATURES, *option_features()]
-            if self._compiler is not None:
-                status["x_features"].append(Feature.GRAMMAR)
-            status["x_boot"] = self._boot
-            status["x_sessions"] = len(self._driver.live)
-            if (limit := batcher.pacing.draft_limit(self._host.now())) is not None:
-                status["x_draft_limit"] = limit
-        return status
+    def _readings(self) -> list[Reading]:
+        return super()._readings() + self._runner.readings()
+
+    def _advertise(self, status: Status) -> None:
+        status["x_name"] = self._card.name
+        status["x_model"] = self._card.weights
+        status["x_tokenizer"] = self._card.tokenizer
+        status["x_vocab"] = self._runner.vocab
+        status["x_context"] = self._runner.longest
+        status["x_rules"] = list(rules_on_offer(True))
+        status["x_features"] += [Feature.SPARSE_ROWS, Feature.BATCH, Feature.PUSH]
+        status["x_sessions"] = len(self._driver.live)
+        if (limit := self._driver.batcher.pacing.draft_limit(self._host.now())) is not None:
+            status["x_draft_limit"] = limit
 
     def _find(self, call: Call, epoch: int | None = None) -> Session:
         session = self._driver.find(call.session())
@@ -181,9 +141,7 @@ class Verifier:
         return self._find(call).state()
 
     async def _assign(self, call: Call) -> SessionState:
-        assignment: Assignment = call.message
-        if not self._host.extensions:
-            assignment = without_extensions(assignment)
+        assignment: Assignment = self._host.understood(call.message)
         session = self._find(call, assignment["epoch"])
         drafter = base_uri(assignment["drafter"], "drafter")
         if assignment["contract"] != session.contract:
@@ -225,10 +183,9 @@ class Verifier:
         return self._driver.output(session, len(session.output))
 
     async def _policy(self, call: Call) -> SessionState:
-        policy: Policy = call.message
-        extended = self._host.extensions
-        session = self._find(call, policy.get("x_epoch") if extended else None)
-        seq = call.number("seq") if extended else None
+        policy: Policy = self._host.understood(call.message)
+        session = self._find(call, policy.get("x_epoch"))
+        seq = call.number("seq") if self._host.extensions else None
         session.on_policy(policy["from_round"], policy["sampling"], seq)
         return session.state()
 

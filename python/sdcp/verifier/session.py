@@ -1,7 +1,7 @@
 """One session's state machine at its verifier (sections 6.3 to 6.9). No I/O and no clock.
 
-Only this class assigns to its fields. Each `on_` method takes an event and returns the effects
-that the driver must perform, in order. `Problem` is raised to refuse a request.
+Only this class assigns to its fields. Each `on_` method takes an event and, if that calls for any,
+returns the effects that the driver must perform, in order. `Problem` is raised to refuse a request.
 """
 
 from collections.abc import Callable
@@ -360,8 +360,8 @@ class Session:
             return []
         decision = self._decide(self.current, outcome, load, load_cap)
         effects = self._log(decision)
-        if decision.action == Action.CONTINUE and self._self_tokens_left > 1:
-            effects.append(do.ScoreAhead(outcome.emitted[0]))
+        if decision.action == Action.CONTINUE and self._self_tokens_left > len(outcome.emitted):
+            effects.append(do.ScoreAhead(outcome.emitted))
         return effects
 
     def on_unscored(self, cause: str | Exception, now: float) -> Effects:
@@ -391,7 +391,7 @@ class Session:
             self._unassign()
             self._self_tokens_left = self.contract.get("self_max", self.contract["max_new"])
         elif self._self_tokens_left:
-            self._self_tokens_left -= 1
+            self._self_tokens_left -= min(self._self_tokens_left, len(self.output) - start)
             if not self._self_tokens_left or not may_self_decode(self.contract, decision.load):
                 effects += self._ask_for_drafter(SELF_DECODING_ENDED, now)
         elif self.drafter is not None:
@@ -495,7 +495,7 @@ class Session:
             return []
         if self.reason is None:
             return self._queue(Round(self.round + 1, [])) if self._self_tokens_left else []
-        if not self._extensions:  # the record, which keeps a later epoch from reviving it, is one
+        if not self._extensions:  # only a record with `x_action` can say that it failed
             return self.on_log_lost(self.reason, now)
         return self._log(self._decide(Round(self.round + 1, []), Outcome(0, [], None), 0, 1))
 

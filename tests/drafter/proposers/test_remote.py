@@ -208,6 +208,12 @@ async def test_a_server_is_asked_only_while_its_latency_pays(rig, start):
     pytest.fail("the server was not used again")
 
 
+async def test_timing_the_server_never_takes_the_place_of_asking_it(rig, start):
+    """Rounds are slower than the interval between timings, and the suffix takes some of them."""
+    _, drafter = await start(delay_s=0.05, insist=False)
+    assert await drafts_in_a_run(rig, drafter, [*range(40, 70), *range(40, 65)], count=80) >= 3
+
+
 async def test_an_https_server_needs_a_trusted_certificate(tokenizer, tmp_path):
     authority = Authority(tmp_path / "authority")
     own = authority.credentials("router", "https://127.0.0.1:1")

@@ -58,7 +58,7 @@ class ModelProposer(Proposer):
     def estimate(self, session: Context, verify_s: abc.Sequence[float]) -> float:
         token_s, sampler = self.step_s, session.sampler
         if sampler.sends_dense_rows and (mbps := self._setup.cache_mbps()):
-            token_s += 32 * (sampler.vocab or self._runner.scorer.vocab) / (mbps * 1e6)
+            token_s += 32 * (sampler.vocab or self._runner.vocab) / (mbps * 1e6)
         return self._states[session.id].forecast.plan_round(token_s, verify_s).gain
 
     def propose(self, sessions: abc.Sequence[Context]) -> Proposals:
@@ -113,5 +113,5 @@ class ModelProposer(Proposer):
 
     def _known(self, tokens: list[int]) -> list[int]:
         """Replaces ids that a target with wider logits can commit, and this model lacks."""
-        vocab = self._runner.scorer.vocab
+        vocab = self._runner.vocab
         return [token if token < vocab else 0 for token in tokens]

@@ -27,6 +27,7 @@ class RemoteProposer(Proposer):
         self._wake = setup.wake
         self._forecasts: dict[bytes, Forecast] = {}
         self._calls: dict[bytes, Future[list[int] | None]] = {}
+        self._begun: list[Context] = []  # whose round began in this turn
         self._drafts = 0
         # Over all sessions, so that each does not have to find out that the server is poor.
         self._overall = Acceptance(PRIOR_ALPHA, weight=6, decay=0.98)
@@ -46,8 +47,8 @@ class RemoteProposer(Proposer):
             self._overall.observe_round(accepted, len(forecast.drafted))
         elif tokens:
             self._overall.observe(0.02 * PRIOR_ALPHA, 0.02)
-            self._server.time_if_due(session, session.tokens)
         forecast.learn(tokens)
+        self._begun.append(session)
         self.step_s = min((*self._server.call_s[:1], _LONGEST_STEP_S))
 
     def estimate(self, session: Context, verify_s: Sequence[float]) -> float | None:
@@ -57,6 +58,9 @@ class RemoteProposer(Proposer):
         return gain if gain > 0 else math.inf if self._server.insist else None
 
     def propose(self, sessions: Sequence[Context]) -> Proposals:
+        begun, self._begun = self._begun, []
+        if begun and not sessions:
+            self._server.time_if_due(begun[0], begun[0].tokens)
         for session in sessions:
             forecast = self._forecasts[session.id]
             if (call := self._calls.get(session.id)) is None:

@@ -96,11 +96,7 @@ class DraftServer:
     def time_if_due(self, caller: object, tokens: list[int]) -> None:
         """Now and then calls a server that is not being used, to learn how fast it is now."""
         if self._dialect is not None and self._now() >= self._called_at + _RETRY_S:
-            self._loop.call_soon_threadsafe(self._time_now, caller, list(tokens))
-
-    def _time_now(self, caller: object, tokens: list[int]) -> None:
-        if self._now() >= self._called_at + _RETRY_S:  # other sessions ask in the same turn
-            self._call(caller, tokens, PROBE_TOKENS)
+            self._loop.call_soon_threadsafe(self._call, caller, list(tokens), PROBE_TOKENS)
 
     async def _ask(self, caller: object, tokens: list[int], count: int) -> list[int] | None:
         if self._late or (call := self._call(caller, tokens, count)) is None:
