@@ -209,9 +209,14 @@ async def test_a_server_is_asked_only_while_its_latency_pays(rig, start):
 
 
 async def test_timing_the_server_never_takes_the_place_of_asking_it(rig, start):
-    """Rounds are slower than the interval between timings, and the suffix takes some of them."""
-    _, drafter = await start(delay_s=0.05, insist=False)
-    assert await drafts_in_a_run(rig, drafter, [*range(40, 70), *range(40, 65)], count=80) >= 3
+    """Rounds are slower than the interval between timings, and the first gets no draft."""
+    mock, drafter = await start(delay_s=0.1)
+
+    async def refuse_the_first(request, _):
+        return http({}, 400) if request["prompt"] == PROMPT else None
+
+    mock.fault = refuse_the_first
+    assert await drafts_in_a_run(rig, drafter, count=30) >= 2
 
 
 async def test_an_https_server_needs_a_trusted_certificate(tokenizer, tmp_path):
