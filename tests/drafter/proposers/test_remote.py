@@ -213,10 +213,12 @@ async def test_timing_the_server_never_takes_the_place_of_asking_it(rig, start):
     mock, drafter = await start(delay_s=0.1)
 
     async def refuse_the_first(request, _):
+        await asyncio.sleep(0.03)
         return http({}, 400) if request["prompt"] == PROMPT else None
 
     mock.fault = refuse_the_first
-    assert await drafts_in_a_run(rig, drafter, count=30) >= 2
+    drafts = await drafts_in_a_run(rig, drafter, count=30)
+    assert drafts > rig.verifying.metric("sdcp_spec_decode_num_drafts_total") / 2
 
 
 async def test_an_https_server_needs_a_trusted_certificate(tokenizer, tmp_path):
