@@ -9,7 +9,7 @@ import pytest
 from sdcp.cache.base import Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.codes import Action
-from sdcp.router.owner_log import OwnerLog, OwnerState
+from sdcp.router.owner_log import OwnerLog
 from sdcp.router.request import (
     OPEN_SCOPE,
     GenerationFailed,
@@ -131,11 +131,13 @@ async def test_an_owner_log_of_format_1_opens(rig):
     host = (await rig.router()).host
     ref = f"{rig.cache.uri}/sessions/72x4xhl4_E9ZM5ekbhziCQ/log"
     await append(host.cache, ref, FIXTURE.read_bytes(), await host.cache.create_log(ref))
-    spec, owner_state = await OwnerLog(host, bytes(range(16)), OPEN_SCOPE).look_up()
+    owner_log = OwnerLog(host, bytes(range(16)), OPEN_SCOPE)
+    spec = await owner_log.look_up()
     request = Request(Target("toy", bytes(32), 32, 4096), PROMPT, 9, (3,), note=b"note")
     assert spec.request == replace(request, speculation=Speculation(("d",), 1, 4, (Action.FAIL,)))
     assert spec.contract["max_new"] == 9
-    assert owner_state == OwnerState("https://verifier:7001", [(5, {"top_k": 2})])
+    assert owner_log.verifier == "https://verifier:7001"
+    assert owner_log.inherited == [(5, {"top_k": 2})]
 
 
 @pytest.mark.parametrize("restarts", [True, False])

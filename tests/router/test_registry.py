@@ -1,13 +1,16 @@
+import math
+
 import pytest
 
 from sdcp.protocol.problems import Problem
+from sdcp.router.drafter_choice import DrafterAssignment
 from sdcp.router.placement import Affinity
 from sdcp.router.registry import Registry
-from sdcp.router.request import Request, Target
+from sdcp.router.request import Request, Speculation, Target
 from sdcp.transport.base import Identity
 
 TOKENIZER = bytes(32)
-CONTRACT = {"rule": 1, "tokenizer": TOKENIZER}
+CONTRACT = {"rule": 1, "tokenizer": TOKENIZER, "fallback": [5], "low_rounds": 6, "max_new": 1}
 TARGET = Target("big", TOKENIZER, 32, 100, b"w" * 32)
 
 
@@ -17,12 +20,19 @@ def report(registry, name, role="drafter", now=0.0, **members):
     return registry.report(identity, status | {"ttl_ms": 1000} | members, now)
 
 
+def choose_drafter(registry, contract, now, barred=(), leaving=None):
+    verifier = report(Registry([]), "v", "verifier")
+    choice = DrafterAssignment(Speculation(), contract, verifier, 0, registry, 45, True)
+    choice._barred_until, choice._leaving = dict.fromkeys(barred, math.inf), leaving
+    return choice.choose(0, now)
+
+
 def test_6_1_an_instance_whose_status_has_lapsed_gets_nothing():
     registry = Registry([])
     drafter, verifier = report(registry, "d"), report(registry, "v", "verifier")
-    assert registry.choose_drafter(CONTRACT, 0.99, (), None) is drafter
+    assert choose_drafter(registry, CONTRACT, 0.99) is drafter
     assert registry.verifiers(TARGET, 0.99) == [verifier]
-    assert registry.choose_drafter(CONTRACT, 1.0, (), None) is None
+    assert choose_drafter(registry, CONTRACT, 1.0) is None
     assert registry.verifiers(TARGET, 1.0) == []
 
 
@@ -31,7 +41,7 @@ def test_6_1_load_queue_and_acceptance_each_shift_the_choice(worse):
     registry = Registry([])
     report(registry, "a", **worse)
     better = report(registry, "b")
-    assert registry.choose_drafter(CONTRACT, 0, (), None) is better
+    assert choose_drafter(registry, CONTRACT, 0) is better
 
 
 def test_6_5_2_a_switch_prefers_another_model_then_another_instance_then_the_same():
@@ -39,16 +49,16 @@ def test_6_5_2_a_switch_prefers_another_model_then_another_instance_then_the_sam
     leaving = report(registry, "a", x_model=b"1" * 32)
     twin = report(registry, "b", x_model=b"1" * 32, load=50)
     other = report(registry, "c", x_model=b"2" * 32, load=100)
-    assert registry.choose_drafter(CONTRACT, 0, (), leaving) is other
-    assert registry.choose_drafter(CONTRACT, 0, [other], leaving) is twin
-    assert registry.choose_drafter(CONTRACT, 0, [other, twin], leaving) is leaving
+    assert choose_drafter(registry, CONTRACT, 0, (), leaving) is other
+    assert choose_drafter(registry, CONTRACT, 0, [other], leaving) is twin
+    assert choose_drafter(registry, CONTRACT, 0, [other, twin], leaving) is leaving
 
 
 def test_instances_of_other_models_are_passed_over():
     registry = Registry([])
     report(registry, "d", x_tokenizer=b"t" * 32)
     report(registry, "v", "verifier", x_model=b"o" * 32, x_name="small")
-    assert registry.choose_drafter(CONTRACT, 0, (), None) is None
+    assert choose_drafter(registry, CONTRACT, 0) is None
     assert registry.verifiers(TARGET, 0) == []
     assert registry.verifiers(Target("big", TOKENIZER, 32, 100), 0) == []
     assert len(registry.verifiers(Target("small", TOKENIZER, 32, 100), 0)) == 1
@@ -95,16 +105,16 @@ def test_a_large_pool_is_sampled_and_still_filled_evenly():
 def test_a_sample_has_every_kind_and_follows_changes():
     registry, drafters = crowd("drafter")
     named = CONTRACT | {"drafters": [b"m" * 32]}
-    assert registry.choose_drafter(named, 0, (), None) is None
+    assert choose_drafter(registry, named, 0) is None
     rare = report(registry, "rare", x_model=b"m" * 32)
-    assert registry.choose_drafter(named, 0, (), None) is rare
+    assert choose_drafter(registry, named, 0) is rare
     report(registry, "rare", x_model=b"m" * 32, x_draining=True)
     report(registry, "i7", x_model=b"m" * 32)
-    assert registry.choose_drafter(named, 0, (), None) is drafters[7]
+    assert choose_drafter(registry, named, 0) is drafters[7]
     for drafter in drafters[:-1]:
         drafter.lost = True
-    assert registry.choose_drafter(CONTRACT, 0, (), None) is drafters[-1]
-    assert registry.choose_drafter(CONTRACT, 1.0, (), None) is None
+    assert choose_drafter(registry, CONTRACT, 0) is drafters[-1]
+    assert choose_drafter(registry, CONTRACT, 1.0) is None
 
 
 def test_a_prompt_finds_its_kv_in_a_large_pool_while_that_verifier_lives():

@@ -2,13 +2,15 @@
 
 from sdcp.protocol.messages import Sampling
 
+Updates = list[tuple[int, Sampling]]  # profiles, by rising first round
+
 
 class PolicySchedule:
     """Says which sampling profile holds in each round: the contract's, or a later update."""
 
     def __init__(self, initial: Sampling) -> None:
         self._initial = initial
-        self.updates: list[tuple[int, Sampling]] = []  # by rising first round
+        self.updates: Updates = []
 
     def add(self, from_round: int, sampling: Sampling, current_round: int) -> None:
         """Replaces the whole profile from that round on, later updates included."""

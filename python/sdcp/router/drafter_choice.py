@@ -1,53 +1,49 @@
 """Which drafter a session has, and when that must change (sections 6.1, 6.5.2 and 6.9). No I/O."""
 
 import math
+from dataclasses import dataclass, field
 
+from sdcp.protocol.codes import Feature, Rule
 from sdcp.protocol.messages import Contract, Event
 from sdcp.router.contract import ladder_allows
-from sdcp.router.options import RouterOptions
 from sdcp.router.registry import Instance, Registry
 from sdcp.router.request import Speculation
 
 _BUSY_DRAFTER_S = 2.0
 _MOST_DOUBLINGS = 6
 _RESENT_PER_TOKEN = 8
+_POOR_ACCEPT_MILLI = 100
+_RETRY_POOR_S = 30.0
 
 
+@dataclass
 class DrafterAssignment:
     """The choice of a session's drafter during one epoch. Only its `Session` calls it.
 
     A change runs from `begin` to `finish`, one at a time. `committed` is the output's length.
     """
 
-    def __init__(
-        self,
-        wishes: Speculation,
-        contract: Contract,
-        verifier: Instance,
-        rung: int,
-        registry: Registry,
-        options: RouterOptions,
-    ) -> None:
-        self.drafter: Instance | None = None
-        self.seq = 0  # of the latest change
-        self._wishes = wishes
-        self._contract = contract
-        self._verifier = verifier
-        self._registry = registry
-        self._stall_s = options.stall_s
-        self._insists = options.always_speculate or bool(wishes.drafters)
-        self._leaving: Instance | None = None  # the drafter that a switch is to move away from
-        self._barred_until: dict[Instance, float] = {}
-        self._assigned_at: int | None = None  # the committed length at the present assignment
-        self._fruitless = 0  # assignments in a row that ended with no token
-        self._resent_tokens = 0  # the output as it stood at each assignment, in all
-        self._alone_until = 0  # the length of output before which no drafter is assigned
-        self._rung = rung  # the verifier's place on the ladder is at most this
-        self._counted_at = -1  # the committed length at the last assignment that `_rung` counts
-        self._due = True
-        self._changed_at = -math.inf
-        self._seen: tuple[int, int] | None = None  # the latest event, where they have no numbers
-        self._policy_check_at: int | None = None
+    _wishes: Speculation
+    _contract: Contract
+    _verifier: Instance
+    _rung: int  # the verifier's place on the ladder is at most this
+    _registry: Registry
+    _stall_s: float
+    _insists: bool  # on drafting, even where it seems not to pay
+
+    drafter: Instance | None = None
+    seq: int = 0  # of the latest change
+    _leaving: Instance | None = None  # the drafter that a switch is to move away from
+    _barred_until: dict[Instance, float] = field(default_factory=dict)
+    _assigned_at: int | None = None  # the committed length at the present assignment
+    _fruitless: int = 0  # assignments in a row that ended with no token
+    _resent_tokens: int = 0  # the output as it stood at each assignment, in all
+    _alone_until: int = 0  # the length of output before which no drafter is assigned
+    _counted_at: int = -1  # the committed length at the last assignment that `_rung` counts
+    _due: bool = True
+    _changed_at: float = -math.inf
+    _seen: tuple[int, int] | None = None  # the latest event, where they have no numbers
+    _policy_check_at: int | None = None
 
     def choose(self, committed: int, now: float) -> Instance | None:
         """The drafter that the session should get now. None leaves the verifier to self-decode."""
@@ -55,10 +51,23 @@ class DrafterAssignment:
             return None
         if self._wishes.ladder is None and not ladder_allows(self._contract, self._rung, committed):
             return None
-        barred = [drafter for drafter, until in self._barred_until.items() if now < until]
-        return self._registry.choose_drafter(
-            self._contract, now, barred, self._leaving, self._insists
-        )
+        alive = self._registry.drafters(self._contract["tokenizer"], now)
+        fit = [d for d in alive if _may_draft(d, self._contract) and not self._is_resting(d, now)]
+        return min(fit, key=self._rank, default=None)
+
+    def _is_resting(self, drafter: Instance, now: float) -> bool:
+        """Whether it is barred, or is a model with nearly all tokens rejected and tried lately."""
+        if now < self._barred_until.get(drafter, now):
+            return True
+        poor = drafter.status.get("accept_milli", 1000) < _POOR_ACCEPT_MILLI
+        exempt = self._insists or drafter.has(Feature.NO_MODEL)
+        return poor and not exempt and now < drafter.assigned_at + _RETRY_POOR_S
+
+    def _rank(self, drafter: Instance) -> tuple[bool, bool, float]:
+        """The best comes first. After a switch: another model, else instance, else the same one."""
+        same_model = self._leaving is not None and drafter.model == self._leaving.model
+        acceptance = drafter.status.get("accept_milli", 500) / 1000
+        return same_model, drafter is self._leaving, (1 + drafter.load_score) / (0.1 + acceptance)
 
     def _pays(self) -> bool:
         sessions = self._verifier.sessions + self._verifier.elsewhere
@@ -151,3 +160,12 @@ class DrafterAssignment:
         if self.drafter is not None:
             self.drafter.sessions -= 1
         self.drafter = None
+
+
+def _may_draft(drafter: Instance, contract: Contract) -> bool:
+    return (
+        not drafter.draining
+        and contract["rule"] in drafter.rules
+        and (contract["rule"] != Rule.SPECULATIVE or drafter.peer.trusted)
+        and ("drafters" not in contract or drafter.model in contract["drafters"])
+    )

@@ -1,4 +1,4 @@
-"""Performs the effects of sessions: the I/O that `Generation` and `Epoch` have in common."""
+"""Performs the effects of sessions: calls to peers, and writes to the cache."""
 
 import asyncio
 from contextlib import suppress
@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sdcp._native import wire
-from sdcp.aio import Signal, Tasks
-from sdcp.cache.base import CacheError
+from sdcp.aio import Signal, Tasks, backoff
+from sdcp.cache.base import Append, CacheError, Conflict, Unavailable
+from sdcp.protocol import log
 from sdcp.protocol.problems import Problem
 from sdcp.router.effects import Call, Effects, Note, Wake
 from sdcp.router.incidents import Incidents
@@ -47,10 +48,11 @@ class Cluster:
 
 
 class Driver:
-    """Performs one session's effects, and owns its objects in the cache."""
+    """Performs one session's effects, and owns its commit log and objects in the cache."""
 
     def __init__(self, cluster: Cluster, session: Session) -> None:
         self.cluster = cluster
+        self.host = cluster.host
         self.session = session
         self.progress = Signal()  # for Wake.READERS
         self.changed = Signal()  # for Wake.EPOCH
@@ -65,9 +67,50 @@ class Driver:
             else:
                 self.cluster.tasks.spawn(self.cluster.send(effect))
 
+    async def create_log(self, deadline: float) -> None:
+        for attempt, pause_s in enumerate(backoff()):
+            try:
+                await self.host.cache.create_log(self.session.log_ref)
+            except Conflict:
+                if not attempt:  # else an earlier try made it
+                    raise
+            except Unavailable:
+                if self.host.now() > deadline or self.session.transcript.ended:
+                    raise
+                await asyncio.sleep(pause_s)
+                continue
+            return
+
+    async def fence(self, epoch: int, deadline: float) -> log.History:
+        """Shuts out every earlier writer, and returns the log as it stood at the fence.
+
+        Only an acknowledged append confers an epoch; after any doubt the next try goes higher.
+        A live verifier races it, so little is done between the read and the append.
+        """
+        pauses = backoff()
+        parsed = 0
+        while True:
+            try:
+                records, etag = await self.host.cache.read_log(self.session.log_ref)
+                epoch = max([epoch, *(record["epoch"] for record in log.parse(records[parsed:]))])
+                parsed = len(records)
+                record = Append(self.session.log_ref, wire.encode({"epoch": epoch + 1}), etag)
+                [result] = await self.host.cache.append([record])
+                if isinstance(result, CacheError):
+                    raise result
+            except (Conflict, Unavailable) as error:
+                if self.host.now() > deadline:
+                    raise
+                if isinstance(error, Unavailable):
+                    await asyncio.sleep(next(pauses))
+            else:
+                history = log.replay(records, self.session.start_digest)
+                history.epoch = epoch + 1
+                return history
+
     async def publish_tokens(self, epoch: int, count: int) -> None:
         """Puts the first `count` output tokens in the cache, in place of any earlier copy."""
-        cache, ref = self.cluster.host.cache, self.session.tokens_ref(epoch, count)
+        cache, ref = self.host.cache, self.session.tokens_ref(epoch, count)
         superseded = self._objects - {ref}
         self._objects.add(ref)
         await cache.put(ref, wire.encode(self.session.transcript.tokens[:count]), _TOKENS_LEASE_MS)
@@ -77,5 +120,5 @@ class Driver:
                 self._objects.discard(old)
 
     async def delete_objects(self) -> None:
-        deletions = map(self.cluster.host.cache.delete, sorted(self._objects))
+        deletions = map(self.host.cache.delete, sorted(self._objects))
         await asyncio.gather(*deletions, return_exceptions=True)

@@ -41,7 +41,7 @@ class Epoch:
         self._driver = driver
         self._session = driver.session
         self._cluster = driver.cluster
-        self._host = driver.cluster.host
+        self._host = driver.host
         self._policy_seqs = itertools.count(1)
         self._tasks = Tasks()
 

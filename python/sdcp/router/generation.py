@@ -8,10 +8,10 @@ from sdcp.aio import backoff
 from sdcp.cache.base import CacheError, Missing, Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.messages import Sampling
-from sdcp.router import commit_log, contract
+from sdcp.router import contract
 from sdcp.router.driver import Cluster, Driver
 from sdcp.router.epoch import Epoch
-from sdcp.router.owner_log import OwnerLog, OwnerState, Superseded
+from sdcp.router.owner_log import OwnerLog, Superseded
 from sdcp.router.registry import Instance
 from sdcp.router.request import BadRequest, Chunk, GenerationFailed, NotReady, UnknownSession
 from sdcp.router.session import Phase, Session
@@ -20,32 +20,24 @@ from sdcp.router.transcript import BadOutput
 _PATIENCE_S = 5.0  # with the log store, where a client is waiting for its first byte
 
 
-class Generation:
+class Generation(Driver):
     """A running request, as a front end holds it: iterate over it for the output.
 
     Cancel it unless the iteration has run to its end.
     """
 
     def __init__(
-        self,
-        cluster: Cluster,
-        session: Session,
-        owner_log: OwnerLog | None,
-        start: Instance | OwnerState,
+        self, cluster: Cluster, session: Session, owner_log: OwnerLog | None, first: Instance | None
     ) -> None:
-        """Starts from a first verifier, or from what the owner log of a resumable session says."""
-        if isinstance(start, Instance):
-            start.sessions += 1  # at once, so that requests arriving together spread out
+        """Starts at the verifier `first`, or without one adopts the session of `owner_log`."""
+        super().__init__(cluster, session)
+        if first is not None:
+            first.sessions += 1  # at once, so that requests arriving together spread out
         self.id = session.label  # the session identifier as it stands in paths and logs
         self.request = session.request
         self.contract = session.contract
-        self.session = session
-        self._driver = Driver(cluster, session)
-        self.perform = self._driver.perform
         self._owner_log = owner_log
-        self._start = start
-        self._cluster = cluster
-        self._host = cluster.host
+        self._first = first
         self._updating = asyncio.Lock()
         self._epoch: Epoch | None = None
 
@@ -64,7 +56,7 @@ class Generation:
         """The first `count` tokens, which a client says that it has. Only after `Router.adopt`."""
         if count > self.session.committed:
             raise BadRequest(f"the response has no token {count}")
-        return self.session.transcript.until(count)
+        return self.session.transcript.chunk(0, count)
 
     def __aiter__(self) -> AsyncIterator[Chunk]:
         return self.after(0)
@@ -73,7 +65,7 @@ class Generation:
         transcript = self.session.transcript
         while True:
             if len(transcript.tokens) > delivered or transcript.finish is not None:
-                chunk = transcript.since(delivered)
+                chunk = transcript.chunk(delivered)
                 delivered += len(chunk.tokens)
                 yield chunk
                 if chunk.finish is not None:
@@ -81,7 +73,7 @@ class Generation:
             elif transcript.failure is not None:
                 raise GenerationFailed(transcript.failure)
             else:
-                await self._driver.progress.wait()
+                await self.progress.wait()
 
     def cancel(self) -> None:
         """Stops generating, unless it has ended. A resumable request can still be adopted."""
@@ -97,17 +89,17 @@ class Generation:
                     if from_round is not None:
                         await self._record_for_client()
                         return from_round
-                await self._driver.progress.wait(0.05)
+                await self.progress.wait(0.05)
         raise BadRequest("the request has already ended")
 
     async def admission(self) -> None:
         """Waits until the session may be named to a client, and raises if it never will."""
         session = self.session
         while not (session.admitted or session.transcript.ended):
-            await self._driver.progress.wait()
+            await self.progress.wait()
         if session.refusal is not None:
             raise session.refusal
-        if isinstance(self._start, Instance):
+        if self._first is not None:
             if self._epoch is None:  # it may have no commit log, so no router could resume it
                 raise NotReady(f"the session did not begin: {session.transcript.failure}")
             await self._record_for_client()  # while the verifier reads the prompt
@@ -116,7 +108,7 @@ class Generation:
 
     async def _record_for_client(self) -> None:
         try:
-            await self._record(self.session.verifier, self._host.now() + _PATIENCE_S)
+            await self._record(self.session.verifier, self.host.now() + _PATIENCE_S)
         except (CacheError, log.BrokenLog, Superseded) as error:
             raise NotReady(f"the session cannot be recorded: {error}") from None
 
@@ -124,17 +116,17 @@ class Generation:
         """Brings the owner log up to date, if there is one. Raises Superseded or CacheError."""
         if self._owner_log is None:
             return
-        owner_state = OwnerState(verifier.uri if verifier else None, self.session.policies.updates)
+        uri = verifier.uri if verifier else None
         try:
-            await self._owner_log.record(owner_state, deadline)
+            await self._owner_log.record(uri, self.session.policies.updates, deadline)
         except Superseded:
             self.perform(self.session.on_superseded())
             raise
 
     async def run(self) -> None:
-        start, session = self._start, self.session
+        session = self.session
         try:
-            await (self._begin(start) if isinstance(start, Instance) else self._take_over(start))
+            await (self._begin(self._first) if self._first else self._take_over())
             while session.phase is Phase.RECOVERING:
                 await self._fail_over()
         except (CacheError, log.BrokenLog, BadOutput) as error:
@@ -146,12 +138,12 @@ class Generation:
             self.perform(session.on_stopped("the router is stopping"))
         with contextlib.suppress(CacheError, log.BrokenLog, Superseded):
             await self._free_peers()
-        await self._driver.delete_objects()  # the cache keeps the logs for its retention period
+        await self.delete_objects()  # the cache keeps the logs for its retention period
 
     async def _begin(self, first: Instance) -> None:
-        deadline = self._host.now() + self._cluster.options.admission_s
+        deadline = self.host.now() + self.cluster.options.admission_s
         try:
-            await commit_log.create(self._host, self.session, deadline)
+            await self.create_log(deadline)
         except CacheError as error:
             refusal = NotReady(f"the commit log cannot be created: {error}")
             self.perform(self.session.on_refused(refusal))
@@ -160,47 +152,47 @@ class Generation:
             first.sessions -= 1  # an epoch counts for itself
         await self._run_epoch(first, None)
 
-    async def _take_over(self, owner_state: OwnerState) -> None:
+    async def _take_over(self) -> None:
         assert self._owner_log is not None
         try:
-            history = await self._fence(1, _PATIENCE_S, owner_state.verifier)
+            history = await self._claim(1, _PATIENCE_S, self._owner_log.verifier)
         except Missing:
             self.perform(self.session.on_refused(UnknownSession()))
             return
         self.perform(self.session.on_adopted(self._owner_log.inherited))
-        await self._resume(history, owner_state.verifier)
+        await self._resume(history, self._owner_log.verifier)
 
     async def _fail_over(self) -> None:
         session = self.session
-        self.perform(session.on_failover(self._host.now()))
+        self.perform(session.on_failover(self.host.now()))
         if session.pause_s and not session.transcript.ended:
-            await self._driver.progress.wait(session.pause_s)
+            await self.progress.wait(session.pause_s)
         if not session.transcript.ended:
-            await self._resume(await self._fence(session.epoch, self._cluster.options.recovery_s))
+            await self._resume(await self._claim(session.epoch, self.cluster.options.recovery_s))
 
-    async def _fence(self, epoch: int, limit_s: float, holder: str | None = None) -> log.History:
+    async def _claim(self, epoch: int, limit_s: float, holder: str | None = None) -> log.History:
         """Fences the commit log. Only the session's owner may, so the owner log comes first."""
-        session, now = self.session, self._host.now()
+        session, now = self.session, self.host.now()
         await self._record(session.successor(now, holder), now + limit_s)
-        history = await commit_log.fence(self._host, session, epoch, now + limit_s)
+        history = await self.fence(epoch, now + limit_s)
         self.perform(session.on_fenced(history))
         return history
 
     async def _resume(self, history: log.History, holder: str | None = None) -> None:
         """Waits for a verifier that can take the session, and runs an epoch there."""
-        session, recovery_s = self.session, self._cluster.options.recovery_s
-        deadline = self._host.now() + recovery_s
+        session, recovery_s = self.session, self.cluster.options.recovery_s
+        deadline = self.host.now() + recovery_s
         pauses = backoff()
         while not session.transcript.ended:
-            if self._host.now() > deadline:
+            if self.host.now() > deadline:
                 self.perform(session.on_failed(f"no verifier took over in {recovery_s:.0f} s"))
                 return
-            verifier = session.successor(self._host.now(), holder)
+            verifier = session.successor(self.host.now(), holder)
             if verifier is None:
-                await self._cluster.changed.wait(0.25)
+                await self.cluster.changed.wait(0.25)
                 continue
             try:
-                await self._driver.publish_tokens(history.epoch, len(history.tokens))
+                await self.publish_tokens(history.epoch, len(history.tokens))
             except Unavailable:
                 if not verifier.dialect.reads_log:
                     await asyncio.sleep(next(pauses))
@@ -210,20 +202,20 @@ class Generation:
 
     async def _run_epoch(self, verifier: Instance, history: log.History | None) -> None:
         self.session.on_placed(verifier, history)
-        self._epoch = Epoch(self._driver)
+        self._epoch = Epoch(self)
         await self._epoch.run()
 
     async def _free_peers(self) -> None:
         """Tells drafter and verifier of the end. A verifier that cannot be told is fenced."""
         if self._epoch is None:
             return
-        session, cluster = self.session, self._cluster
+        session, cluster = self.session, self.cluster
         withdrawals = [cluster.tasks.spawn(cluster.send(call)) for call in session.on_closed()]
         suspend = self._owner_log is not None and session.transcript.finish is None
         stopped = session.declined or await self._epoch.release(suspend)
         for withdrawal in withdrawals:
             await withdrawal
         if not (stopped or session.superseded) and session.transcript.finish is None:
-            deadline = self._host.now() + _PATIENCE_S
+            deadline = self.host.now() + _PATIENCE_S
             await self._record(session.verifier, deadline)
-            await commit_log.fence(self._host, session, session.epoch, deadline)
+            await self.fence(session.epoch, deadline)

@@ -16,7 +16,8 @@ from sdcp.aio import backoff
 from sdcp.cache.base import Append, CacheError, Conflict, Missing, Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.codes import Action
-from sdcp.protocol.messages import Contract, Sampling
+from sdcp.protocol.messages import Contract
+from sdcp.protocol.policies import Updates
 from sdcp.protocol.refs import session_url
 from sdcp.router.request import NotReady, Request, Speculation, Target, UnknownSession
 from sdcp.service.host import Host
@@ -24,103 +25,65 @@ from sdcp.service.host import Host
 FORMAT = 1
 _PART_BYTES = 512 << 10  # etcd takes 1.5 MiB in one request
 
+# Other releases read a stored spec, so these keys never change, even if a field is renamed.
+_REQUEST_KEYS = ("prompt", "max_tokens", "stop_tokens", "sampling", "options", "scope", "note")
+_TARGET_KEYS = ("name", "tokenizer", "vocab", "context", "weights")
+_SPECULATION_KEYS = ("drafters", "rule", "m_max", "ladder")
+
 
 class Superseded(Exception):
     """Another router has taken the session over."""
 
 
-class OwnerState(NamedTuple):
-    """The part of the owner log that changes while a session runs."""
-
-    verifier: str | None
-    policies: list[tuple[int, Sampling]]
-
-
 class SessionSpec(NamedTuple):
-    """What a session was asked for. Other releases read its encoding, so the keys never change."""
+    """What a session was asked for."""
 
     request: Request
     contract: Contract
 
     def encode(self) -> bytes:
         request, target, speculation = self.request, self.request.target, self.request.speculation
-        stored = {
-            "target": {
-                "name": target.name,
-                "tokenizer": target.tokenizer,
-                "vocab": target.vocab,
-                "context": target.context,
-                "weights": target.weights,
-            },
-            "prompt": request.prompt,
-            "max_tokens": request.max_tokens,
-            "stop_tokens": request.stop_tokens,
-            "sampling": request.sampling,
-            "options": request.options,
-            "speculation": {
-                "drafters": speculation.drafters,
-                "rule": speculation.rule,
-                "m_max": speculation.m_max,
-                "ladder": speculation.ladder,
-            },
-            "scope": request.scope,
-            "note": request.note,
-        }
+        stored = {key: getattr(request, key) for key in _REQUEST_KEYS}
+        stored["target"] = {key: getattr(target, key) for key in _TARGET_KEYS}
+        stored["speculation"] = {key: getattr(speculation, key) for key in _SPECULATION_KEYS}
         return cbor2.dumps({"request": stored, "contract": self.contract}, canonical=True)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
         spec = cbor2.loads(data)
         stored = spec["request"]
-        target, speculation = stored["target"], stored["speculation"]
-        drafters, ladder = speculation["drafters"], speculation["ladder"]
-        request = Request(
-            target=Target(
-                name=target["name"],
-                tokenizer=target["tokenizer"],
-                vocab=target["vocab"],
-                context=target["context"],
-                weights=target["weights"],
-            ),
-            prompt=stored["prompt"],
-            max_tokens=stored["max_tokens"],
-            stop_tokens=tuple(stored["stop_tokens"]),
-            sampling=stored["sampling"],
-            options=stored["options"],
-            speculation=Speculation(
-                drafters=None if drafters is None else tuple(drafters),
-                rule=speculation["rule"],
-                m_max=speculation["m_max"],
-                ladder=None if ladder is None else tuple(map(Action, ladder)),
-            ),
-            scope=stored["scope"],
-            note=stored["note"],
-        )
+        target = Target(**{key: stored["target"][key] for key in _TARGET_KEYS})
+        wishes = {key: stored["speculation"][key] for key in _SPECULATION_KEYS}
+        if wishes["drafters"] is not None:
+            wishes["drafters"] = tuple(wishes["drafters"])
+        if wishes["ladder"] is not None:
+            wishes["ladder"] = tuple(map(Action, wishes["ladder"]))
+        stored["stop_tokens"] = tuple(stored["stop_tokens"])
+        fields = {key: stored[key] for key in _REQUEST_KEYS}
+        request = Request(target, speculation=Speculation(**wishes), **fields)
         return cls(request, spec["contract"])
 
 
 class OwnerLog:
     """One router's hold on one session. The log is named by scope, so no other key finds it."""
 
-    def __init__(self, host: Host, session: bytes, scope: bytes) -> None:
+    def __init__(self, host: Host, session: bytes, scope: bytes, spec: bytes = b"") -> None:
+        """Takes the encoded spec of a new session. Nothing is written before the first `record`."""
         name = hashlib.sha256(b"SDCP-OWNER-1" + scope + session).digest()[:16]
         self._ref = f"{session_url(host.cache.uri, name)}/log"
         self._host = host
         self._claim = host.entropy(8)
         self._writing = asyncio.Lock()
-        self._spec = b""
+        self._spec = spec
         self._stored = 0  # bytes of the spec that the log holds
         self._epoch = 0
         self._etag: str | None = None  # None: the log must be read before the next append
         self._held = True  # False while the session is being taken from another router
         # The last owner's policies, which it can add to until the moment that it loses the session.
-        self.inherited: list[tuple[int, Sampling]] = []
+        self.inherited: Updates = []
+        self.verifier: str | None = None  # where the last owner had it, as of `look_up`
 
-    def start(self, spec: SessionSpec) -> None:
-        """Prepares the log of a new session. Nothing is written before the first `record`."""
-        self._spec = spec.encode()
-
-    async def look_up(self) -> tuple[SessionSpec, OwnerState]:
+    async def look_up(self) -> SessionSpec:
         """Reads the log of an existing session. The next `record` takes it over."""
         try:
             entries = await self._read()
@@ -133,14 +96,14 @@ class OwnerLog:
         if not entries or entries[-1]["to_come"]:
             raise UnknownSession
         self._spec = b"".join(entry["ticket"] for entry in entries)
-        self._held = False
+        self._held, self.verifier = False, entries[-1]["verifier"]
         self._inherit(entries[-1])
-        return SessionSpec.decode(self._spec), OwnerState(entries[-1]["verifier"], self.inherited)
+        return SessionSpec.decode(self._spec)
 
     def _inherit(self, entry: dict[str, Any]) -> None:
         self.inherited = [(first, sampling) for first, sampling in entry["policies"]]
 
-    async def record(self, owner_state: OwnerState, deadline: float) -> None:
+    async def record(self, verifier: str | None, policies: Updates, deadline: float) -> None:
         """Returns once the log ends with this. Raises Superseded, or CacheError at the deadline."""
         pauses = backoff()
         async with self._writing:
@@ -148,7 +111,7 @@ class OwnerLog:
                 try:
                     if self._etag is None:
                         await self._catch_up()
-                    while await self._append(owner_state):
+                    while await self._append(verifier, policies):
                         pass
                     return
                 except (Conflict, Missing, Unavailable) as error:
@@ -182,16 +145,14 @@ class OwnerLog:
         self._epoch, self._etag = records[-1]["epoch"] if records else 1, etag
         return entries
 
-    async def _append(self, owner_state: OwnerState) -> int:
+    async def _append(self, verifier: str | None, policies: Updates) -> int:
         """Appends one record, and returns how many bytes of the spec are still to be written."""
         assert self._etag is not None
-        if not self._held:
-            owner_state = owner_state._replace(policies=self.inherited)
         part = self._spec[self._stored : self._stored + _PART_BYTES]
         to_come = len(self._spec) - self._stored - len(part)
         entry = {
-            "verifier": owner_state.verifier,
-            "policies": owner_state.policies,
+            "verifier": verifier,
+            "policies": policies if self._held else self.inherited,
             "format": FORMAT,
             "router": self._host.uri,
             "claim": self._claim,

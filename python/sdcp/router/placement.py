@@ -44,7 +44,7 @@ class Affinity:
     """Prefix-aware routing: prefers a verifier that may still hold the KV of a prompt's start."""
 
     def __init__(self) -> None:
-        self._seen: WeakKeyDictionary[Instance, dict[bytes, None]] = WeakKeyDictionary()
+        self._seen: WeakKeyDictionary[Instance, OrderedDict[bytes, str]] = WeakKeyDictionary()
         self._latest: OrderedDict[bytes, str] = OrderedDict()  # where each prefix last went
 
     def holders(self, request: Request) -> list[str]:
@@ -55,23 +55,20 @@ class Affinity:
         digests = _digests(request)
 
         def cost(verifier: Instance) -> float:
-            seen = self._seen.get(verifier, {})
+            seen = self._seen.get(verifier, ())
             held_tokens = _STRIDE_TOKENS * sum(digest in seen for digest in digests)
             return verifier.load_score - min(
                 held_tokens / _TOKENS_WORTH_A_SESSION, _MOST_SESSIONS_AHEAD
             )
 
         chosen = min(verifiers, key=cost)
-        seen = self._seen.setdefault(chosen, {})
-        for digest in reversed(digests):
-            seen.pop(digest, None)
-            seen[digest] = None
-            self._latest[digest] = chosen.uri
-            self._latest.move_to_end(digest)
-        while len(self._latest) > _STRIDES_INDEXED:
-            self._latest.popitem(last=False)
-        while len(seen) > _STRIDES_REMEMBERED:
-            del seen[next(iter(seen))]
+        seen = self._seen.setdefault(chosen, OrderedDict())
+        for recent, limit in ((seen, _STRIDES_REMEMBERED), (self._latest, _STRIDES_INDEXED)):
+            for digest in reversed(digests):
+                recent[digest] = chosen.uri
+                recent.move_to_end(digest)
+            while len(recent) > limit:
+                recent.popitem(last=False)
         return chosen
 
 

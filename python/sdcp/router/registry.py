@@ -8,16 +8,14 @@ from random import Random
 
 from sdcp.limits import Digest, StrictBool, Text
 from sdcp.protocol.codes import Feature, Rule, StatusRole
-from sdcp.protocol.messages import Contract, Status
+from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
-from sdcp.router.dialect import Extended, Plain
+from sdcp.router.dialect import Dialect
 from sdcp.router.request import Target
 from sdcp.transport.base import Identity
 from sdcp.transport.patterns import UriPattern, UriSet
 
 MAX_INSTANCES = 10_000
-_POOR_ACCEPT_MILLI = 100
-_RETRY_POOR_S = 30.0
 _FORGET_S = 600.0
 _LONGEST_TTL_S = 3600.0
 _ALL_COMPARED = 64  # instances; among more, a choice is made from a sample of each kind
@@ -53,8 +51,8 @@ class Instance:
         return self.identity.uri
 
     @cached_property
-    def dialect(self) -> Plain:
-        return (Extended if self.has(Feature.CONTROL) else Plain)(self.uri)
+    def dialect(self) -> Dialect:
+        return Dialect(self.uri, self.has(Feature.CONTROL))
 
     @property
     def model(self) -> bytes | None:
@@ -91,11 +89,6 @@ class Instance:
     def shares(self, tokenizer: bytes) -> bool:
         """Whether it has this tokenizer. One that does not say will refuse a contract itself."""
         return self.status.get("x_tokenizer", tokenizer) == tokenizer
-
-    def is_resting(self, now: float) -> bool:
-        """Whether it is a draft model with nearly all tokens rejected, and was tried lately."""
-        poor = self.status.get("accept_milli", 1000) < _POOR_ACCEPT_MILLI
-        return poor and not self.has(Feature.NO_MODEL) and now < self.assigned_at + _RETRY_POOR_S
 
     @property
     def load_score(self) -> float:
@@ -219,32 +212,3 @@ class Registry:
         serving = [verifier for verifier in alive if self.serves(verifier, target)]
         staying = [verifier for verifier in serving if not verifier.draining]
         return sorted(staying or serving, key=lambda verifier: verifier.load_score)
-
-    def choose_drafter(
-        self,
-        contract: Contract,
-        now: float,
-        barred: Collection[Instance],
-        leaving: Instance | None,
-        insists: bool = True,
-    ) -> Instance | None:
-        """The best drafter. After a switch: another model, else instance, else the same one."""
-
-        def rank(drafter: Instance) -> tuple[bool, bool, float]:
-            same_model = leaving is not None and drafter.model == leaving.model
-            acceptance = drafter.status.get("accept_milli", 500) / 1000
-            return same_model, drafter is leaving, (1 + drafter.load_score) / (0.1 + acceptance)
-
-        alive = self.drafters(contract["tokenizer"], now)
-        if not insists:
-            alive = [drafter for drafter in alive if not drafter.is_resting(now)]
-        fit = [d for d in alive if d not in barred and not d.draining and may_draft(d, contract)]
-        return min(fit, key=rank, default=None)
-
-
-def may_draft(drafter: Instance, contract: Contract) -> bool:
-    return (
-        contract["rule"] in drafter.rules
-        and (contract["rule"] != Rule.SPECULATIVE or drafter.peer.trusted)
-        and ("drafters" not in contract or drafter.model in contract["drafters"])
-    )

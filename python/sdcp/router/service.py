@@ -11,12 +11,12 @@ from sdcp.protocol.messages import Event, Output, Status, without_extensions
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.refs import base64url, parse_session
 from sdcp.router import contract
-from sdcp.router.dialect import Extended
+from sdcp.router.dialect import Dialect
 from sdcp.router.driver import Cluster
 from sdcp.router.generation import Generation
 from sdcp.router.incidents import Incidents
 from sdcp.router.options import RouterOptions
-from sdcp.router.owner_log import OwnerLog, OwnerState, SessionSpec
+from sdcp.router.owner_log import OwnerLog, SessionSpec
 from sdcp.router.placement import Affinity, honours
 from sdcp.router.registry import Instance, Registry
 from sdcp.router.request import BadRequest, NotReady, Overloaded, Request, Target, UnknownSession
@@ -97,12 +97,12 @@ class Router:
         if session_id is None:
             raise UnknownSession
         owner_log = OwnerLog(self.host, session_id, scope)
-        spec, owner_state = await owner_log.look_up()
+        spec = await owner_log.look_up()
         while (earlier := self.generations.get(label)) is not None:
             earlier.perform(earlier.session.on_superseded())
             await asyncio.wait([self._runs[label]])
         self._check_room()
-        return await self._admit(session_id, spec, owner_log, owner_state)
+        return await self._admit(session_id, spec, owner_log, None)
 
     def _check_room(self) -> None:
         limit = self._cluster.options.max_sessions
@@ -116,22 +116,15 @@ class Router:
         if request.note is not None:
             if not self.host.extensions:
                 raise BadRequest("a router without extensions cannot make a response resumable")
-            owner_log = OwnerLog(self.host, session_id, request.scope)
-            owner_log.start(spec)
+            owner_log = OwnerLog(self.host, session_id, request.scope, spec.encode())
         return await self._admit(session_id, spec, owner_log, verifier)
 
     async def _admit(
-        self,
-        session_id: bytes,
-        spec: SessionSpec,
-        owner_log: OwnerLog | None,
-        start: Instance | OwnerState,
+        self, session_id: bytes, spec: SessionSpec, owner: OwnerLog | None, first: Instance | None
     ) -> Generation:
-        host, cluster = self.host, self._cluster
-        session = Session(
-            session_id, *spec, host.cache.uri, self.registry, cluster.options, host.now()
-        )
-        generation = Generation(cluster, session, owner_log, start)
+        host, options = self.host, self._cluster.options
+        session = Session(session_id, *spec, host.cache.uri, self.registry, options, host.now())
+        generation = Generation(self._cluster, session, owner, first)
         self.generations[session.label] = generation
         self._runs[session.label] = self._cluster.tasks.spawn(self._run(generation))
         try:
@@ -207,8 +200,8 @@ class Router:
     def _stop_stray(self, verifier: str, output: Output) -> None:
         """Suspends a session that a verifier still runs for this router from before a restart."""
         session = output["session"]
-        if session not in self._strays and len(self._strays) < _STRAYS_AT_ONCE:
+        call = Dialect(verifier, extended=True).release(session, output["epoch"], suspend=True)
+        if call and session not in self._strays and len(self._strays) < _STRAYS_AT_ONCE:
             self._strays.add(session)
-            call = Extended(verifier).release(session, output["epoch"], suspend=True)
             sending = self._cluster.tasks.spawn(self._cluster.send(call))
             sending.add_done_callback(lambda _: self._strays.remove(session))

@@ -22,7 +22,7 @@ from sdcp.protocol.messages import (
     SessionOpen,
     SessionState,
 )
-from sdcp.protocol.policies import PolicySchedule
+from sdcp.protocol.policies import PolicySchedule, Updates
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url, session_url
 from sdcp.router import placement
@@ -139,8 +139,10 @@ class Session:
             counters = history.last_commit.get("x_ctl", []) if history.last_commit else []
             rung = counters[2] if len(counters) == 4 else 0
         self._phase, self.verifier, self.lost, self.declined = Phase.OPENING, verifier, None, False
+        wishes, options = self.request.speculation, self._options
+        insists = options.always_speculate or bool(wishes.drafters)
         self._drafting = DrafterAssignment(
-            self.request.speculation, self.contract, verifier, rung, self._registry, self._options
+            wishes, self.contract, verifier, rung, self._registry, options.stall_s, insists
         )
 
     def on_opening(self, router_uri: str, now: float) -> Call:
@@ -378,7 +380,7 @@ class Session:
         self.transcript.take_history(self.id, history)
         return [Wake.READERS]
 
-    def on_adopted(self, policies: list[tuple[int, Sampling]]) -> Effects:
+    def on_adopted(self, policies: Updates) -> Effects:
         self.policies.updates, self.admitted = policies, True
         return [Note("adopted", f"at token {self.committed}")]
 

@@ -1,7 +1,7 @@
 """A session's output as the router has received it (section 6.7). No I/O."""
 
 from sdcp._native import wire
-from sdcp.protocol.codes import Action, known_action
+from sdcp.protocol.codes import Action
 from sdcp.protocol.contract import is_complete
 from sdcp.protocol.log import History
 from sdcp.protocol.messages import Contract, Output
@@ -48,7 +48,7 @@ class Transcript:
             stopped = bool(self.tokens) and self.tokens[-1] in self._contract["stop"]
             self.finish = "stop" if stopped else "length"
         elif output["final"] and len(tokens) >= known:
-            if known_action(output.get("finish", Action.FAIL)) == Action.FINISH:
+            if output.get("finish") == Action.FINISH:
                 raise BadOutput("it finished without a stop token, short of max_new")
             self.fail(output.get("x_reason", "the verifier failed the session"))
 
@@ -87,16 +87,11 @@ class Transcript:
             }
         )
 
-    def since(self, start: int) -> Chunk:
-        return self._chunk(slice(start, None), self.finish)
-
-    def until(self, end: int) -> Chunk:
-        return self._chunk(slice(end), None)
-
-    def _chunk(self, span: slice, finish: FinishReason | None) -> Chunk:
+    def chunk(self, start: int, end: int | None = None) -> Chunk:
+        """A span of the output. Only one that is left open at the end tells of the finish."""
         return Chunk(
-            self.tokens[span],
-            None if self._origins is None else bytes(self._origins[span]),
-            None if self._logprobs is None else self._logprobs[span],
-            finish,
+            self.tokens[start:end],
+            None if self._origins is None else bytes(self._origins[start:end]),
+            None if self._logprobs is None else self._logprobs[start:end],
+            self.finish if end is None else None,
         )
