@@ -28,14 +28,6 @@ class History:
     def failed(self) -> bool:
         return self.last_commit is not None and self.last_commit.get("x_action") == Action.FAIL
 
-    def add(self, commit: Record) -> None:
-        self.round = commit["round"]
-        self.digest = commit["digest"]
-        self.tokens += commit["emitted"]
-        self.origins += commit.get("x_origins", b"")
-        self.logprobs += commit.get("x_logprobs", ())
-        self.last_commit = commit
-
 
 def parse(log: bytes) -> list[Record]:
     try:
@@ -66,5 +58,9 @@ def replay(log: bytes, start_digest: bytes | None) -> History:
             or (is_linked and record["digest"] != wire.chain_extend(history.digest, emitted))
         ):
             raise BrokenLog(f"the commit log does not follow on after round {history.round}")
-        history.add(record)
+        history.round, history.digest = record["round"], record["digest"]
+        history.tokens += emitted
+        history.origins += record.get("x_origins", b"")
+        history.logprobs += record.get("x_logprobs", ())
+        history.last_commit = record
     return history

@@ -4,7 +4,6 @@ The byte is 0 for an accepted draft token and 255 for a self-decoded one. For th
 token at the end of a round, it is 1 plus the number of draft tokens that the round rejected.
 """
 
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 ACCEPTED = 0
@@ -35,16 +34,9 @@ def name(origin: int) -> Origin:
     return "self_decoded" if origin == SELF_DECODED else "correction"
 
 
-def tally(origins: Iterable[int]) -> Tally:
+def tally(origins: bytes | bytearray) -> Tally:
     """Counts what led to these tokens. Whatever was drafted beyond the last one is left out."""
-    rounds = rejected = accepted = 0
-    round_is_open = False
-    for origin in origins:
-        round_is_open = origin == ACCEPTED
-        if round_is_open:
-            accepted += 1
-            continue
-        rounds += 1
-        if origin != SELF_DECODED:
-            rejected += origin - 1
-    return Tally(rounds + round_is_open, accepted + rejected, accepted)
+    accepted = origins.count(ACCEPTED)
+    rejected = sum(origin - 1 for origin in origins if ACCEPTED < origin < SELF_DECODED)
+    round_is_open = origins.endswith(bytes([ACCEPTED]))
+    return Tally(len(origins) - accepted + round_is_open, accepted + rejected, accepted)

@@ -25,7 +25,7 @@ from sdcp.cache.options import CacheOptions as CacheOptions
 from sdcp.cache.records import LogStore
 from sdcp.cache.refs import Resolver
 from sdcp.cache.tiers.base import TierStats
-from sdcp.cache.tiers.setup import open_tiers
+from sdcp.cache.tiers.stack import open_tiers
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Client, Request, Response
 from sdcp.transport.uris import normalise

@@ -49,8 +49,7 @@ async def identity(trial: DrafterTrial) -> None:
 async def unknown_keys(trial: DrafterTrial) -> None:
     session = await trial.prepare()
     await session.assign(sampling={"temperature_milli": 0} | UNKNOWN_KEYS, **UNKNOWN_KEYS)
-    proposal = await session.proposal()
-    session.judge(proposal, None, additional=None, status=200, **UNKNOWN_KEYS)
+    session.judge(await session.proposal(), None, additional=None, status=200, **UNKNOWN_KEYS)
     await session.proposal("a verdict with an unknown key")
 
 

@@ -70,12 +70,11 @@ class Session(SessionRecord):
         self._closed = False
 
     async def receive(self, verifier: str, request: Request) -> Response:
+        self.expecting = False
         if self._closed or self._arrivals.full():
-            self.expecting = False
             return CLOSED
         reply: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
         self._arrivals.put_nowait((verifier, request, reply))
-        self.expecting = False
         self._waiting.add(reply)
         try:
             return await reply

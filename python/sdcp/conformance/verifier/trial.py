@@ -36,7 +36,7 @@ class VerifierTrial:
         self._facts = facts
 
     async def prepare(self, **terms: Any) -> Session:
-        """A session with a log, of which the verifier has not entry yet."""
+        """A session with a log, of which the verifier has not heard yet."""
         session = Session(self.stage, self._facts.greedy or [], **terms)
         self.sessions.append(session)
         await session.log.create()

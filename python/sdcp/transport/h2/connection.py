@@ -245,3 +245,11 @@ class Connection(asyncio.Protocol):
 def length_header(body: bytes) -> list[tuple[str, str]]:
     """Content-Length, so a peer can refuse a large body early. On small ones it churns HPACK."""
     return [("content-length", str(len(body)))] if len(body) > _FRAME_BYTES else []
+
+
+def join_headers(fields: Iterable[tuple[Any, Any]]) -> dict[str, str]:
+    """Received headers by name, with the values of a repeated one joined (RFC 9110 5.3)."""
+    headers: dict[str, str] = {}
+    for name, value in fields:
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers

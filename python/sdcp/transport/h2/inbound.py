@@ -4,7 +4,6 @@ import asyncio
 import logging
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
 
 from h2 import events
 from h2.errors import ErrorCodes
@@ -12,7 +11,7 @@ from h2.exceptions import ProtocolError
 
 from sdcp.protocol.problems import MEDIA_TYPE, Problem
 from sdcp.transport.base import Handler, Identity, Request, Response
-from sdcp.transport.h2.connection import Connection, length_header
+from sdcp.transport.h2.connection import Connection, join_headers, length_header
 from sdcp.transport.h2.limits import Limits
 from sdcp.transport.uris import check_path, relative
 
@@ -113,7 +112,7 @@ class Inbound(Connection):
 
     def _on_event(self, event: events.Event) -> None:
         if type(event) is events.RequestReceived:
-            self._begin(event.stream_id, cast(list[tuple[str, str]], event.headers))
+            self._begin(event.stream_id, join_headers(event.headers))
         elif type(event) is events.DataReceived:
             if (stream := self._streams.get(event.stream_id)) and not stream.answered:
                 self._gather(stream, event.data)
@@ -138,12 +137,7 @@ class Inbound(Connection):
         for stream in list(self._streams.values()):
             self._forget(stream)
 
-    def _begin(self, stream_id: int, fields: list[tuple[str, str]]) -> None:
-        headers = dict(fields)
-        if len(headers) < len(fields):
-            headers = {}
-            for name, value in fields:
-                headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    def _begin(self, stream_id: int, headers: dict[str, str]) -> None:
         target = headers.pop(":path", "")
         headers.pop(":scheme", None)
         headers.pop(":authority", None)

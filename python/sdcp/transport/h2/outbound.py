@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import cast
 
 from h2 import events
 from h2.errors import ErrorCodes
 
 from sdcp.transport.base import Response, Unreachable
-from sdcp.transport.h2.connection import Connection
+from sdcp.transport.h2.connection import Connection, join_headers
 
 _STREAMS = 128  # h2 walks every open stream to start another
 _LAST_STREAM_ID = 2**31 - 3
@@ -90,8 +89,13 @@ class Outbound(Connection):
 
     def _on_event(self, event: events.Event) -> None:
         if type(event) is events.ResponseReceived:
-            if event.stream_id in self._calls:
-                self._begin(event.stream_id, cast(list[tuple[str, str]], event.headers))
+            if call := self._calls.get(event.stream_id):
+                call.headers = join_headers(event.headers)
+                status = call.headers.pop(":status")
+                if len(status) == 3 and status.isdecimal():
+                    call.status = int(status)
+                else:
+                    self._fail(event.stream_id, f"the response has the status {status[:20]!r}")
         elif type(event) is events.DataReceived:
             if call := self._calls.get(event.stream_id):
                 call.body += event.data
@@ -124,17 +128,6 @@ class Outbound(Connection):
         for stream_id in list(self._calls):
             self._end(stream_id, Unreachable(f"{self._origin}: {reason}"))
         self.greeted.set()
-
-    def _begin(self, stream_id: int, fields: list[tuple[str, str]]) -> None:
-        call = self._calls[stream_id]
-        headers = call.headers
-        for name, value in fields:
-            headers[name] = f"{headers[name]}, {value}" if name in headers else value
-        status = headers.pop(":status")
-        if len(status) == 3 and status.isdecimal():
-            call.status = int(status)
-        else:
-            self._fail(stream_id, f"the response has the status {status[:20]!r}")
 
     def _fail(self, stream_id: int, reason: str) -> None:
         self._reset(stream_id, ErrorCodes.CANCEL)
