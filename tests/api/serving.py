@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import httpx
 import openai
@@ -129,7 +130,9 @@ def _output(choices, usage):
 @contextlib.asynccontextmanager
 async def serve(cluster, **options):
     listen = socket.create_server(("127.0.0.1", 0))
-    server = ApiServer(cluster.router, [cluster.model], ApiOptions(**options), listen)
+    registry = cluster.router.metrics
+    with mock.patch.object(registry, "register", wraps=registry.register) as register:
+        server = ApiServer(cluster.router, [cluster.model], ApiOptions(**options), listen)
     await server.start()
     key = options.get("api_keys", ["unused"])[0]
     transport = openai.DefaultAsyncHttpxClient(trust_env=False)
@@ -141,3 +144,5 @@ async def serve(cluster, **options):
             yield Api(cluster, server, client, h)
     finally:
         await server.close()
+        for call in register.call_args_list:  # so that the router can have another server
+            registry.unregister(*call.args)

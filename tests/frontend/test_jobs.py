@@ -47,7 +47,7 @@ async def front(tmp_path):
         router = (await rig.router()).role
         await rig.verifier(ToyScorer(vocab=TOKENIZER_SIZE))
         preparer = Preparer(router, [ServedModel(rig.target, Tokenizer.load(tmp_path))], 4)
-        yield Jobs(router, preparer, ["one", "two"]), await preparer.prepare(lambda: REQUEST)
+        yield Jobs(preparer, ["one", "two"]), await preparer.prepare(lambda: REQUEST)
         preparer.close()
 
 
@@ -73,10 +73,10 @@ async def test_its_caller_adopts_a_resumable_job_and_gets_the_same_output(front)
         async with jobs.adopt(first.id, 1, decode_note):
             pass
     async with jobs.adopt(first.id, 0, decode_note) as (second, note):
-        assert [len(delta.token_ids) async for delta, _ in second.skip(2, 5)] == [5]
+        assert [len(delta.token_ids) async for delta in second.completions[2].skip(5)] == [5]
         await second.run(ignore, 0)
     assert note.others == [completion.id for completion in first.completions[1:]]
-    assert [each.message() for each in second.outputs] == [each.message() for each in first.outputs]
+    assert [each.text for each in second.completions] == [each.text for each in first.completions]
     assert second.usage() == first.usage()
 
 

@@ -5,7 +5,7 @@ import pytest
 from sdcp.frontend.completion import Delta
 from sdcp.frontend.events import CallArguments, CallStart, Finish, Text
 from sdcp.frontend.output import OutputParser
-from sdcp.frontend.request import Message, Tool, ToolCall, ToolChoice
+from sdcp.frontend.request import Tool, ToolChoice
 from sdcp.frontend.tools.toolset import ToolSet
 from tests.frontend.tools.families import tokenizer_of
 
@@ -26,11 +26,14 @@ def delta(text, finish=None):
     return Delta(text, [5], [text], None, None, finish)
 
 
+def starts(events):
+    return [event for event in events if isinstance(event, CallStart)]
+
+
 def test_with_no_tool_to_call_all_output_is_text(qwen):
     output = parser(qwen, mode="none")
     assert output.parse(delta("")) == []
     assert output.parse(delta(CALL, "stop")) == [Text(CALL), Finish("stop")]
-    assert output.message() == Message("assistant", CALL, tool_calls=[])
 
 
 def test_text_and_calls_come_in_the_order_in_which_they_were_written(qwen):
@@ -38,8 +41,9 @@ def test_text_and_calls_come_in_the_order_in_which_they_were_written(qwen):
     events = output.parse(delta(f"First.{CALL}Second.{CALL}", "stop"))
     assert [*map(type, events)] == [*[Text, CallStart, CallArguments] * 2, Finish]
     assert events[-1].reason == "tool_calls"
-    calls = [ToolCall(events[at].id, "add", '{"a": 1}') for at in (1, 4)]
-    assert output.message() == Message("assistant", "First.Second.", tool_calls=calls)
+    assert events[0:4:3] == [Text("First."), Text("Second.")]
+    assert [(start.number, start.name) for start in starts(events)] == [(0, "add"), (1, "add")]
+    assert events[2::3] == [CallArguments(number, '{"a": 1}') for number in (0, 1)]
 
 
 def test_arguments_stream_and_a_call_that_is_cut_off_ends_by_length(qwen):
@@ -47,21 +51,17 @@ def test_arguments_stream_and_a_call_that_is_cut_off_ends_by_length(qwen):
     start, arguments = output.parse(delta(OPEN + '{"a'))
     assert (start.name, arguments.text) == ("add", '{"a')
     assert output.parse(delta('": ', "length")) == [CallArguments(0, '": '), Finish("length")]
-    assert output.message().tool_calls == [ToolCall(start.id, "add", '{"a": ')]
 
 
 def test_calls_after_the_first_are_dropped_unless_parallel(qwen):
     output = parser(qwen, parallel=False)
-    output.parse(delta(CALL * 2, "stop"))
-    assert len(output.message().tool_calls) == 1
+    assert len(starts(output.parse(delta(CALL * 2, "stop")))) == 1
 
 
 def test_a_call_id_depends_only_on_the_session_and_the_place_of_the_call(qwen):
     def ids(session, pieces):
         output = parser(qwen, session)
-        for piece in pieces:
-            output.parse(delta(piece))
-        return [call.id for call in output.message().tool_calls]
+        return [start.id for piece in pieces for start in starts(output.parse(delta(piece)))]
 
     assert ids("s", [CALL * 2]) == ids("s", CALL * 2)
     assert len({*ids("s", [CALL * 2]), *ids("t", [CALL * 2])}) == 4

@@ -19,9 +19,11 @@ from safetensors.numpy import save_file
 
 import sdcp
 import sdcp.engine.base
-from sdcp.api.app import App
 from sdcp.api.options import ApiOptions
+from sdcp.api.server import application
 from sdcp.cli.commands import app as command_line
+from sdcp.frontend.jobs import Jobs
+from sdcp.frontend.prepare import Preparer
 from sdcp.transport.base import Identity, Request
 from tests.support.commands import ROOT, Api, Shell, free_ports
 from tests.support.rig import Rig
@@ -144,12 +146,11 @@ async def routes(folder):
             allowed = (await rig.cache.role.handle(request)).headers.get("allow", "")
             lines += (f"route cache {method} /{path}" for method in re.findall(r"\w+", allowed))
 
-        app = App(nodes["router"].role, [], ApiOptions())
-        (inner,) = (each for each in vars(app.asgi(True)).values() if hasattr(each, "routes"))
+        app = application(Jobs(Preparer(nodes["router"].role, [], 1), ()), ApiOptions(), True)
+        (inner,) = (each for each in vars(app).values() if hasattr(each, "routes"))
         for route in inner.routes:
             path = re.sub(r"{.*?}", "{}", route.path)
             lines += (f"route api {method} {path}" for method in route.methods)
-        app.close()
     return lines
 
 

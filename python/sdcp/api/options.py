@@ -29,5 +29,3 @@ class ApiOptions:
                 raise SdcpError("an API key must be one or more ASCII characters, without spaces")
         if self.tls_key is not None and self.tls_cert is None:
             raise SdcpError("a TLS key was given without a certificate")
-        if self.max_body_bytes < 1 or self.max_choices < 1:
-            raise SdcpError("max_body_bytes and max_choices must be at least 1")

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -18,18 +17,30 @@ _TIMEOUT_S = 2.0
 _MAX_PAGE_BYTES = 256 << 10
 
 
-class _Source(NamedTuple):
-    uri: str
-    role: str
-    families: list[Metric] | None  # None: it gave nothing readable
+class _Page(Collector):
+    """The metrics of many instances, merged by name."""
 
+    def __init__(self) -> None:
+        self._up = GaugeMetricFamily(
+            "sdcp_scrape_up", "Whether the instance gave its metrics.", labels=["instance", "role"]
+        )
+        self._merged: dict[str, Metric] = {self._up.name: self._up}
 
-class _Families(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = list(families)
+    def add(self, uri: str, role: str, families: list[Metric] | None) -> None:
+        """Adds an instance's metrics, which are None if it gave nothing readable."""
+        self._up.add_metric([uri, role], families is not None)
+        # These override the instance's own, so that none can report in another's name.
+        labels = {"instance": uri, "role": role}
+        for family in families or ():
+            empty = Metric(family.name, family.documentation, family.type)
+            into = self._merged.setdefault(family.name, empty)
+            if into.type == family.type and into is not self._up:
+                for sample in family.samples:
+                    if not sample.name.endswith("_created"):
+                        into.add_sample(sample.name, sample.labels | labels, sample.value)
 
     def collect(self) -> Iterable[Metric]:
-        return self._families
+        return self._merged.values()
 
 
 async def scrape(router: Router) -> bytes:
@@ -39,14 +50,14 @@ async def scrape(router: Router) -> bytes:
         if not instance.lost and instance.has(Feature.METRICS)
     ]
     pages = await asyncio.gather(*(_fetch(router, instance) for instance in instances))
-    own = _Source(router.host.uri, "router", list(router.metrics.collect()))
+    own = list(router.metrics.collect())
 
     def render() -> bytes:
-        others = (
-            _Source(instance.uri, instance.identity.role, _parse(page))
-            for instance, page in zip(instances, pages, strict=True)
-        )
-        return _merge([own, *others])
+        merged = _Page()
+        merged.add(router.host.uri, "router", own)
+        for instance, page in zip(instances, pages, strict=True):
+            merged.add(instance.uri, instance.identity.role, _parse(page))
+        return generate_latest(merged)
 
     return await asyncio.to_thread(render)
 
@@ -60,26 +71,6 @@ async def _fetch(router: Router, instance: Instance) -> bytes | None:
         return None
     usable = response.status == 200 and len(response.body) <= _MAX_PAGE_BYTES
     return response.body if usable else None
-
-
-def _merge(sources: Iterable[_Source]) -> bytes:
-    up = GaugeMetricFamily(
-        "sdcp_scrape_up", "Whether the instance gave its metrics.", labels=["instance", "role"]
-    )
-    merged: dict[str, Metric] = {up.name: up}
-    for uri, role, families in sources:
-        up.add_metric([uri, role], families is not None)
-        # These override the instance's own, so that none can report in another's name.
-        labels = {"instance": uri, "role": role}
-        for family in families or ():
-            into = merged.setdefault(
-                family.name, Metric(family.name, family.documentation, family.type)
-            )
-            if into.type == family.type and into is not up:
-                for sample in family.samples:
-                    if not sample.name.endswith("_created"):
-                        into.add_sample(sample.name, sample.labels | labels, sample.value)
-    return generate_latest(_Families(merged.values()))
 
 
 def _parse(page: bytes | None) -> list[Metric] | None:

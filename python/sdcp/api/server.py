@@ -1,4 +1,4 @@
-"""Serves the public port, inside the caller's event loop."""
+"""Assembles the public port, and serves it inside the caller's event loop."""
 
 import asyncio
 import ipaddress
@@ -7,17 +7,54 @@ import math
 import socket
 from collections.abc import Sequence
 
-from sdcp.api.app import App
+from fastapi import FastAPI, Request, Response
+from prometheus_client import Counter
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from sdcp.api import dashboard, status
+from sdcp.api.http.auth import Auth
+from sdcp.api.http.body import Uploads
 from sdcp.api.http.connections import bounded_protocol
+from sdcp.api.http.responses import ApiError
 from sdcp.api.http.server import HttpServer, tls_context
+from sdcp.api.openai import errors
+from sdcp.api.openai.routes import OpenAiRoutes
 from sdcp.api.options import ApiOptions
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.jobs import Jobs
+from sdcp.frontend.prepare import Preparer
 from sdcp.router.service import Router
 
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75  # longer than clients' and load balancers', so that they close first
+
+
+def application(jobs: Jobs, options: ApiOptions, loopback: bool) -> ASGIApp:
+    """Each API's routes, the operators' and the dashboard, behind the check of API keys."""
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    OpenAiRoutes(app, Uploads(options), jobs)
+    status.add_routes(app, jobs)
+    for path in dashboard.FILES:
+        app.get(path)(dashboard.serve_file)
+    count = Counter("sdcp_http_errors", "Error replies.", ["status"], registry=jobs.router.metrics)
+
+    @app.exception_handler(Exception)
+    @app.exception_handler(HTTPException)
+    @app.exception_handler(SdcpError)
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):  # no such route or method
+            message = f"{error.detail}: {request.method} {request.url.path}"
+            response = errors.response(ApiError(error.status_code, message))
+            response.headers.update(error.headers or {})
+        else:
+            response = errors.response(error)
+        count.labels(response.status_code).inc()
+        return response
+
+    return Auth(app, options, loopback, {"/health", *dashboard.FILES}, errors.response)
 
 
 class ApiServer(HttpServer):
@@ -41,10 +78,10 @@ class ApiServer(HttpServer):
             log.warning("%s has no API key: anyone who can reach it can use it", self.url)
         # Accepted sockets inherit this; asyncio sets it only on those made with IPPROTO_TCP.
         listen.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._app = App(router, models, options)
+        self._jobs = Jobs(Preparer(router, models, options.max_choices), options.api_keys)
         self._drain_s = options.drain_s
         super().__init__(
-            self._app.asgi(loopback),
+            application(self._jobs, options, loopback),
             listen,
             context,
             http=bounded_protocol(options.body_timeout_s),
@@ -54,9 +91,9 @@ class ApiServer(HttpServer):
 
     async def close(self) -> None:
         """Refuses new connections, and gives running requests `drain_s` to finish."""
-        deadline = asyncio.get_running_loop().call_later(self._drain_s, self._app.jobs.abort)
+        deadline = asyncio.get_running_loop().call_later(self._drain_s, self._jobs.abort)
         try:
             await super().close()
         finally:
             deadline.cancel()
-            self._app.close()
+            self._jobs.preparer.close()

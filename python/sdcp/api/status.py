@@ -1,32 +1,28 @@
 """The routes for operators: health, metrics, and the status that the dashboard shows."""
 
 import time
-from collections.abc import Mapping, Sequence
 
 from fastapi import FastAPI, Response
 
 from sdcp.api.http.responses import json_response
 from sdcp.api.openai import errors
 from sdcp.api.scrape import scrape
-from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.jobs import Jobs
 from sdcp.frontend.request import Json
 from sdcp.router.registry import Instance
 from sdcp.router.request import NotReady
-from sdcp.router.service import Router
 
 VERSION = 1
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def add_routes(
-    app: FastAPI, router: Router, models: Sequence[ServedModel], totals: Mapping[str, int]
-) -> None:
+def add_routes(app: FastAPI, jobs: Jobs) -> None:
     started_at = time.monotonic()
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         """Healthy while any model is, so that one's outage does not take the others out."""
-        ready = [router.ready(model.target) for model in models]
+        ready = [jobs.router.ready(model.target) for model in jobs.preparer.models.values()]
         if any(ready):
             return json_response({"status": "ok" if all(ready) else "degraded"})
         # It names no model, since it needs no key.
@@ -34,16 +30,15 @@ def add_routes(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(await scrape(router), media_type=_METRICS_TYPE)
+        return Response(await scrape(jobs.router), media_type=_METRICS_TYPE)
 
     @app.get("/sdcp/status")
     async def status() -> Response:
-        return json_response(_describe(router, models, totals, time.monotonic() - started_at))
+        return json_response(_describe(jobs, time.monotonic() - started_at))
 
 
-def _describe(
-    router: Router, models: Sequence[ServedModel], totals: Mapping[str, int], uptime_s: float
-) -> Json:
+def _describe(jobs: Jobs, uptime_s: float) -> Json:
+    router, models = jobs.router, jobs.preparer.models.values()
     instances = sorted(
         router.registry.instances.values(), key=lambda i: (i.identity.role != "verifier", i.uri)
     )
@@ -67,7 +62,7 @@ def _describe(
             _instance(instance, [target.name for target in targets if serves(instance, target)])
             for instance in instances
         ],
-        "counters": {**totals, "failovers": int(failovers)},
+        "counters": {**jobs.metrics.totals, "failovers": int(failovers)},
         "incidents": [incident._asdict() for incident in router.incidents.recent],
     }
 

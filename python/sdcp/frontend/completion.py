@@ -55,14 +55,14 @@ class Completion:
 
     def __init__(self, generation: Generation, model: ServedModel, params: Params) -> None:
         request = generation.request
+        self.generation = generation
+        self.id = generation.id  # the session identifier, as in logs
         self.params = params
-        self.prompt_tokens = len(request.prompt)
         self.token_ids: list[int] = []
         self.logprobs: list[Logprob] | None = None if params.logprobs is None else []
         self.finish_reason: FinishReason | None = None
         self.first_token_s: float | None = None
         self.decode_tokens_per_s: float | None = None  # None until a second delta has tokens
-        self._generation = generation
         self._stop_tokens = frozenset(request.stop_tokens)
         self._stream = TextStream(model.tokenizer, request.prompt, params.stop)
         self._texts: list[str] = []
@@ -112,20 +112,7 @@ class Completion:
 
     def skip(self, count: int) -> AsyncIterator[Delta]:
         """Yields the first tokens of an adopted generation. Iteration starts after them."""
-        return self._slices(self._generation.beginning(count))
-
-    @property
-    def id(self) -> str:
-        """The session identifier, as in logs."""
-        return self._generation.id
-
-    @property
-    def cached_tokens(self) -> int:
-        return self._generation.cached_tokens
-
-    @property
-    def rule(self) -> int:
-        return int(self._generation.contract["rule"])
+        return self._slices(self.generation.beginning(count))
 
     @property
     def text(self) -> str:
@@ -144,14 +131,14 @@ class Completion:
 
     def cancel(self) -> None:
         """Ends the session. It does nothing once the completion has finished."""
-        self._generation.cancel()
+        self.generation.cancel()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         """Yields the deltas. Raises GenerationFailed if the session fails or is cancelled."""
         if self.finish_reason is not None:
             return
         try:
-            async for chunk in self._generation.after(len(self.token_ids)):
+            async for chunk in self.generation.after(len(self.token_ids)):
                 async for delta in self._slices(chunk):
                     if delta.finish_reason is not None:
                         self.cancel()  # at a stop string the session would run on
@@ -172,9 +159,9 @@ class Completion:
         profile = {key: getattr(self.params, key) for key in ("temperature", "top_p", "top_k")}
         params = self.params.with_profile(**profile | changes)
         sampling = replace(params, seed=None).sampling()
-        if "seed" in self._generation.sampling:
-            sampling["seed"] = self._generation.sampling["seed"]
-        from_round = await self._generation.update_sampling(sampling)
+        if "seed" in self.generation.sampling:
+            sampling["seed"] = self.generation.sampling["seed"]
+        from_round = await self.generation.update_sampling(sampling)
         self.params = params
         return from_round
 

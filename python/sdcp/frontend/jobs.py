@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from sdcp.aio import together
 from sdcp.errors import SdcpError
@@ -19,7 +19,6 @@ from sdcp.frontend.request import Request
 from sdcp.frontend.tools.toolset import ToolSet
 from sdcp.router.generation import Generation
 from sdcp.router.request import OPEN_SCOPE, BadRequest, GenerationFailed, UnknownSession
-from sdcp.router.service import Router
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +46,6 @@ class Note(Protocol):
 N = TypeVar("N", bound=Note)
 
 
-class Usage(NamedTuple):
-    """A job's token counts. A prompt counts once, however many choices it has."""
-
-    prompt: int
-    cached: int
-    output: int
-
-
 class Job:
     """A running request. Its choices are ordered by prompt, and its id is the first's session."""
 
@@ -74,19 +65,15 @@ class Job:
         for completion in self.completions:
             completion.cancel()
 
-    def usage(self) -> Usage:
-        n, completions = self.request.n, self.completions
-        groups = (completions[at : at + n] for at in range(0, len(completions), n))
-        return Usage(
+    def usage(self) -> tuple[int, int, int]:
+        """Prompt, cached and output tokens. A prompt counts once, however many choices it has."""
+        n = self.request.n
+        cached = [each.generation.cached_tokens for each in self.completions]
+        return (
             sum(map(len, self.request.prompts)),
-            sum(min(choice.cached_tokens for choice in group) for group in groups),
-            sum(len(completion.token_ids) for completion in completions),
+            sum(min(cached[at : at + n]) for at in range(0, len(cached), n)),
+            sum(len(each.token_ids) for each in self.completions),
         )
-
-    async def skip(self, index: int, tokens: int) -> AsyncIterator[tuple[Delta, list[Event]]]:
-        """Replays the first tokens of an adopted choice, so that `run` starts after them."""
-        async for delta in self.completions[index].skip(tokens):
-            yield delta, self.outputs[index].parse(delta)
 
     async def run(self, take: Take, arrived_at: float) -> None:
         """Gives `take` the output of every choice. Raises GenerationFailed or ShuttingDown."""
@@ -131,7 +118,7 @@ class Job:
             log.info(
                 "%s after %d prompt and %d output tokens in %.2f s",
                 outcome,
-                completion.prompt_tokens,
+                len(completion.generation.request.prompt),
                 len(completion.token_ids),
                 time.monotonic() - arrived_at,
                 extra={"session": completion.id},
@@ -144,10 +131,10 @@ class Jobs:
     A `caller` is the index of an API key, or None. Callers share neither jobs nor cached prompts.
     """
 
-    def __init__(self, router: Router, preparer: Preparer, keys: Sequence[str]) -> None:
-        self.metrics = RequestMetrics(router.metrics)
-        self._router = router
-        self._preparer = preparer
+    def __init__(self, preparer: Preparer, keys: Sequence[str]) -> None:
+        self.preparer = preparer
+        self.router = preparer.router
+        self.metrics = RequestMetrics(self.router.metrics)
         self._scopes = {None: OPEN_SCOPE} | dict(enumerate(map(_scope_of, keys)))
         self._running: dict[tuple[str, int | None], Job] = {}
         self._aborted = False
@@ -175,7 +162,7 @@ class Jobs:
         async def start(index: int, note: bytes | None) -> None:
             prompt, choice = request.prompts[index // request.n], index % request.n
             completion = await Completion.start(
-                self._router, model, prompt, request.params, choice, scope, note
+                self.router, model, prompt, request.params, choice, scope, note
             )
             started[index] = stack.enter_context(completion)
 
@@ -198,7 +185,7 @@ class Jobs:
         adopted: dict[str, Generation] = {}
 
         async def adopt(session: str) -> None:
-            adopted[session] = await self._router.adopt(session, self._scopes[caller])
+            adopted[session] = await self.router.adopt(session, self._scopes[caller])
             stack.callback(adopted[session].cancel)
 
         with ExitStack() as stack:
@@ -208,7 +195,7 @@ class Jobs:
             note = decode_note(stored)
             await together(map(adopt, note.others))
             generations = [adopted[session] for session in (job_id, *note.others)]
-            asked, model = note.request(), self._preparer.model(generations[0].request.target.name)
+            asked, model = note.request(), self.preparer.model(generations[0].request.target.name)
             prompts = [generation.request.prompt for generation in generations[:: asked.n]]
             tools = ToolSet(asked.tools, asked.tool_choice)
             request = PreparedRequest(model, prompts, asked.params, asked.n, tools)

@@ -2,65 +2,48 @@
 
 import time
 from collections import Counter as Counts
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from sdcp.frontend.completion import Delta
+from sdcp.protocol.origins import Origin
 
 _TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _REQUEST_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_TOTALS = (
-    "requests",
-    "prompt_tokens",
-    "output_tokens",
-    "accepted",
-    "correction",
-    "self_decoded",
-    "rejected",
-)
+_TOTALS = ("requests", "prompt_tokens", "output_tokens", *get_args(Origin), "rejected")
 
 
 class RequestMetrics:
-    """The metrics of all requests. They are in the registry until `close`."""
+    """The metrics of all requests."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"sdcp_{name}", meaning, ["model", *labels], registry=registry)
+
+        def timer(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            name = f"sdcp_{name}_seconds"
+            return Histogram(name, meaning, ["model"], buckets=buckets, registry=registry)
+
         self.totals = Counts(dict.fromkeys(_TOTALS, 0))  # over all models, for the status route
-        self._registry = registry
-        self._owned: list[Counter | Histogram] = []
-        self.requests = self._counter("requests", "Requests admitted.")
-        self.choices = self._counter("choices", "Choices that have ended.", "outcome")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens admitted.")
-        self.output_tokens = self._counter("generation_tokens", "Tokens delivered.", "origin")
-        self.first_token = self._histogram(
+        self.requests = counter("requests", "Requests admitted.")
+        self.choices = counter("choices", "Choices that have ended.", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens admitted.")
+        self.output_tokens = counter("generation_tokens", "Tokens delivered.", "origin")
+        self.first_token = timer(
             "time_to_first_token", "From a request's arrival.", _REQUEST_BUCKETS_S
         )
-        self.inter_token = self._histogram(
+        self.inter_token = timer(
             "inter_token_latency", "A round's time, shared among its tokens.", _TOKEN_BUCKETS_S
         )
-        self.duration = self._histogram(
+        self.duration = timer(
             "e2e_request_latency", "From arrival to a choice's last token.", _REQUEST_BUCKETS_S
         )
-
-    def close(self) -> None:
-        while self._owned:
-            self._registry.unregister(self._owned.pop())
 
     def admit(self, model: str, prompt_tokens: int) -> None:
         self.requests.labels(model).inc()
         self.prompt_tokens.labels(model).inc(prompt_tokens)
         self.totals.update(requests=1, prompt_tokens=prompt_tokens)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        counter = Counter(f"sdcp_{name}", meaning, ["model", *labels], registry=self._registry)
-        self._owned.append(counter)
-        return counter
-
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-        histogram = Histogram(
-            f"sdcp_{name}_seconds", meaning, ["model"], buckets=buckets, registry=self._registry
-        )
-        self._owned.append(histogram)
-        return histogram
 
 
 class Meter:

@@ -1,8 +1,7 @@
 """Parses one choice's deltas into events. No I/O."""
 
 from sdcp.frontend.completion import Delta
-from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Text
-from sdcp.frontend.request import Message, ToolCall
+from sdcp.frontend.events import Event, Finish, Text
 from sdcp.frontend.tools.formats import format_of
 from sdcp.frontend.tools.reader import CallReader
 from sdcp.frontend.tools.toolset import ToolSet
@@ -13,7 +12,6 @@ class OutputParser:
     """Splits output into text and tool calls. With no tool to call, all of it is text."""
 
     def __init__(self, tools: ToolSet, tokenizer: Tokenizer, session: str) -> None:
-        self.events: list[Event] = []  # all so far
         self._reader = None
         self._marks: dict[int | None, str] = {}  # special tokens, which have no text in a Delta
         if tools.names:
@@ -34,17 +32,4 @@ class OutputParser:
         if reason is not None:
             called = reason == "stop" and reader is not None and reader.count
             events.append(Finish("tool_calls" if called else reason))
-        self.events += events
         return events
-
-    def message(self) -> Message:
-        """The output so far, as an assistant's message."""
-        calls: list[tuple[CallStart, list[str]]] = []
-        for event in self.events:
-            if isinstance(event, CallStart):
-                calls.append((event, []))
-            elif isinstance(event, CallArguments):
-                calls[event.number][1].append(event.text)
-        text = "".join(event.text for event in self.events if isinstance(event, Text))
-        joined = [ToolCall(start.id, start.name, "".join(parts)) for start, parts in calls]
-        return Message("assistant", text, tool_calls=joined)

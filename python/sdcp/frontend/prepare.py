@@ -56,7 +56,7 @@ class Preparer:
 
     def __init__(self, router: Router, models: Sequence[ServedModel], max_choices: int) -> None:
         self.models = {model.target.name: model for model in models}
-        self._router = router
+        self.router = router
         self._max_choices = max_choices
         # Two, so that an ordinary prompt never waits behind a huge one.
         crowded = "too many long prompts are waiting to be tokenized"
@@ -79,7 +79,7 @@ class Preparer:
     def context(self, model: ServedModel) -> int:
         """The longest context that any of the model's verifiers offers."""
         target = model.target
-        verifiers = self._router.registry.shortlist(target, self._router.host.now())
+        verifiers = self.router.registry.shortlist(target, self.router.host.now())
         reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
         return max(reported, default=target.context)
 

@@ -9,12 +9,13 @@ import contextlib
 import json
 import zlib
 
-from sdcp.api.app import App
 from sdcp.api.openai import errors
 from sdcp.api.openai.schema import ChatBody, Control, TextBody
 from sdcp.api.options import ApiOptions
+from sdcp.api.server import application
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.jobs import Jobs
 from sdcp.frontend.prepare import Preparer
 from sdcp.models import Tokenizer
 from tests.support.rig import Rig
@@ -84,14 +85,9 @@ def target(folder):
         # The loop stands still between inputs, and the verifier must not seem dead for it.
         await rig.verifier(scorer, ttl_ms=3_600_000)
         model = ServedModel(rig.target, Tokenizer.load(folder))
-        options = ApiOptions(max_choices=2)
-        app, preparer = (
-            App(router, [model], options),
-            Preparer(router, [model], options.max_choices),
-        )
-        stack.callback(app.close)
+        preparer = Preparer(router, [model], max_choices=2)
         stack.callback(preparer.close)
-        return rig, scorer, preparer, app.asgi(loopback=True)
+        return rig, scorer, preparer, application(Jobs(preparer, ()), ApiOptions(), loopback=True)
 
     with asyncio.Runner() as runner:
 

@@ -1,16 +1,89 @@
-"""Strict reading of JSON bodies, with errors that name the key at fault."""
+"""Request bodies: bounded while they arrive, then read strictly. Errors name the key at fault."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from starlette.requests import ClientDisconnect, Request
 
-from sdcp.api.http import uploads
 from sdcp.api.http.responses import ApiError
+from sdcp.api.options import ApiOptions
+from sdcp.router.request import Overloaded
+
+MAX_VALUES = 1 << 20
+MAX_STRUCTURES = 1 << 18  # objects, arrays and strings, which cost far more than numbers
+_SPARED_BYTES = 64 << 10
+_SLICE_CHARS = 64 << 10
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
+
+
+class Uploads:
+    """Reads request bodies, within one memory budget for all that are arriving."""
+
+    def __init__(self, options: ApiOptions) -> None:
+        self._options = options
+        self._arriving_bytes = 0
+
+    async def read(self, request: Request) -> bytes:
+        """Reads a body. Its start is outside the budget, so stalled uploads block no small one."""
+        limit, budget = self._options.max_body_bytes, self._options.buffered_bytes
+        too_large = f"the body is over {limit} bytes", "request_too_large"
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise ApiError(413, *too_large)
+        data, charged = bytearray(), 0
+        try:
+            async with asyncio.timeout(self._options.body_timeout_s):
+                async for part in request.stream():
+                    data += part
+                    if len(data) > limit:
+                        raise ApiError(413, *too_large)
+                    more = max(0, len(data) - _SPARED_BYTES) - charged
+                    if more and self._arriving_bytes + more > max(budget, limit):
+                        raise Overloaded(f"over {budget} bytes of requests are arriving at once")
+                    self._arriving_bytes += more
+                    charged += more
+            return bytes(data)
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(408, "the body did not arrive in time") from None
+        finally:
+            self._arriving_bytes -= charged
+            data.clear()  # a traceback would keep it until the next garbage collection
+
+
+def parse_json(data: bytes) -> object:
+    """Parses JSON in UTF-8, UTF-16 or UTF-32."""
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        _check_shape(text)
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
+
+
+def _check_shape(text: str) -> None:
+    """Refuses too many values: parsing holds the GIL, and turns `{},` into seventy bytes."""
+    if len(text) <= MAX_STRUCTURES:
+        return
+    values = structures = quotes = 0
+    escaped = ""  # a backslash that ended the slice before
+    for at in range(0, len(text), _SLICE_CHARS):
+        piece = (escaped + text[at : at + _SLICE_CHARS]).replace("\\\\", "").replace('\\"', "")
+        escaped = "\\" * piece.endswith("\\")
+        runs = piece.split('"')
+        bare = "".join(runs[quotes % 2 :: 2])
+        quotes += len(runs) - 1
+        values += bare.count(",")
+        structures += bare.count("{") + bare.count("[")
+        if values >= MAX_VALUES or structures + quotes // 2 > MAX_STRUCTURES:
+            message = (
+                f"the body may hold {MAX_VALUES} JSON values, "
+                f"of which {MAX_STRUCTURES} may be objects, arrays, strings and keys"
+            )
+            raise ApiError(413, message, "request_too_large")
 
 
 class _Refused(ValueError):
@@ -48,7 +121,7 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:
-            return cls.model_validate(uploads.parse(data))
+            return cls.model_validate(parse_json(data))
         except ValidationError as errors:
             raise _explain(errors) from None  # its own text quotes the prompt
 

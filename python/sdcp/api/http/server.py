@@ -3,8 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 import uvicorn
@@ -21,6 +20,8 @@ def tls_context(options: ApiOptions) -> ssl.SSLContext | None:
 
 class HttpServer(uvicorn.Server):
     """An HTTP/1.1 server on `listen`, a bound socket that it takes over."""
+
+    capture_signals: Any = nullcontext  # signals are left to whoever owns the process
 
     def __init__(
         self, app: ASGIApp, listen: socket.socket, tls: ssl.SSLContext | None, **settings: Any
@@ -39,11 +40,6 @@ class HttpServer(uvicorn.Server):
         config.ssl = tls  # uvicorn's own context would read the files only once
         super().__init__(config)
         self._listen = listen
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Leaves signals to whoever owns the process."""
-        yield
 
     async def start(self) -> None:
         """Returns once it accepts requests."""

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import re
-from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol
 
 from starlette.types import Send
 
@@ -19,6 +18,7 @@ from sdcp.frontend.request import Json
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 2.0
+# An event id has each choice's place: the tokens sent. Not events, which a replay cuts otherwise.
 _UNOPENED, _FINISHED, _CLOSED = "-", "f", "end"
 _EVENT_ID = re.compile(r"end|(-|f|[0-9]{1,9})(\.(-|f|[0-9]{1,9}))*")
 
@@ -41,35 +41,22 @@ class Encoder(Protocol):
         """The last bytes of the stream, which report the error if there is one."""
 
 
-@dataclass
-class Cursor:
-    """An event id: the tokens sent of each choice. Not events, which a replay cuts otherwise."""
+def check_event_id(event_id: str) -> None:
+    if event_id and not _EVENT_ID.fullmatch(event_id):
+        raise ApiError(400, "Last-Event-ID is not the id of an event", "invalid_value")
 
-    places: list[str]
-    closed: bool = False  # the closing events have been sent too
 
-    @staticmethod
-    def check(event_id: str) -> None:
-        if event_id and not _EVENT_ID.fullmatch(event_id):
-            raise ApiError(400, "Last-Event-ID is not the id of an event", "invalid_value")
+def _places(event_id: str, choices: int) -> list[str]:
+    """Reads a checked event id. An empty one is the start."""
+    if event_id in ("", _CLOSED):
+        return [_FINISHED if event_id else _UNOPENED] * choices
+    if event_id.count(".") + 1 != choices:
+        raise ApiError(400, "Last-Event-ID is from another response", "invalid_value")
+    return event_id.split(".")
 
-    @classmethod
-    def at(cls, event_id: str, choices: int) -> Self:
-        """Reads a checked event id. An empty one is the start."""
-        if event_id in ("", _CLOSED):
-            return cls([_FINISHED if event_id else _UNOPENED] * choices, closed=bool(event_id))
-        if event_id.count(".") + 1 != choices:
-            raise ApiError(400, "Last-Event-ID is from another response", "invalid_value")
-        return cls(event_id.split("."))
 
-    def finished(self, index: int) -> bool:
-        return self.places[index] == _FINISHED
-
-    def tokens(self, index: int) -> int:
-        return int(self.places[index]) if self.places[index].isdigit() else 0
-
-    def __str__(self) -> str:
-        return _CLOSED if self.closed else ".".join(self.places)
+def _tokens_sent(place: str) -> int:
+    return int(place) if place.isdigit() else 0
 
 
 class EventStream:
@@ -83,17 +70,19 @@ class EventStream:
     ) -> None:
         self._job = job
         self._encoder = encoder
-        self._cursor = Cursor.at(event_id, len(job.completions))
+        self._places = _places(event_id, len(job.completions))
+        self._closed = event_id == _CLOSED  # the closing events have been sent too
         self._resumable = resumable
         self._send = send
         self._turn = asyncio.Lock()  # keeps writes in order, as an id covers all before it
 
     async def catch_up(self) -> None:
         """Brings an adopted job and the encoder to their state when the event was sent."""
-        for index, completion in enumerate(self._job.completions):
-            async for delta, events in self._job.skip(index, self._cursor.tokens(index)):
-                self._encoder.encode(index, delta, events)
-            if self._cursor.finished(index):  # it still counts in the usage
+        for index, place in enumerate(self._places):
+            completion = self._job.completions[index]
+            async for delta in completion.skip(_tokens_sent(place)):
+                self._encoder.encode(index, delta, self._job.outputs[index].parse(delta))
+            if place == _FINISHED:  # it still counts in the usage
                 await completion.wait()
 
     async def run(self, arrived_at: float) -> None:
@@ -107,11 +96,11 @@ class EventStream:
         except Exception as error:  # the status has gone out, so an event must tell the client
             if not isinstance(error, SdcpError):
                 log.exception("a stream failed")
-            # It has no id, since the cursor may count events that never went out.
+            # It has no id, since the places may count events that never went out.
             body = self._encoder.trailer(error)
         else:
-            closing = [] if self._cursor.closed else self._encoder.closing()
-            self._cursor.closed = True
+            closing = [] if self._closed else self._encoder.closing()
+            self._closed = True
             body = self._frames(closing) + self._encoder.trailer(None)
         await self._write(body, more=False)
 
@@ -123,15 +112,15 @@ class EventStream:
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         body = b""
-        for index, place in enumerate(self._cursor.places):
+        for index, place in enumerate(self._places):
             if place == _UNOPENED and (opening := self._encoder.opening(index)):
-                self._cursor.places[index] = "0"
+                self._places[index] = "0"
                 body += self._frames(opening)
         await self._write(body)
 
     async def _relay(self, index: int, delta: Delta, events: list[Event]) -> None:
-        count = self._cursor.tokens(index) + len(delta.token_ids)
-        self._cursor.places[index] = _FINISHED if delta.finish_reason else str(count)
+        count = _tokens_sent(self._places[index]) + len(delta.token_ids)
+        self._places[index] = _FINISHED if delta.finish_reason else str(count)
         if documents := self._encoder.encode(index, delta, events):
             await self._write(self._frames(documents))
 
@@ -145,7 +134,8 @@ class EventStream:
         """Frames events. Only the last has the id, which is true only once all have arrived."""
         frames = [*map(frame, documents)]
         if frames and self._resumable:
-            frames.insert(-1, f"id: {self._cursor}\n".encode())
+            event_id = _CLOSED if self._closed else ".".join(self._places)
+            frames.insert(-1, f"id: {event_id}\n".encode())
         return b"".join(frames)
 
     async def _write(self, body: bytes, more: bool = True) -> None:

@@ -9,7 +9,7 @@ from sdcp.api.openai.schema import ChatBody, Generate
 from sdcp.frontend.completion import Delta, Logprob
 from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Text
 from sdcp.frontend.jobs import Job
-from sdcp.frontend.request import Json, Message
+from sdcp.frontend.request import Json
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
 
@@ -36,6 +36,7 @@ class Reply(ABC):
         self._created = created
         self._tokenizer = job.request.model.tokenizer
         # For each choice:
+        self._events: list[list[Event]] = [[] for _ in job.completions]
         self._logprobs: list[Json] = [{} for _ in job.completions]
         self._tokens: list[list[Json]] = [[] for _ in job.completions]
         self._offsets = [0] * len(job.completions)  # in characters, for text logprobs
@@ -51,7 +52,7 @@ class Reply(ABC):
             return []
         choice = {
             "index": index,
-            **self._part(events),
+            **self._output(events, whole=False),
             "logprobs": self._spell(index, delta.logprobs) if delta.logprobs else None,
             "finish_reason": _finish_reason(events),
         }
@@ -65,8 +66,9 @@ class Reply(ABC):
         report = b"" if error is None else frame(errors.document(errors.refusal(error)))
         return report + b"data: [DONE]\n\n"
 
-    async def keep(self, index: int, delta: Delta, _events: list[Event]) -> None:
+    async def keep(self, index: int, delta: Delta, events: list[Event]) -> None:
         """Formats logprobs as they come, since a long answer's would stall the loop at its end."""
+        self._events[index] += events
         if delta.logprobs is not None:
             for key, entries in self._spell(index, delta.logprobs).items():
                 self._logprobs[index].setdefault(key, []).extend(entries)
@@ -77,13 +79,13 @@ class Reply(ABC):
         choices = [
             {
                 "index": index,
-                **self._whole(output.message()),
+                **self._output(events, whole=True),
                 "logprobs": self._logprobs[index] or None,
-                "finish_reason": _finish_reason(output.events),
+                "finish_reason": _finish_reason(events),
                 "sdcp": self._summary(index)
                 | ({"tokens": self._tokens[index]} if self._body.sdcp.tokens else {}),
             }
-            for index, output in enumerate(self._job.outputs)
+            for index, events in enumerate(self._events)
         ]
         return self._chunk(choices) | {"object": self.kind, "usage": self._usage()}
 
@@ -101,9 +103,9 @@ class Reply(ABC):
 
     def _summary(self, index: int) -> Json:
         completion = self._job.completions[index]
-        tally = completion.tally
+        tally, rule = completion.tally, int(completion.generation.contract["rule"])
         counts = {} if tally is None else tally._asdict()
-        return {"session": completion.id, "rule": completion.rule, **counts}
+        return {"session": completion.id, "rule": rule, **counts}
 
     def _usage(self) -> Json:
         prompt, cached, output = self._job.usage()
@@ -122,12 +124,8 @@ class Reply(ABC):
         return usage
 
     @abstractmethod
-    def _part(self, events: list[Event]) -> Json:
-        """The members that hold a choice's output in a chunk."""
-
-    @abstractmethod
-    def _whole(self, message: Message) -> Json:
-        """The members that hold a choice's output in a completion object."""
+    def _output(self, events: list[Event], whole: bool) -> Json:
+        """The members that hold a choice's output in a chunk, or in a `whole` completion object."""
 
     @abstractmethod
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
@@ -141,25 +139,17 @@ class _ChatReply(Reply):
         choice = {"index": index, "delta": {"role": "assistant", "content": ""}}
         return [self._chunk([choice | {"logprobs": None, "finish_reason": None}])]
 
-    def _part(self, events: list[Event]) -> Json:
-        text = _text(events)
+    def _output(self, events: list[Event], whole: bool) -> Json:
+        text, calls = _text(events), _calls(events)
+        if whole:
+            message: Json = {"role": "assistant", "content": text, "refusal": None}
+            if calls:
+                message |= {"content": text or None, "tool_calls": [*calls.values()]}
+            return {"message": message}
         delta: Json = {"content": text} if text or not self._job.request.tools.names else {}
-        calls: dict[int, Json] = {}
-        for event in events:
-            if isinstance(event, CallStart):
-                calls[event.number] = _call(event.id, event.name, "")
-            elif isinstance(event, CallArguments):
-                call = calls.setdefault(event.number, {"function": {"arguments": ""}})
-                call["function"]["arguments"] += event.text
         if calls:
             delta["tool_calls"] = [{"index": number, **call} for number, call in calls.items()]
         return {"delta": delta}
-
-    def _whole(self, message: Message) -> Json:
-        said: Json = {"role": "assistant", "content": message.content, "refusal": None}
-        if calls := [_call(*call) for call in message.tool_calls]:
-            said |= {"content": message.content or None, "tool_calls": calls}
-        return {"message": said}
 
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
         content = [
@@ -180,11 +170,8 @@ class _ChatReply(Reply):
 class _TextReply(Reply):
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def _part(self, events: list[Event]) -> Json:
+    def _output(self, events: list[Event], whole: bool) -> Json:
         return {"text": _text(events)}
-
-    def _whole(self, message: Message) -> Json:
-        return {"text": message.content}
 
     def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
         offsets = []
@@ -221,9 +208,19 @@ def _finish_reason(events: list[Event]) -> str | None:
     return last.reason if events and isinstance(last := events[-1], Finish) else None
 
 
-def _call(call_id: str, name: str, arguments: str) -> Json:
-    function = {"name": name, "arguments": arguments}
-    return {"id": f"call_{call_id}", "type": "function", "function": function}
+def _calls(events: list[Event]) -> dict[int, Json]:
+    """The calls by their numbers. One that began before these events has only its arguments."""
+    calls: dict[int, Json] = {}
+    for event in events:
+        if isinstance(event, CallStart):
+            call: Json = {"id": f"call_{event.id}", "type": "function"}
+            calls[event.number] = call | {"function": {"name": event.name, "arguments": []}}
+        elif isinstance(event, CallArguments):
+            call = calls.setdefault(event.number, {"function": {"arguments": []}})
+            call["function"]["arguments"].append(event.text)
+    for call in calls.values():
+        call["function"]["arguments"] = "".join(call["function"]["arguments"])
+    return calls
 
 
 def _finite(logprob: float) -> float:

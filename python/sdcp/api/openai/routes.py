@@ -1,45 +1,38 @@
 """The routes of the OpenAI API, and sdcp's own that resume or adjust one of its responses."""
 
 import time
-from functools import cache
+from functools import cache, partial
 
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from sdcp.api.http.body import Uploads
 from sdcp.api.http.responses import ApiError, WhileConnected, json_response
-from sdcp.api.http.sse import Cursor, EventStream
-from sdcp.api.http.uploads import Uploads
+from sdcp.api.http.sse import EventStream, check_event_id
 from sdcp.api.openai.note import ResumeNote
 from sdcp.api.openai.replies import job_id, reply_to
 from sdcp.api.openai.schema import ChatBody, Generate, SamplingUpdate, TextBody
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.jobs import Jobs
-from sdcp.frontend.prepare import Preparer
 from sdcp.frontend.request import Json
 
 
 class OpenAiRoutes:
     """Adds the routes to `app`. Each decodes a body, calls the front end, and encodes a reply."""
 
-    def __init__(self, app: FastAPI, uploads: Uploads, preparer: Preparer, jobs: Jobs) -> None:
+    def __init__(self, app: FastAPI, uploads: Uploads, jobs: Jobs) -> None:
         self._uploads = uploads
-        self._preparer = preparer
+        self._preparer = jobs.preparer
         self._jobs = jobs
         self._created = int(time.time())
-        app.post("/v1/chat/completions")(self._chat)
-        app.post("/v1/completions")(self._text)
+        app.post("/v1/chat/completions")(partial(self._complete, ChatBody))
+        app.post("/v1/completions")(partial(self._complete, TextBody))
         app.get("/v1/models")(self._list_models)
         app.get("/v1/models/{name:path}")(self._one_model)
         app.post("/sdcp/requests/{request_id}/sampling")(self._update)
         app.get("/sdcp/requests/{request_id}/stream")(self._resume)
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._complete(request, ChatBody)
-
-    async def _text(self, request: Request) -> Response:
-        return await self._complete(request, TextBody)
-
-    async def _complete(self, request: Request, kind: type[Generate]) -> Response:
+    async def _complete(self, kind: type[Generate], request: Request) -> Response:
         arrived_at = time.monotonic()
         data = await self._uploads.read(request)
         parse = cache(lambda: kind.parse(data))  # first called on the thread that prepares
@@ -65,7 +58,7 @@ class OpenAiRoutes:
 
     async def _resume(self, request: Request, request_id: str) -> Response:
         arrived_at, event_id = time.monotonic(), request.headers.get("last-event-id", "")
-        Cursor.check(event_id)
+        check_event_id(event_id)
 
         async def serve(_scope: Scope, _receive: Receive, send: Send) -> None:
             adoption = self._jobs.adopt(job_id(request_id), request.auth, ResumeNote.decode)

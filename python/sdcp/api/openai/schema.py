@@ -3,6 +3,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -67,6 +68,7 @@ _SPENT: dict[str, Any] = {
     "response_format": True,
     "tools": {"__all__": {"function": {"description", "parameters"}}},
 }
+_PARAMS = {field.name for field in fields(Params)}  # a member of such a name sets that field
 _RULES = {rule.name.lower(): rule for rule in Rule}
 
 
@@ -155,22 +157,10 @@ class Generate(Body):
             bias = {int(token): value for token, value in self.logit_bias.items()}
         except ValueError:
             raise BadParameter("logit_bias", "must have token ids as its keys") from None
-        return Params(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=bias,
-            logprobs=logprobs,
-            response_format=self.response_format,
-            speculation=self.sdcp.speculation(),
-        )
+        values = {name: value for name, value in self if name in _PARAMS}
+        values["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        values |= {"logit_bias": bias, "logprobs": logprobs, "speculation": self.sdcp.speculation()}
+        return Params(**values)
 
     def without_prompts(self) -> dict[str, Any]:
         """The body without its large members, which is enough to continue its response."""
