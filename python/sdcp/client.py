@@ -6,6 +6,7 @@ import ssl
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import httpx
@@ -38,14 +39,35 @@ class _Stream:
         self._failures = 0
         self._pauses = backoff(0.05)
         self._deadline: float | None = None
-        self.done = False
+        self._done = False
 
-    def request(self) -> Json:
+    def attempts(self) -> Iterator[float]:
+        """Yields the pause before each connection, each to the next router, until the end."""
+        urls, patience_s = self._client._urls, self._client._patience_s
+        yield 0
+        while not self._done:
+            if self._deadline is None:
+                self._deadline = time.monotonic() + patience_s
+            elif time.monotonic() > self._deadline:
+                trouble = f"{self._url}: {self._trouble}"
+                raise SdcpError(f"no router answered in {patience_s:g} s; {trouble}")
+            self._url = urls[(urls.index(self._url) + 1) % len(urls)]
+            yield next(self._pauses)
+
+    @contextmanager
+    def connection(self) -> Iterator[Json]:
+        """Gives the request to send, and notes a connection that breaks."""
         self._fields, self._cut_short, self._trouble = {}, False, "it closed the connection"
-        if self._response_id is None:
-            return {"method": "POST", "url": self._url + self._path, "json": self._body}
-        url = f"{self._url}/sdcp/requests/{self._response_id}/stream"
-        return {"method": "GET", "url": url, "headers": {"last-event-id": self._event_id}}
+        try:
+            if self._response_id is None:
+                yield {"method": "POST", "url": self._url + self._path, "json": self._body}
+            else:
+                url = f"{self._url}/sdcp/requests/{self._response_id}/stream"
+                yield {"method": "GET", "url": url, "headers": {"last-event-id": self._event_id}}
+        except httpx.TransportError as error:
+            self._trouble = str(error) or type(error).__name__
+            if "CERTIFICATE_VERIFY_FAILED" in self._trouble:
+                raise SdcpError(f"{self._url}: {self._trouble}") from None
 
     def accepted(self, response: httpx.Response) -> None:
         if "x-request-id" not in response.headers:
@@ -65,11 +87,6 @@ class _Stream:
         if response.status_code < 500 and response.status_code not in (408, 429):
             raise SdcpError(f"{self._url}: {self._trouble}")
 
-    def broke(self, error: httpx.TransportError) -> None:
-        self._trouble = str(error) or type(error).__name__
-        if "CERTIFICATE_VERIFY_FAILED" in self._trouble:
-            raise SdcpError(f"{self._url}: {self._trouble}") from None
-
     def take(self, line: str) -> Json | None:
         """Reads a line of the stream, and returns a chunk once its closing blank line comes."""
         if line:
@@ -78,7 +95,7 @@ class _Stream:
             return None
         fields, self._fields = self._fields, {}
         if fields.get("data") == "[DONE]":
-            self.done = not self._cut_short
+            self._done = not self._cut_short
         elif "data" in fields:
             event: Json = json.loads(fields["data"])
             if "error" not in event:
@@ -95,18 +112,6 @@ class _Stream:
         self._failures += error["code"] != "shutting_down"
         if self._failures >= _MAX_FAILURES:
             raise SdcpError(self._trouble)
-
-    def next_router(self) -> float:
-        """Chooses the next router, and returns how long to wait."""
-        client = self._client
-        if self._deadline is None:
-            self._deadline = time.monotonic() + client._patience_s
-        elif time.monotonic() > self._deadline:
-            raise SdcpError(
-                f"no router answered in {client._patience_s:g} s; {self._url}: {self._trouble}"
-            )
-        self._url = client._urls[(client._urls.index(self._url) + 1) % len(client._urls)]
-        return next(self._pauses)
 
 
 class _Base(ABC, Generic[Chunks]):
@@ -161,20 +166,15 @@ class Client(_Base[Iterator[Json]]):
         self._http.close()
 
     def _chunks(self, stream: _Stream) -> Iterator[Json]:
-        while True:
-            try:
-                with self._http.stream(**stream.request()) as response:
-                    if response.status_code == 200:
-                        stream.accepted(response)
-                        yield from filter(None, map(stream.take, response.iter_lines()))
-                    else:
-                        response.read()
-                        stream.refused(response)
-            except httpx.TransportError as error:
-                stream.broke(error)
-            if stream.done:
-                return
-            time.sleep(stream.next_router())
+        for pause_s in stream.attempts():
+            time.sleep(pause_s)
+            with stream.connection() as request, self._http.stream(**request) as response:
+                if response.status_code == 200:
+                    stream.accepted(response)
+                    yield from filter(None, map(stream.take, response.iter_lines()))
+                else:
+                    response.read()
+                    stream.refused(response)
 
 
 class AsyncClient(_Base[AsyncIterator[Json]]):
@@ -192,9 +192,10 @@ class AsyncClient(_Base[AsyncIterator[Json]]):
         await self._http.aclose()
 
     async def _chunks(self, stream: _Stream) -> AsyncIterator[Json]:
-        while True:
-            try:
-                async with self._http.stream(**stream.request()) as response:
+        for pause_s in stream.attempts():
+            await asyncio.sleep(pause_s)
+            with stream.connection() as request:
+                async with self._http.stream(**request) as response:
                     if response.status_code == 200:
                         stream.accepted(response)
                         async for line in response.aiter_lines():
@@ -203,8 +204,3 @@ class AsyncClient(_Base[AsyncIterator[Json]]):
                     else:
                         await response.aread()
                         stream.refused(response)
-            except httpx.TransportError as error:
-                stream.broke(error)
-            if stream.done:
-                return
-            await asyncio.sleep(stream.next_router())

@@ -18,7 +18,7 @@ from sdcp.errors import SdcpError
 from sdcp.frontend import request
 from sdcp.frontend.completion import Completion, Delta, Logprob
 from sdcp.frontend.params import Params
-from sdcp.frontend.prepare import Preparer, encode
+from sdcp.frontend.prepare import Preparer
 from sdcp.models import Tokenizer
 from sdcp.router.request import BadRequest, FinishReason
 
@@ -62,12 +62,7 @@ class Result:
         )
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, raw: bool) -> list[int]:
-    """Tokenizes a prompt as `AsyncLLM.generate` would."""
-    return encode(_neutral(tokenizer, prompt, raw), tokenizer)
-
-
-def _neutral(tokenizer: Tokenizer, prompt: Prompt, raw: bool) -> request.Prompt:
+def read_prompt(tokenizer: Tokenizer, prompt: Prompt, raw: bool) -> request.Prompt:
     """Checks a prompt. Text becomes a user's message if there is a template, unless `raw`."""
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise BadRequest(f"a prompt is text, token ids or messages, not {type(prompt).__name__}")
@@ -137,7 +132,7 @@ class AsyncLLM:
         if (preparer := self._preparer) is None:
             raise SdcpError("the cluster is not running; use it inside its `with` block")
         router, tokenizer = self._cluster.router, self._cluster.model.tokenizer
-        asked = request.Request([_neutral(tokenizer, prompt, raw)], params or Params())
+        asked = request.Request([read_prompt(tokenizer, prompt, raw)], params or Params())
         async with self._preparing:
             ready = await preparer.prepare(lambda: asked)
         return await Completion.start(router, ready.model, ready.prompts[0], ready.params)
@@ -185,7 +180,7 @@ class LLM:
                 yield delta
         finally:
             # Not awaited: the collector may get here on any thread, the loop's own too.
-            asyncio.run_coroutine_threadsafe(_finish(deltas), _loop())
+            asyncio.run_coroutine_threadsafe(deltas.aclose(), _loop())
 
 
 _starting = threading.RLock()
@@ -221,10 +216,6 @@ def _wait(work: Awaitable[T]) -> T:
     finally:
         if future.cancel():
             over.wait(_CLEAN_UP_S)
-
-
-async def _finish(deltas: AsyncGenerator[Delta, None]) -> None:
-    await deltas.aclose()
 
 
 def _close(llm: AsyncLLM) -> None:

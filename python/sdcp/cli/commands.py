@@ -1,15 +1,22 @@
 """The `sdcp` command and its subcommands. Each imports what it needs only when it runs."""
 
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sdcp import process
-from sdcp.cli import output, roles
-from sdcp.cli.flags import API, ENGINES, SERVER, AsJson, settings_from, takes
+from sdcp.cli import output
+from sdcp.cli.flags import API, ENGINES, NODE, SERVER, AsJson, settings_from, takes
 from sdcp.cli.plan import plan
 from sdcp.conformance.command import conformance
+from sdcp.errors import SdcpError
+
+if TYPE_CHECKING:
+    from sdcp.config.settings import Settings
+    from sdcp.transport.base import Role
 
 app = typer.Typer(
     help="LLM serving with draft and target models as separate services.",
@@ -20,6 +27,22 @@ app = typer.Typer(
 pki = typer.Typer(help="Make a certificate authority, and certificates for the roles.")
 
 _CLUSTER = ("state_dir", "verifiers", "processes")
+_TARGET_ENGINE = ("engine", "device", "dtype", "threads", "tensor_parallel")
+_DRAFT_ENGINE = ("engine", "device", "draft_dtype", "threads")
+
+Trust = Annotated[
+    list[str] | None, typer.Option(metavar="URI", help="A drafter that may use rule 2. Repeats.")
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="MODEL", help="A target: a hub name or a folder. Repeats."),
+]
+ServedNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--served-name", metavar="NAME", help="What clients call it; one for each target."
+    ),
+]
 
 
 @app.command()
@@ -56,8 +79,70 @@ def serve(**flags: Any) -> None:
     process.run(serve(settings), settings.api.drain_s + process.STOP_S)
 
 
-for command in (roles.router, roles.verifier, roles.drafter, roles.cache):
-    app.command()(command)
+@app.command()
+@takes(*API, *NODE, "no_extensions", *SERVER)
+def router(
+    targets: Targets = None, served_names: ServedNames = None, trust: Trust = None, **flags: Any
+) -> None:
+    """Run a router and the OpenAI API. It needs no weights."""
+    settings = _with_targets(flags, targets or [], served_names or [])
+    _run("router", _trusting(settings, trust or []))
+
+
+@app.command()
+@takes("target", "served_name", "router", *NODE, *_TARGET_ENGINE, "no_extensions", *SERVER)
+def verifier(**flags: Any) -> None:
+    """Run a verifier, which holds the target model."""
+    _run("verifier", settings_from(flags))
+
+
+@app.command()
+@takes("draft", "target", "router", *NODE, *_DRAFT_ENGINE, "no_extensions", *SERVER)
+def drafter(**flags: Any) -> None:
+    """Run a drafter, with one draft model or none."""
+    _run("drafter", settings_from(flags))
+
+
+@app.command()
+@takes("peer", *NODE, *SERVER)
+def cache(**flags: Any) -> None:
+    """Run this host's cache daemon."""
+    _run("cache", settings_from(flags))
+
+
+def _run(role: "Role", settings: "Settings") -> None:
+    from sdcp.cluster.single import run_command
+
+    process.run(run_command(role, settings), settings.longest_drain_s)
+
+
+def _with_targets(flags: dict[str, Any], targets: list[str], names: list[str]) -> "Settings":
+    """The router's settings. The first --target is the key `target`; the rest join `targets`."""
+    from sdcp.config.settings import TargetSettings
+
+    if names and len(names) != max(1, len(targets)):
+        raise SdcpError(
+            f"give a --served-name for each --target, or none, not {len(names)} for {len(targets)}"
+        )
+    first = {"target": next(iter(targets), None), "served_name": next(iter(names), None)}
+    settings = settings_from(flags | first)
+    others = (TargetSettings(*pair) for pair in zip_longest(targets[1:], names[1:]))
+    return replace(settings, targets=(*others, *settings.targets))
+
+
+def _trusting(settings: "Settings", uris: list[str]) -> "Settings":
+    from sdcp.router.registry import Peer
+    from sdcp.transport.patterns import canonical
+
+    peers = {peer.uri: peer for peer in settings.router.peers}
+    try:
+        for uri in map(canonical, uris):
+            peers[uri] = replace(peers.get(uri, Peer(uri)), trusted=True)
+    except ValueError as error:
+        raise SdcpError(f"--trust: {error}") from None
+    return replace(settings, router=replace(settings.router, peers=tuple(peers.values())))
+
+
 app.command()(conformance)
 app.command()(plan)
 

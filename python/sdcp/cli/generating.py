@@ -13,7 +13,8 @@ from sdcp.config.settings import MetricsSettings, Settings
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import Completion
 from sdcp.frontend.params import BadParameter, Params
-from sdcp.llm import Result, encode_prompt
+from sdcp.frontend.prepare import encode
+from sdcp.llm import Result, read_prompt
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import rules_on_offer
 from sdcp.router.request import Speculation
@@ -25,8 +26,7 @@ def params_from(settings: Settings, rule: int | None, **fields: Any) -> Params:
     try:
         params = Params(**fields, speculation=Speculation(rule=rule))
     except BadParameter as error:
-        complaint = str(error).removeprefix(error.param)
-        raise SdcpError(f"--{error.param.replace('_', '-')}{complaint}") from None
+        raise SdcpError(f"--{error.param.replace('_', '-')} {error.complaint}") from None
     offered = sorted(map(int, rules_on_offer(settings.extensions)))
     if rule is not None and rule not in offered:
         raise SdcpError(f"--rule needs one of {', '.join(map(str, offered))}, not {rule}")
@@ -42,16 +42,15 @@ async def generate(settings: Settings, text: str, params: Params, raw: bool, as_
     if not text:
         raise SdcpError("the prompt is empty")
     model = await asyncio.to_thread(served_model, settings)
-    prompt = encode_prompt(model.tokenizer, text, raw)
+    prompt = encode(read_prompt(model.tokenizer, text, raw), model.tokenizer)
     if len(prompt) >= model.target.context:
         raise SdcpError(
             f"the prompt is too long: it has {len(prompt)} tokens, and the context of "
             f"{model.target.name} holds {model.target.context}, the answer included"
         )
     async with LocalCluster(settings, progress=output.note, model=model) as cluster:
-        with await cluster.unless_lost(
-            Completion.start(cluster.router, cluster.model, prompt, params)
-        ) as completion:
+        starting = Completion.start(cluster.router, cluster.model, prompt, params)
+        with await cluster.unless_lost(starting) as completion:
             await cluster.unless_lost(completion.wait() if as_json else _stream(completion))
         result = Result.of(completion)
         if result.rounds is None:

@@ -3,9 +3,9 @@
 import signal
 import sys
 import warnings
-from contextlib import suppress
 from typing import NoReturn
 
+from sdcp.cli.output import note
 from sdcp.errors import SdcpError
 from sdcp.process import leave
 
@@ -13,27 +13,22 @@ from sdcp.process import leave
 def main() -> NoReturn:
     # Until a command has something to clean up, Ctrl-C just ends it, in mid-import too.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    warnings.showwarning = _warn
+    warnings.showwarning = lambda message, *_, **__: _complain(message)
     import typer
 
     from sdcp.cli.commands import app
 
+    status = 1
     try:
         status = app(sys.argv[1:] or ["--help"], "sdcp", standalone_mode=False) or 0
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "sdcp")
-        message = f"{error.format_message().rstrip('.')}; see `{command} --help`"
-        status = _complain(message, error.exit_code)
+        _complain(f"{error.format_message().rstrip('.')}; see `{command} --help`")
+        status = error.exit_code
     except SdcpError as error:
-        status = _complain(str(error))
+        _complain(error)
     leave(status)
 
 
-def _warn(message: Warning | str, *_: object, **__: object) -> None:
-    _complain(str(message))
-
-
-def _complain(message: str, status: int = 1) -> int:
-    with suppress(OSError, AttributeError):
-        sys.stderr.write(f"sdcp: {' '.join(message.splitlines())}\n")
-    return status
+def _complain(message: object) -> None:
+    note(f"sdcp: {' '.join(str(message).splitlines())}")

@@ -49,21 +49,13 @@ N = TypeVar("N", bound=Note)
 class Job:
     """A running request. Its choices are ordered by prompt, and its id is the first's session."""
 
-    def __init__(
-        self, request: PreparedRequest, completions: list[Completion], metrics: RequestMetrics
-    ) -> None:
-        self.id = completions[0].id
+    def __init__(self, jobs: "Jobs", request: PreparedRequest, choices: list[Completion]) -> None:
+        self.id = choices[0].id
         self.request = request
-        self.completions = completions
+        self.completions = choices
         tokenizer = request.model.tokenizer
-        self.outputs = [OutputParser(request.tools, tokenizer, each.id) for each in completions]
-        self._metrics = metrics
-        self._aborted = False
-
-    def abort(self) -> None:
-        self._aborted = True
-        for completion in self.completions:
-            completion.cancel()
+        self.outputs = [OutputParser(request.tools, tokenizer, each.id) for each in choices]
+        self._jobs = jobs
 
     def usage(self) -> tuple[int, int, int]:
         """Prompt, cached and output tokens. A prompt counts once, however many choices it has."""
@@ -101,7 +93,7 @@ class Job:
 
     async def _follow(self, index: int, take: Take, arrived_at: float) -> None:
         completion, output = self.completions[index], self.outputs[index]
-        meter = Meter(self._metrics, self.request.model.target.name, arrived_at)
+        meter = Meter(self._jobs.metrics, self.request.model.target.name, arrived_at)
         outcome = "cancelled"
         try:
             async for delta in completion:
@@ -109,7 +101,7 @@ class Job:
                 await take(index, delta, output.parse(delta))
         except GenerationFailed:
             outcome = "failed"
-            if self._aborted:
+            if self._jobs.aborted:
                 raise ShuttingDown from None
             raise
         finally:
@@ -137,16 +129,17 @@ class Jobs:
         self.metrics = RequestMetrics(self.router.metrics)
         self._scopes = {None: OPEN_SCOPE} | dict(enumerate(map(_scope_of, keys)))
         self._running: dict[tuple[str, int | None], Job] = {}
-        self._aborted = False
+        self.aborted = False
 
     def find(self, job_id: str, caller: int | None) -> Job | None:
         return self._running.get((job_id, caller))
 
     def abort(self) -> None:
         """Ends every job, and any that starts later, with ShuttingDown."""
-        self._aborted = True
+        self.aborted = True
         for job in self._running.values():
-            job.abort()
+            for completion in job.completions:
+                completion.cancel()
 
     @asynccontextmanager
     async def start(
@@ -207,9 +200,9 @@ class Jobs:
     def _listed(
         self, request: PreparedRequest, completions: list[Completion], caller: int | None
     ) -> Iterator[Job]:
-        if self._aborted:
+        if self.aborted:
             raise ShuttingDown
-        job = Job(request, completions, self.metrics)
+        job = Job(self, request, completions)
         self._running[job.id, caller] = job
         try:
             yield job
