@@ -7,7 +7,7 @@ from h2.settings import SettingCodes
 from hyperframe.frame import GoAwayFrame
 
 from sdcp.transport.base import TimedOut, Unreachable
-from sdcp.transport.h2.client import Http2Client
+from sdcp.transport.h2 import outbound
 from tests.support.h2_peers import raw_server, until
 
 
@@ -82,16 +82,16 @@ async def test_an_unsafe_url_is_not_requested(rig):
         await rig.post("a/../b")
 
 
-async def test_a_response_over_the_limit_fails_alone(rig):
-    rig.client = Http2Client(rig.router, response_bytes=1000)
+async def test_a_response_over_the_limit_fails_alone(rig, monkeypatch):
+    monkeypatch.setattr(outbound, "_RESPONSE_BYTES", 1000)
     await rig.start()
     with pytest.raises(Unreachable, match="over 1000 bytes"):
         await rig.post("large")
     assert (await rig.post(body=bytes(1000))).status == 200
 
 
-async def test_an_idle_connection_is_closed_by_the_client(rig):
-    rig.client = Http2Client(rig.router, idle_s=0.2)
+async def test_an_idle_connection_is_closed_by_the_client(rig, monkeypatch):
+    monkeypatch.setattr(outbound, "_IDLE_S", 0.2)
     await rig.start()
     await rig.post()
     await until(lambda: not rig.state.connections and not rig.client._pools)
@@ -107,8 +107,8 @@ async def test_a_request_that_crosses_the_servers_idle_close_is_served_once(rig)
     assert len(rig.requests) == 2
 
 
-async def test_a_connection_that_ignores_a_ping_is_dropped(rig, peers):
-    rig.client = Http2Client(rig.router, ping_s=0.05)
+async def test_a_connection_that_ignores_a_ping_is_dropped(rig, monkeypatch, peers):
+    monkeypatch.setattr(outbound, "_PING_S", 0.05)
     patient = asyncio.create_task(rig.post())
     await (await peers.get()).next(RequestReceived)
     with pytest.raises(TimedOut):

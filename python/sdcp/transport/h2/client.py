@@ -29,22 +29,12 @@ class Http2Client:
     """The `Client` over mutual TLS, with a pool of connections for each origin and lane.
 
     A request goes out again only if the server has said that it never started on it, so it is
-    still acted on at most once. `idle_s` is well under a server's, so that the client closes first.
+    still acted on at most once.
     """
 
-    def __init__(
-        self,
-        credentials: Credentials,
-        *,
-        response_bytes: int = 256 << 20,
-        idle_s: float = 45.0,
-        ping_s: float = 5.0,
-    ) -> None:
+    def __init__(self, credentials: Credentials) -> None:
         credentials.client_context()  # bad files are an error now, not at the first request
         self._credentials = credentials
-        self._response_bytes = response_bytes
-        self._idle_s = idle_s
-        self._ping_s = ping_s
         self._pools: dict[tuple[str, str], _Pool] = {}
         self._closed = False
 
@@ -87,7 +77,7 @@ class Http2Client:
                             raise
         except TimeoutError:
             if connection is not None:
-                connection.probe(self._ping_s)
+                connection.probe()
             raise TimedOut(f"{origin}: no response in {timeout_s:g} s") from None
 
     async def close(self) -> None:
@@ -129,7 +119,7 @@ class Http2Client:
             if unused and self._pools.get((origin, lane)) is pool:
                 del self._pools[origin, lane]
 
-        connection = Outbound(origin, self._response_bytes, self._idle_s, pool.changed.set)
+        connection = Outbound(origin, pool.changed.set)
         try:
             if failure := await self._connect(connection, origin):
                 pool.failure = pool.connecting, failure

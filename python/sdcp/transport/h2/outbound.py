@@ -12,6 +12,9 @@ from sdcp.transport.h2.connection import Connection, join_headers
 
 _STREAMS = 128  # h2 walks every open stream to start another
 _LAST_STREAM_ID = 2**31 - 3
+_RESPONSE_BYTES = 256 << 20
+_IDLE_S = 45.0  # well under a server's, so that the client closes first
+_PING_S = 5.0
 
 
 class NotProcessed(Unreachable):
@@ -29,9 +32,7 @@ class _Call:
 class Outbound(Connection):
     """One connection from the client to a server."""
 
-    def __init__(
-        self, origin: str, response_bytes: int, idle_s: float, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, origin: str, on_change: Callable[[], None]) -> None:
         """`on_change` is called whenever there may be room for another request."""
         # Nothing is pushed. But h2 counts the late response to a cancelled request as a new
         # stream, and with a limit of 0 it would end the connection.
@@ -39,15 +40,13 @@ class Outbound(Connection):
         self.greeted = asyncio.Event()  # the server's SETTINGS have come, or never will
         self.reason = ""  # why it closed
         self._origin = origin
-        self._response_bytes = response_bytes
-        self._idle_s = idle_s
         self._on_change = on_change
         self._calls: dict[int, _Call] = {}
         self._capacity = 0
         self._retired = False
         self._probe: asyncio.TimerHandle | None = None
         self._used_at = self._loop.time()
-        self._idle_timer = self._loop.call_later(idle_s, self._close_if_idle)
+        self._idle_timer = self._loop.call_later(_IDLE_S, self._close_if_idle)
 
     @property
     def has_room(self) -> bool:
@@ -66,13 +65,13 @@ class Outbound(Connection):
                 self._reset(stream_id, ErrorCodes.CANCEL)
                 self._end(stream_id, None)
 
-    def probe(self, wait_s: float) -> None:
-        """Takes no new request until the peer shows life, and gives up on it after `wait_s`."""
+    def probe(self) -> None:
+        """Takes no new request until the peer shows life, and gives up on it if it does not."""
         if self._probe is None and not self.closing:
             self._h2.ping(bytes(8))
             self._flush_soon()
-            reason = f"no answer to a PING in {wait_s:g} s"
-            self._probe = self._loop.call_later(wait_s, self.abort, reason)
+            reason = f"no answer to a PING in {_PING_S:g} s"
+            self._probe = self._loop.call_later(_PING_S, self.abort, reason)
 
     def retire(self) -> None:
         """Takes no new request, and closes after the last response."""
@@ -99,8 +98,8 @@ class Outbound(Connection):
         elif type(event) is events.DataReceived:
             if call := self._calls.get(event.stream_id):
                 call.body += event.data
-                if len(call.body) > self._response_bytes:
-                    self._fail(event.stream_id, f"a response is over {self._response_bytes} bytes")
+                if len(call.body) > _RESPONSE_BYTES:
+                    self._fail(event.stream_id, f"a response is over {_RESPONSE_BYTES} bytes")
         elif type(event) is events.StreamEnded:
             if call := self._calls.get(event.stream_id):
                 if event.stream_id in self._unsent:  # answered early: the rest is not wanted
@@ -148,7 +147,7 @@ class Outbound(Connection):
             self.retire()
 
     def _close_if_idle(self) -> None:
-        left_s = self._idle_s - (0 if self._calls else self._loop.time() - self._used_at)
+        left_s = _IDLE_S - (0 if self._calls else self._loop.time() - self._used_at)
         if left_s > 0:
             self._idle_timer = self._loop.call_later(left_s, self._close_if_idle)
         else:
