@@ -50,7 +50,8 @@ class Scenario:
         """A new session. `stored` replaces members of its contract."""
         request = replace(REQUEST, **changes)
         drafters = self.registry.drafters(request.target.tokenizer, self.now)
-        built = contract.build(request, verifier, drafters, bytes) | (stored or {})
+        others = self.registry.verifiers(request.target, self.now)
+        built = contract.build(request, verifier, drafters, bytes, others) | (stored or {})
         self.session = Session(
             ID, request, built, "https://cache", self.registry, self.options, self.now
         )

@@ -1,6 +1,6 @@
 import pytest
 
-from sdcp.protocol.codes import Action
+from sdcp.protocol.codes import NOTICE, Action
 from sdcp.protocol.problems import Problem
 from sdcp.router.effects import Note, Wake
 from sdcp.router.request import Speculation
@@ -173,13 +173,15 @@ def climb(play, interrupted=False, rung=0):
 
 @pytest.mark.parametrize("features", [EXTENDED, ()])
 @pytest.mark.parametrize("interrupted", [False, True])
-@pytest.mark.parametrize("max_tokens", [1, 1535, 1536, 20_000, None])
-def test_6_5_2_the_default_ladder_is_short_and_never_runs_out(features, interrupted, max_tokens):
+@pytest.mark.parametrize("max_tokens", [1, 1535, 1536, 20_000])
+def test_6_5_2_the_default_ladder_never_runs_out_and_is_short_with_extensions(
+    features, interrupted, max_tokens
+):
     play = Scenario()
     play.drafter("a", x_model=b"a" * 32)
     play.drafter("b", x_model=b"b" * 32)
     session = play.start(play.verifier(features=features), max_tokens=max_tokens)
-    assert len(session.contract["fallback"]) <= 256
+    assert len(session.contract["fallback"]) <= 257 or not features
     last = climb(play, interrupted)[-1]
     assert session.transcript.finish == "length"
     assert last >= 0.85 * session.committed - 200  # drafting is tried to the end
@@ -190,15 +192,50 @@ def test_6_5_2_a_plain_verifier_is_never_left_waiting_for_a_drafter():
     play.drafter()
     session = play.start(play.verifier(features=()), max_tokens=None)
     period = session.contract["low_rounds"] + session.contract["self_max"]
+    assert period == 102
     assert climb(play) == list(range(0, session.contract["max_new"], period))
 
 
-def test_6_9_the_place_on_the_ladder_is_taken_from_the_log():
+def test_6_5_2_an_epoch_uses_less_than_half_of_a_short_ladder():
+    play = Scenario()
+    play.drafter()
+    play.start(play.verifier(), max_tokens=None)
+    assert 50 < len(climb(play, interrupted=True)) < 128
+
+
+def test_6_5_2_an_entry_delays_the_next_assignment_even_if_no_drafter_is_asked_for():
+    play = Scenario()
+    play.drafter()
+    session = play.start(verifier := play.verifier(), max_tokens=None)
+    entries = 0
+    while not session.transcript.ended and entries < 256:
+        for limit in (0, 9):  # the verifier hovers at the load where drafting pays
+            verifier.status["x_draft_limit"], verifier.sessions = limit, 1
+            play.reassign()
+        play.commit(
+            min(6 if session.drafter else 50, session.contract["max_new"] - session.committed)
+        )
+        if session.drafter:
+            entries += 1
+            play.event(Action.SELF_DECODE, x_reason=NOTICE)
+    assert 50 < entries < 128
+
+
+def test_6_5_2_the_ladder_is_whole_if_a_plain_verifier_could_take_over():
+    play = Scenario()
+    play.verifier("plain", features=(), x_model=b"w" * 32)
+    assert len(play.create(play.verifier(), max_tokens=6000).contract["fallback"]) == 1001
+
+
+@pytest.mark.parametrize(("rung", "resumes_at"), [(128, 1500), (129, 19_250)])
+def test_6_9_a_session_that_has_used_half_of_a_short_ladder_drafts_only_near_its_end(
+    rung, resumes_at
+):
     play = Scenario()
     play.drafter()
     session = play.start(play.verifier(), max_tokens=20_000)
-    play.fail_over(unseen=[7] * 1500, counters=[0, 0, 250, 4])
-    assert 0 < len(climb(play, rung=250)) <= 6 and session.transcript.finish == "length"
+    play.fail_over(unseen=[7] * 1500, counters=[0, 0, rung, 4])
+    assert climb(play, rung=rung)[0] == resumes_at and session.transcript.finish == "length"
 
 
 @pytest.mark.parametrize(

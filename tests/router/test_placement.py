@@ -20,7 +20,7 @@ def test_a_verifier_must_list_the_feature_of_every_option(feature, option):
     lacking = play.verifier("a", [each for each in ALL if each != feature])
     able = play.verifier("b", ALL, load=90)
     assert honours(able, request) and not honours(lacking, request)
-    with pytest.raises(BadRequest, match=f"does not offer, for: {option}$"):
+    with pytest.raises(BadRequest, match=f"does not offer is needed: .*{option}$"):
         contract.check_fit(request, lacking)
 
     session = play.start(able, options=OPTIONS)

@@ -1,6 +1,5 @@
 """From a request to the contract of its session. No I/O."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from sdcp._native import wire
@@ -15,8 +14,16 @@ from sdcp.router.request import BadRequest, Request
 _LOW_ROUNDS = 6
 _LOW_ROUNDS_WITHOUT_MODEL = 64  # such a drafter misses most rounds, at no cost
 _SELF_DECODE_TOKENS = 96
-_LADDER_ENTRIES = 256  # of the default ladder, at most
+# Assignments back off, so an epoch uses fewer entries than this, in up to 2^24 tokens.
+EPOCH_ENTRIES = 128
 _LOW_PERCENT_WITH_REDUCE = 30  # a shorter proposal cannot cure a round with nothing accepted
+_OPTION_NAMES = {
+    "presence_milli": "presence_penalty",
+    "frequency_milli": "frequency_penalty",
+    "bias_tokens": "logit_bias",
+    "bias_milli": "logit_bias",
+    "grammar": "a schema or grammar",
+}
 _LADDER_STEPS = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
 
 
@@ -25,6 +32,7 @@ def build(
     verifier: Instance,
     drafters: Sequence[Instance],
     entropy: Callable[[int], bytes],
+    successors: Sequence[Instance] = (),
 ) -> Contract:
     """The contract for a request that has passed `check_fit`. Raises BadRequest."""
     wishes = request.speculation
@@ -53,7 +61,7 @@ def build(
         contract["sampling"] = request.sampling.copy()
     if rule == Rule.COUPLED:
         contract["sampling"].setdefault("seed", int.from_bytes(entropy(8)))
-    _add_ladder(contract, wishes.ladder, verifier, drafters)
+    _add_ladder(contract, wishes.ladder, [verifier, *successors], drafters)
     return contract
 
 
@@ -87,10 +95,10 @@ def check_update(contract: Contract, sampling: Sampling) -> None:
 def check_fit(request: Request, verifier: Instance) -> None:
     if not request.prompt:
         raise BadRequest("the prompt is empty")
-    if missing := sorted(request.options.keys() - honoured(verifier, request.options).keys()):
+    if missing := request.options.keys() - honoured(verifier, request.options).keys():
+        names = ", ".join(sorted({_OPTION_NAMES.get(key, key) for key in missing}))
         raise BadRequest(
-            "the request needs a protocol extension that the verifier does not offer, for: "
-            + ", ".join(missing)
+            f"a protocol extension that the verifier does not offer is needed: {names}"
         )
     vocab = verifier.status.get("x_vocab", request.target.vocab)
     try:
@@ -155,7 +163,7 @@ def _rule(request: Request, verifier: Instance, drafters: Sequence[Instance]) ->
 def _add_ladder(
     contract: Contract,
     wanted: Sequence[Action] | None,
-    verifier: Instance,
+    verifiers: Sequence[Instance],
     drafters: Sequence[Instance],
 ) -> None:
     contract["self_max"] = _SELF_DECODE_TOKENS
@@ -168,23 +176,9 @@ def _add_ladder(
         return
     if drafters and all(drafter.has(Feature.NO_MODEL) for drafter in drafters):
         contract["low_rounds"] = _LOW_ROUNDS_WITHOUT_MODEL
-    entries = min(contract["max_new"] // contract["low_rounds"] + 1, _LADDER_ENTRIES)
+    # An entry is used up by no fewer than low_rounds tokens, so this ladder cannot run out.
+    entries = contract["max_new"] // contract["low_rounds"] + 1
+    if all(verifier.dialect.decodes_on_request for verifier in verifiers):
+        entries = min(entries, 2 * EPOCH_ENTRIES)  # it travels in every opening and assignment
     switches: list[int] = [Action.SWITCH] * max(0, len({drafter.model for drafter in drafters}) - 1)
-    contract["fallback"] = [*switches, *[Action.SELF_DECODE] * entries][:_LADDER_ENTRIES]
-    if not verifier.dialect.decodes_on_request:
-        # It would stand idle while `ladder_allows` says no, so its own periods keep that pace.
-        pace = math.ceil(contract["max_new"] / (_LADDER_ENTRIES // 2))
-        contract["self_max"] = max(_SELF_DECODE_TOKENS, pace)
-
-
-def ladder_allows(contract: Contract, rung: int, committed: int) -> bool:
-    """Whether one more assignment leaves the default ladder sure to outlast the session.
-
-    Each of its entries ends the assignment, so an assignment uses at most one. Half of the entries
-    may go at any pace, and the other half are spread evenly over `max_new`.
-    """
-    entries, max_new = len(contract["fallback"]), contract["max_new"]
-    if entries * contract["low_rounds"] > max_new:  # an entry takes at least low_rounds tokens
-        return True
-    half = entries // 2
-    return rung < half + half * committed // max_new
+    contract["fallback"] = [*switches, *[Action.SELF_DECODE] * entries]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from sdcp.protocol.codes import Feature, Rule
 from sdcp.protocol.messages import Contract, Event
-from sdcp.router.contract import ladder_allows
+from sdcp.router.contract import EPOCH_ENTRIES
 from sdcp.router.registry import Instance, Registry
 from sdcp.router.request import Speculation
 
@@ -26,7 +26,7 @@ class DrafterAssignment:
     _wishes: Speculation
     _contract: Contract
     _verifier: Instance
-    _rung: int  # the verifier's place on the ladder is at most this
+    _rung: int  # the verifier's place on the ladder when the epoch began
     _registry: Registry
     _stall_s: float
     _insists: bool  # on drafting, even where it seems not to pay
@@ -39,7 +39,6 @@ class DrafterAssignment:
     _fruitless: int = 0  # assignments in a row that ended with no token
     _resent_tokens: int = 0  # the output as it stood at each assignment, in all
     _alone_until: int = 0  # the length of output before which no drafter is assigned
-    _counted_at: int = -1  # the committed length at the last assignment that `_rung` counts
     _due: bool = True
     _changed_at: float = -math.inf
     _seen: tuple[int, int] | None = None  # the latest event, where they have no numbers
@@ -49,11 +48,22 @@ class DrafterAssignment:
         """The drafter that the session should get now. None leaves the verifier to self-decode."""
         if self._wishes.drafters == () or not self._pays() or committed < self._alone_until:
             return None
-        if self._wishes.ladder is None and not ladder_allows(self._contract, self._rung, committed):
+        if self._ladder_may_run_out(committed):
             return None
         alive = self._registry.drafters(self._contract["tokenizer"], now)
         fit = [d for d in alive if _may_draft(d, self._contract) and not self._is_resting(d, now)]
         return min(fit, key=self._rank, default=None)
+
+    def _ladder_may_run_out(self, committed: int) -> bool:
+        """Whether earlier epochs have left too little of a shortened default ladder."""
+        contract = self._contract
+        left = len(contract["fallback"]) - self._rung
+        return (
+            self._wishes.ladder is None
+            and self._verifier.dialect.decodes_on_request
+            and left < EPOCH_ENTRIES
+            and left * contract["low_rounds"] <= contract["max_new"] - committed
+        )
 
     def _is_resting(self, drafter: Instance, now: float) -> bool:
         """Whether it is barred, or is a model with nearly all tokens rejected and tried lately."""
@@ -101,11 +111,14 @@ class DrafterAssignment:
         if event["x_seq"] < self.seq if "x_seq" in event else mark == self._seen:
             return False
         self._seen = mark
-        # An assignment carries all the text, so at a fixed interval their cost would be quadratic.
-        if self._verifier.dialect.decodes_on_request:
-            self._alone_until = self._resent_tokens // _RESENT_PER_TOKEN
+        self.back_off()
         self._leave(event["committed"], now)
         return True
+
+    def back_off(self) -> None:
+        """Delays the next assignment. Each carries all the text, which could cost quadratically."""
+        if self._verifier.dialect.decodes_on_request:
+            self._alone_until = self._resent_tokens // _RESENT_PER_TOKEN
 
     def _leave(self, committed: int, now: float) -> None:
         """Ends the assignment, and bars a drafter that again got no round through."""
@@ -136,14 +149,11 @@ class DrafterAssignment:
         self.let_go()
         self.drafter = drafter
         if drafter is not None:
-            drafter.sessions += 1
-            drafter.assigned_at = now
+            drafter.add_session(now)
             self._resent_tokens += committed
 
     def on_assigned(self, committed: int) -> None:
-        """Counts the ladder entry that this assignment may use. No entry goes without a token."""
-        self._rung += committed > self._counted_at
-        self._assigned_at = self._counted_at = committed
+        self._assigned_at = committed
 
     def bar(self, for_good: bool, now: float) -> None:
         """Sets the chosen drafter aside, and makes another change due."""
@@ -158,7 +168,7 @@ class DrafterAssignment:
 
     def let_go(self) -> None:
         if self.drafter is not None:
-            self.drafter.sessions -= 1
+            self.drafter.remove_session()
         self.drafter = None
 
 

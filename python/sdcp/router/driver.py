@@ -33,7 +33,7 @@ class Cluster:
 
     def lose(self, instance: Instance, reason: str) -> None:
         if not instance.lost:
-            instance.lost = True
+            instance.mark_lost()
             self.incidents.note_loss(instance, reason)
             self.changed.notify()
 

@@ -48,7 +48,7 @@ class Epoch:
     async def run(self) -> None:
         """Returns when the session has ended or this verifier has been given up."""
         session, verifier = self._session, self._session.verifier
-        verifier.sessions += 1
+        verifier.add_session(self._host.now())
         try:
             self._tasks.spawn(self._guard(self._open))
             while session.phase in (Phase.OPENING, Phase.RUNNING):
@@ -58,7 +58,7 @@ class Epoch:
             while session.phase is Phase.MOVING:
                 await self._driver.changed.wait()
         finally:
-            verifier.sessions -= 1
+            verifier.remove_session()
             await self._tasks.close()
 
     async def _move(self) -> None:

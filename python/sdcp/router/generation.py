@@ -32,7 +32,7 @@ class Generation(Driver):
         """Starts at the verifier `first`, or without one adopts the session of `owner_log`."""
         super().__init__(cluster, session)
         if first is not None:
-            first.sessions += 1  # at once, so that requests arriving together spread out
+            first.add_session(self.host.now())  # at once, so that a burst of requests spreads out
         self.id = session.label  # the session identifier as it stands in paths and logs
         self.request = session.request
         self.contract = session.contract
@@ -149,7 +149,7 @@ class Generation(Driver):
             self.perform(self.session.on_refused(refusal))
             return
         finally:
-            first.sessions -= 1  # an epoch counts for itself
+            first.remove_session()  # an epoch counts for itself
         await self._run_epoch(first, None)
 
     async def _take_over(self) -> None:

@@ -80,6 +80,15 @@ class Instance:
         """A key that is equal for instances that can take the same sessions."""
         return repr((self.model, self.name, self.peer.trusted, *map(self.status.get, _KIND_KEYS)))
 
+    def add_session(self, now: float) -> None:
+        self.sessions, self.assigned_at = self.sessions + 1, now
+
+    def remove_session(self) -> None:
+        self.sessions -= 1
+
+    def mark_lost(self) -> None:
+        self.lost = True
+
     def is_alive(self, now: float) -> bool:
         return not self.lost and now < self.expires_at
 
@@ -119,7 +128,7 @@ class Registry:
                     self._kinds.clear()
                 known.elsewhere = max(0, status.get("x_sessions", 0) - known.sessions)
                 return known
-            known.lost = True
+            known.mark_lost()
         if known is None and len(self.instances) >= MAX_INSTANCES:
             raise Problem(503, f"the router tracks at most {MAX_INSTANCES} instances")
         peer = self._peer(identity.uri)
@@ -155,7 +164,7 @@ class Registry:
         """Marks and returns the instances whose status has just lapsed."""
         lapsed = [i for i in self.instances.values() if not i.lost and now >= i.expires_at]
         for instance in lapsed:
-            instance.lost = True
+            instance.mark_lost()
             self._kinds.clear()
         for uri in [u for u, i in self.instances.items() if now >= i.expires_at + _FORGET_S]:
             del self.instances[uri]

@@ -83,7 +83,7 @@ class Router:
             verifier = self._affinity.place(request, able)
             able.remove(verifier)
             try:
-                return await self._open(request, verifier)
+                return await self._open(request, verifier, able)
             except Overloaded:
                 if not able:
                     raise
@@ -109,9 +109,12 @@ class Router:
         if len(self.generations) >= limit:
             raise Overloaded(f"the router is at its limit of {limit} sessions")
 
-    async def _open(self, request: Request, verifier: Instance) -> Generation:
+    async def _open(
+        self, request: Request, verifier: Instance, others: list[Instance]
+    ) -> Generation:
         drafters = self.registry.drafters(request.target.tokenizer, self.host.now())
-        spec = SessionSpec(request, contract.build(request, verifier, drafters, self.host.entropy))
+        terms = contract.build(request, verifier, drafters, self.host.entropy, others)
+        spec = SessionSpec(request, terms)
         session_id, owner_log = self.host.entropy(16), None
         if request.note is not None:
             if not self.host.extensions:

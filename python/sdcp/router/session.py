@@ -221,6 +221,8 @@ class Session:
             return self.on_stopped(f"the verifier sent the unknown action {kind}")
         effects: Effects = []
         if kind < Action.FINISH and reason == NOTICE:
+            if kind == Action.SELF_DECODE:
+                self._drafting.back_off()
             effects.append(
                 Note("reduce" if kind == Action.REDUCE else "self_decode", "too many low rounds")
             )
@@ -381,7 +383,9 @@ class Session:
         return [Wake.READERS]
 
     def on_adopted(self, policies: Updates) -> Effects:
-        self.policies.updates, self.admitted = policies, True
+        self.admitted = True
+        for from_round, sampling in policies:
+            self.policies.add(from_round, sampling, 0)
         return [Note("adopted", f"at token {self.committed}")]
 
     # Ending

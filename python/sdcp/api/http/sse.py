@@ -18,7 +18,7 @@ from sdcp.frontend.request import Json
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 2.0
-# An event id has each choice's place: the tokens sent. Not events, which a replay cuts otherwise.
+# An event id counts each choice's tokens sent, since a replay may cut them into other events.
 _UNOPENED, _FINISHED, _CLOSED = "-", "f", "end"
 _EVENT_ID = re.compile(r"end|(-|f|[0-9]{1,9})(\.(-|f|[0-9]{1,9}))*")
 
