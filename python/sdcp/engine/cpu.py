@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, UnsupportedModel
 from sdcp.engine.llama.config import parse
-from sdcp.engine.llama.weights import load_weights
+from sdcp.engine.llama.weights import Cut, load_weights
 from sdcp.engine.paging import KvStore, PagedScorer, block_budget, describe_layout, free_host_bytes
-from sdcp.models.checkpoint import Checkpoint, Stored
+from sdcp.models.checkpoint import Checkpoint
 
 LAYOUT_VERSION = 1
 
@@ -22,14 +22,15 @@ def packed_dtype(asked: str, stored: str) -> str:
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> PagedScorer:
-    def matrix(parts: Sequence[Stored]) -> kernels.Matrix:
+    def matrix(cuts: Sequence[Cut]) -> kernels.Matrix:
+        parts = [cut.tensor for cut in cuts]  # the only rank takes them whole
         stored = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "float32"
         places = [(part.file, part.offset, part.dtype, part.shape[0]) for part in parts]
         dtype = packed_dtype(options.dtype, stored)
         return kernels.Matrix.read(cpu, places, parts[0].shape[1], dtype)
 
-    def vector(parts: Sequence[Stored]) -> NDArray[np.float32]:
-        return np.concatenate([part.floats() for part in parts])
+    def vector(cuts: Sequence[Cut]) -> NDArray[np.float32]:
+        return np.concatenate([cut.tensor.floats() for cut in cuts])
 
     config = parse(checkpoint.config)
     try:

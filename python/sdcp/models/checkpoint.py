@@ -143,13 +143,13 @@ class Checkpoint:
         return {name: each for file in self.weight_files for name, each in _index(file).items()}
 
     @property
-    def dtype(self) -> str | None:
-        """The float type that most weights are stored in."""
+    def dtype(self) -> str:
+        """The float type that most weights are stored in, or float32 if none is known."""
         sizes: Counter[str] = Counter()
         for tensor in self.tensors.values():
             if tensor.dtype in FLOATS.values():
                 sizes[tensor.dtype] += math.prod(tensor.shape)
-        return sizes.most_common(1)[0][0] if sizes else None
+        return sizes.most_common(1)[0][0] if sizes else "float32"
 
     def digest(self) -> bytes:
         """The digest that names the weights (section 4.1). The first call for a file hashes it."""

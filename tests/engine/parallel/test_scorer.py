@@ -20,7 +20,7 @@ from sdcp.engine.base import EngineLost, EngineOptions, Job, Spread, Unsupported
 from sdcp.engine.llama.config import parse
 from sdcp.engine.llama.weights import load_weights
 from sdcp.engine.load import load
-from sdcp.engine.parallel import ranks, split
+from sdcp.engine.parallel import ranks
 from sdcp.models.checkpoint import Checkpoint
 from tests.support.engines import load_path
 from tests.support.tiny_models import NEAR_TIE, assert_greedy, tiny_model
@@ -130,8 +130,7 @@ def test_each_weight_of_a_matrix_is_read_by_one_rank(name, tmp_path):
     readers = {tensor: np.zeros(tensor.shape, int) for tensor in matrices}
     for rank in range(2):
         cuts = []
-        stored = load_weights(checkpoint, config, list, list)
-        split.load_share(stored, config, rank, 2, cuts.extend, list)
+        load_weights(checkpoint, config, cuts.extend, list, rank, 2)
         before = process.io_counters().read_chars
         held = sum(cut.read().nbytes for cut in cuts)
         assert process.io_counters().read_chars - before < held + 4096

@@ -9,7 +9,7 @@ import torch
 
 from sdcp._native import sampling
 from sdcp.engine.base import Job
-from sdcp.engine.torch.logits import TOP_TOKENS, deliver
+from sdcp.engine.torch.logits import TOP_TOKENS, _fetch, deliver
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import Rule
@@ -38,6 +38,19 @@ PROFILES = [
     {"top_p_milli": 900, "temperature_milli": 1500},
     {"top_p_milli": 0},
 ]
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The bytes of each tensor that has left the device."""
+    sizes = []
+
+    def counting(values):
+        sizes.append(values.nbytes)
+        return _fetch(values)
+
+    monkeypatch.setattr("sdcp.engine.torch.logits._fetch", counting)
+    return sizes
 
 
 def on(device, rows, dtype=torch.float32):
@@ -128,15 +141,13 @@ def test_a_grammar_may_allow_only_tokens_outside_the_top(device, rule, tmp_path)
         (Rule.COUPLED, {}, 2),
     ],
 )
-def test_a_round_of_five_rows_fetches_few_bytes(device, rule, profile, most_rows):
-    fetched = []
+def test_a_round_of_five_rows_fetches_few_bytes(device, rule, profile, most_rows, fetched):
     for seed in range(12):
         target, profile = rows_like_a_model(seed), {**profile, "seed": seed}
         logits = on(device, target)
         judge = judge_for(rule, profile)
         judge.judge(logits, 0, *proposal(rule, profile, target, seed), profile)
-        fetched.append(logits.fetched_bytes / target[0].nbytes)
-    assert 0 < np.mean(fetched) < most_rows
+    assert 0 < sum(fetched) / 12 / target[0].nbytes < most_rows
 
 
 def test_rule_2_without_a_seed_follows_the_target_though_it_runs_twice(device, monkeypatch):
@@ -189,7 +200,9 @@ def test_unusable_logits_are_refused_and_spare_the_rest_of_the_pass(device, bad)
         (Rule.GREEDY, {"options": BIAS}, True),
     ],
 )
-def test_a_drafter_picks_what_it_would_from_the_full_rows(device, rule, sampler, full_rows):
+def test_a_drafter_picks_what_it_would_from_the_full_rows(
+    device, rule, sampler, full_rows, fetched
+):
     target, sampler = rows_like_a_model(0), sampler_for(rule, {"seed": 0, "top_k": 50}, **sampler)
     logits, ours, theirs = on(device, target), Draft(), Draft()
     for seed, (row, full) in enumerate(zip(logits, target, strict=True)):
@@ -197,17 +210,19 @@ def test_a_drafter_picks_what_it_would_from_the_full_rows(device, rule, sampler,
         assert confidence == pytest.approx(sampler.pick(theirs, full, random.Random(seed)), 1e-4)
     assert (ours.tokens, ours.sparse_rows) == (theirs.tokens, theirs.sparse_rows)
     np.testing.assert_array_equal(ours.dense_rows, theirs.dense_rows)
-    assert (logits.fetched_bytes > target.nbytes / 10) == full_rows
+    assert (sum(fetched) > target.nbytes / 10) == full_rows
 
 
 @pytest.mark.parametrize("path", ["fused-torch:{}", "fused-torch:{}+cuda_graphs", "general:{}"])
-def test_an_engine_leaves_rows_on_the_device_that_outlive_the_next_pass(device, path, tmp_path):
+def test_an_engine_leaves_rows_on_the_device_that_outlive_the_next_pass(
+    device, path, tmp_path, fetched
+):
     folder, jobs = tiny_model(tmp_path), [Job(0, 0, [1, 2, 3], 2), Job(1, 0, [4], 1)]
     scorer = load_path(path.format(device), folder, device_logits=True)
     logits = scorer.score(jobs)
+    assert sum(fetched) == 3 * 12
     scorer.score([Job(0, 0, [5, 6, 7], 2), Job(1, 0, [8], 1)])
     assert list(scorer.score([Job(2, 0, [1], 0)])) == []
     expected = load_path(path.format(device), folder).score(jobs)
-    assert logits.fetched_bytes == 3 * 12
     assert logits.best()[0].tolist() == expected.argmax(axis=1).tolist()
     np.testing.assert_allclose([np.asarray(row) for row in logits], expected, atol=1e-5)

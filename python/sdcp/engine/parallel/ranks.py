@@ -5,7 +5,6 @@ at last the cause of its failure. When either side closes that one, the other kn
 """
 
 import os
-import selectors
 import signal
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import wait as readable
 from typing import Any, NoReturn
 
 from sdcp.engine.base import EngineLost
@@ -114,17 +114,14 @@ class Ranks:
         return _Follower(rank, process, calls, pulse)
 
     def _watch(self) -> None:
-        with selectors.DefaultSelector() as selector:
+        while not self.lost.done():
             for follower in self._followers:
-                selector.register(follower.pulse, selectors.EVENT_READ, follower)
-            while not self.lost.done():
-                for key, _ in selector.select(0):
-                    self._hear(key.data)
-                for follower in self._followers:
-                    follower.missed += 1
-                    if follower.missed * _PULSE_S > self._silence_s:
-                        self._lose(f"rank {follower.rank} was silent for {self._silence_s:g} s")
-                wait([self.lost], _PULSE_S)
+                if readable([follower.pulse], 0):
+                    self._hear(follower)
+                follower.missed += 1
+                if follower.missed * _PULSE_S > self._silence_s:
+                    self._lose(f"rank {follower.rank} was silent for {self._silence_s:g} s")
+            wait([self.lost], _PULSE_S)
         for follower in self._followers:
             follower.process.kill()
         if self._own is not None:
@@ -175,9 +172,8 @@ def main() -> NoReturn:
 
 
 def _beat(pulse: socket.socket) -> NoReturn:
-    with suppress(OSError), selectors.DefaultSelector() as selector:
-        selector.register(pulse, selectors.EVENT_READ)
-        while not selector.select(_PULSE_S):  # rank 0 never writes, so readable means closed
+    with suppress(OSError):
+        while not readable([pulse], _PULSE_S):  # rank 0 never writes, so readable means closed
             with suppress(BlockingIOError):
                 pulse.send(b"\0", socket.MSG_DONTWAIT)
     os._exit(1)

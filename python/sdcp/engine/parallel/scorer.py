@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.llama.config import LlamaConfig, NotFused, parse
-from sdcp.engine.llama.weights import load_weights
+from sdcp.engine.llama.weights import load_weights, share
 from sdcp.engine.paging import KvStore, PagedJob, PagedScorer
-from sdcp.engine.parallel import split
 from sdcp.engine.parallel.ranks import Ranks
 from sdcp.models.checkpoint import Checkpoint
 
@@ -21,7 +20,7 @@ class ParallelScorer(PagedScorer):
     def __init__(self, ranks: Ranks, config: LlamaConfig, count: int) -> None:
         self.lost, self.close = ranks.lost, ranks.close
         self._ranks = ranks
-        self._heads = [split.share(config.kv_heads, rank, count) for rank in range(count)]
+        self._heads = [share(config.kv_heads, rank, count) for rank in range(count)]
         self._slots = 2 * len(config.windows) * BLOCK_TOKENS
         blocks = min(ranks.call("meet", ranks.store))
         layout, block_bytes = ranks.call("allocate", blocks)[0]
@@ -53,7 +52,7 @@ def load(
         raise UnsupportedModel("cuda_graphs cannot be used with tensor_parallel")
     try:
         config = parse(checkpoint.config)
-        split.check(config, count)
+        _check_split(config, count)
         load_weights(checkpoint, config, list, list)  # checks every shape, and reads nothing
     except NotFused:
         raise UnsupportedModel(
@@ -74,3 +73,18 @@ def load(
         raise
     ranks.have_started()
     return scorer
+
+
+def _check_split(config: LlamaConfig, ranks: int) -> None:
+    if config.heads % config.kv_heads:
+        raise UnsupportedModel("the query heads do not divide among the heads of KV")
+    for count, what in (
+        (config.kv_heads, "heads of KV"),
+        (config.mlp_width, "units in its MLP"),
+        (config.vocab, "tokens"),
+    ):
+        if count < ranks:
+            raise UnsupportedModel(
+                f"tensor_parallel is {ranks}, but the model has too few {what} for each rank "
+                f"to get one: {count}"
+            )

@@ -11,22 +11,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sdcp._native.kernels import BLOCK_TOKENS
-from sdcp.engine.paging import PagedJob, free_host_bytes
+from sdcp.engine.paging import PagedJob
 
 # Longer jobs attend in pieces, which bounds their masks and scores.
 MAX_QUERIES = 512
-
-
-def torch_dtype(asked: str, stored: str, device: str) -> torch.dtype:
-    """The dtype to compute in, on the paths where torch multiplies the weights."""
-    name = stored if asked in ("auto", "int8") else asked
-    emulated = device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0)
-    dtype: torch.dtype = getattr(torch, "float32" if emulated and name == "bfloat16" else name)
-    return dtype
-
-
-def free_bytes(device: str) -> int:
-    return free_host_bytes() if device == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
 class LayerKv(NamedTuple):
@@ -34,11 +22,6 @@ class LayerKv(NamedTuple):
 
     keys: Tensor
     values: Tensor
-
-    @classmethod
-    def like(cls, key: Tensor, value: Tensor, blocks: int) -> "LayerKv":
-        slots = blocks * BLOCK_TOKENS
-        return cls(key.new_empty(slots, *key.shape[1:]), value.new_empty(slots, *value.shape[1:]))
 
     @property
     def block_bytes(self) -> int:

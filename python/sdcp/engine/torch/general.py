@@ -16,9 +16,10 @@ from torch import Tensor
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.cpu import packed_dtype
-from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
-from sdcp.engine.torch.attention import Batch, LayerKv, free_bytes, torch_dtype
-from sdcp.engine.torch.kv import TorchKv
+from sdcp.engine.paging import PagedJob, PagedScorer
+from sdcp.engine.torch.attention import Batch, LayerKv
+from sdcp.engine.torch.compute import inference, torch_dtype
+from sdcp.engine.torch.kv import TorchKv, kv_budget
 from sdcp.engine.torch.logits import deliver
 from sdcp.engine.torch.packed_modules import pack_model
 from sdcp.models.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Any other tensor that reaches attention would change its result in a way we do not know.
 KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 PROBE_TOKENS = 8
-PROBE_BLOCKS = 2
+PROBE_SLOTS = 2 * kernels.BLOCK_TOKENS
 
 
 def load(
@@ -41,10 +42,9 @@ def load(
                 checkpoint.folder, trust_remote_code=False
             )
             context = _context(config.get_text_config())
-            model = _Model(_load_model(checkpoint, options, device, cpu), device, cpu is not None)
+            model = _Model(_load_model(checkpoint, options, device, cpu), device, cpu)
             vocab = model.probe()
-        blocks = block_budget(options, context, model.block_bytes, free_bytes(device))
-        kv = model.allocate(blocks)
+        kv = model.allocate(options, context)
     except Exception as error:  # transformers has no one type for a model that it cannot run
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UnsupportedModel(f"cannot score {checkpoint.folder}: {cause}") from error
@@ -79,7 +79,7 @@ def _quiet() -> Iterator[None]:
 def _load_model(
     checkpoint: Checkpoint, options: EngineOptions, device: str, cpu: kernels.Cpu | None
 ) -> Any:
-    stored = checkpoint.dtype or "float32"
+    stored = checkpoint.dtype
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         dtype=getattr(torch, stored) if cpu else torch_dtype(options.dtype, stored, device),
@@ -147,7 +147,8 @@ class _Pass:
 
     def store(self, key: Tensor, value: Tensor) -> LayerKv:
         if self._calls == len(self._kv):  # only the probe finds a new layer
-            self._kv.append(LayerKv.like(key, value, PROBE_BLOCKS))
+            sides = (side.new_empty(PROBE_SLOTS, *side.shape[1:]) for side in (key, value))
+            self._kv.append(LayerKv(*sides))
         kv = self._kv[self._calls]
         self._calls += 1
         self.batch.store(kv, key, value)
@@ -187,18 +188,14 @@ transformers.AttentionInterface.register(ATTENTION, _attention)
 
 
 class _Model:
-    def __init__(self, model: Any, device: str, packed: bool) -> None:
+    def __init__(self, model: Any, device: str, cpu: kernels.Cpu | None) -> None:
         self._model = model
         self._device = device
-        self._packed = packed
+        self._cpu = cpu
         self._kv: list[LayerKv] = []
 
-    @property
-    def block_bytes(self) -> int:
-        return sum(layer.block_bytes for layer in self._kv)
-
-    def allocate(self, blocks: int) -> TorchKv:
-        kv = TorchKv(self._kv, blocks)
+    def allocate(self, options: EngineOptions, context: int) -> TorchKv:
+        kv = TorchKv(self._kv, kv_budget(options, context, self._kv, self._device))
         self._kv = kv.layers
         return kv
 
@@ -211,7 +208,7 @@ class _Model:
         vocab = self._model.config.get_text_config().vocab_size
         tokens = [(31 * index + 11) % vocab for index in range(PROBE_TOKENS)]
         half = PROBE_TOKENS // 2
-        with self._running():
+        with inference(self._cpu):
             plain = self._model(torch.tensor([tokens], device=self._device), use_cache=False).logits
             expected = plain[0, half:].float().cpu().numpy()
         self._model.set_attn_implementation(ATTENTION)
@@ -226,7 +223,7 @@ class _Model:
         return int(ours.shape[1])
 
     def forward(self, jobs: Sequence[PagedJob]) -> Tensor:
-        with self._running():
+        with inference(self._cpu):
             batch = Batch(jobs, self._device)
             token = _PASS.set(_Pass(batch, self._kv))
             try:
@@ -239,15 +236,3 @@ class _Model:
             finally:
                 _PASS.reset(token)
             return logits[0]
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        threads = torch.get_num_threads()
-        if self._packed:
-            # torch's idle threads spin, and would take the cores from the kernels' pool.
-            torch.set_num_threads(1)
-        try:
-            with torch.inference_mode():
-                yield
-        finally:
-            torch.set_num_threads(threads)

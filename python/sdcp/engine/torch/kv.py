@@ -9,11 +9,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp._native.kernels import BLOCK_TOKENS
-from sdcp.engine.paging import KvStore, describe_layout
+from sdcp.engine.base import EngineOptions
+from sdcp.engine.paging import KvStore, block_budget, describe_layout, free_host_bytes
 from sdcp.engine.torch.attention import LayerKv
 from sdcp.models.checkpoint import Checkpoint
 
 LAYOUT_VERSION = 1
+
+
+def kv_budget(
+    options: EngineOptions, context: int, samples: Sequence[LayerKv], device: str, ranks: int = 1
+) -> int:
+    """How many blocks to give a `TorchKv` of `samples`. On the CPU, the ranks share the memory."""
+    free = free_host_bytes() // ranks if device == "cpu" else torch.cuda.mem_get_info(device)[0]
+    return block_budget(options, context, sum(layer.block_bytes for layer in samples), free)
 
 
 class TorchKv:

@@ -1,45 +1,45 @@
 """The Llama family in a few torch calls a layer. It is meant for CUDA, and runs on any device."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic
+from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import rms_norm, silu
 
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.llama.config import LlamaConfig, parse
-from sdcp.engine.llama.weights import Layer, M, Projection, Weights, load_weights
-from sdcp.engine.paging import PagedJob, PagedScorer, block_budget
-from sdcp.engine.torch.attention import Batch, LayerKv, free_bytes, torch_dtype
+from sdcp.engine.llama.weights import Cut, Layer, Weights, load_weights
+from sdcp.engine.paging import PagedJob, PagedScorer
+from sdcp.engine.torch.attention import Batch, LayerKv
+from sdcp.engine.torch.compute import Dense, Packed, torch_dtype
 from sdcp.engine.torch.graphs import Graphs
-from sdcp.engine.torch.kv import TorchKv
+from sdcp.engine.torch.kv import TorchKv, kv_budget
 from sdcp.engine.torch.logits import deliver
 from sdcp.engine.torch.tiles import FlexTiles, Shape, Tiles, begun_blocks, pack
-from sdcp.models.checkpoint import Checkpoint, Stored
+from sdcp.models.checkpoint import Checkpoint
 
 # Without FlexAttention a graph copies every tile's KV, padded to the longest, in each layer.
 MAX_GATHERED_BLOCKS = 4096
 
+M = TypeVar("M", bound=Dense | Packed)
+
 
 def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedScorer:
     config = parse(checkpoint.config)
-    dtype = torch_dtype(options.dtype, checkpoint.dtype or "float32", device)
+    dtype = torch_dtype(options.dtype, checkpoint.dtype, device)
     check_flex(config, options)
 
-    def stacked(parts: Sequence[Stored]) -> Tensor:
-        return torch.cat([_read(part).to(device, dtype) for part in parts])
+    def stacked(cuts: Sequence[Cut]) -> Tensor:
+        return torch.cat([read(cut).to(device, dtype) for cut in cuts])
 
     try:
-        weights = load_weights(checkpoint, config, stacked, stacked)
-        slot = weights.norm.new_empty(1, config.kv_heads, config.head_size)
-        block_bytes = len(weights.layers) * LayerKv.like(slot, slot, 1).block_bytes
-        blocks = block_budget(options, config.context, block_bytes, free_bytes(device))
-        kv = TorchKv([LayerKv(slot, slot)] * len(weights.layers), blocks, options.flex_attention)
-        model = _WholeLlama(config, weights, kv, options)
+        weights = load_weights(checkpoint, config, lambda cuts: Dense(stacked(cuts)), stacked)
+        samples = kv_samples(config, weights.norm)
+        blocks = kv_budget(options, config.context, samples, device)
+        kv = TorchKv(samples, blocks, options.flex_attention)
+        model = Llama(config, weights, kv, options)
     except torch.OutOfMemoryError as error:
         raise UnsupportedModel(f"{checkpoint.folder} and its KV do not fit on {device}") from error
     store = kv.store(checkpoint, weights=dtype)
@@ -51,15 +51,19 @@ def check_flex(config: LlamaConfig, options: EngineOptions) -> None:
         raise UnsupportedModel("flex_attention needs heads of at least 16 dimensions")
 
 
-def _read(tensor: Stored) -> Tensor:
-    dtype = getattr(torch, tensor.dtype)
-    size = math.prod(tensor.shape) * dtype.itemsize
-    data = np.fromfile(tensor.file, np.uint8, size, offset=tensor.offset)
-    return torch.from_numpy(data).view(dtype).view(tensor.shape)
+def read(cut: Cut) -> Tensor:
+    rows = torch.from_numpy(cut.read()).view(getattr(torch, cut.tensor.dtype))
+    return rows if len(cut.tensor.shape) > 1 else rows.flatten()
 
 
-class Llama(ABC, Generic[M]):
-    """The forward pass, however the matrices are held. `config` counts only this rank's heads."""
+def kv_samples(config: LlamaConfig, like: Tensor) -> list[LayerKv]:
+    """One slot of each layer's KV, with the dtype and device of `like`."""
+    slot = like.new_empty(1, config.kv_heads, config.head_size)
+    return [LayerKv(slot, slot)] * len(config.windows)
+
+
+class Llama(Generic[M]):
+    """The forward pass. Under tensor parallelism, `config` counts only this rank's heads."""
 
     def __init__(
         self, config: LlamaConfig, weights: Weights[M, Tensor], kv: TorchKv, options: EngineOptions
@@ -71,19 +75,13 @@ class Llama(ABC, Generic[M]):
         self._frequencies = torch.from_numpy(config.frequencies).to(self._device)
         self._kv = kv
         self._graphs: Graphs | None = None
+        if options.cuda_graphs and isinstance(head := weights.head, Dense):
+            limit = math.inf if options.flex_attention else MAX_GATHERED_BLOCKS
+            self._graphs = Graphs(self._run_tiles, head.weight, kv.spare_block, limit)
 
-    @abstractmethod
-    def _embed(self, tokens: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def _project(self, rows: Tensor, projection: Projection[M, Tensor]) -> Tensor: ...
-
-    @abstractmethod
-    def _join(self, part: Tensor) -> Tensor:
-        """What a layer's attention or MLP adds to the rows, given the part computed here."""
-
-    @abstractmethod
-    def _head(self, rows: Tensor) -> Tensor: ...
+    def forward(self, jobs: Sequence[PagedJob]) -> Logits:
+        with torch.inference_mode():
+            return deliver(self.score(jobs), self._options.device_logits)
 
     def score(self, jobs: Sequence[PagedJob]) -> Tensor:
         if self._options.flex_attention and (begun := begun_blocks(jobs)):
@@ -107,10 +105,21 @@ class Llama(ABC, Generic[M]):
             attended = self._attend(layer, kv, batch, hidden, cos_sin)
             if layer is weights.layers[-1]:
                 hidden, attended = hidden[batch.wanted], attended[batch.wanted]
-            hidden += self._join(self._project(attended, layer.output))
-            gate, up = self._project(self._norm(hidden, layer.mlp_norm), layer.gate_up).chunk(2, -1)
-            hidden += self._join(self._project(silu(gate) * up, layer.down))
+            hidden += self._join(layer.output.weights.apply(attended, layer.output.bias))
+            normed = self._norm(hidden, layer.mlp_norm)
+            gate, up = layer.gate_up.weights.apply(normed, layer.gate_up.bias).chunk(2, -1)
+            hidden += self._join(layer.down.weights.apply(silu(gate) * up, layer.down.bias))
         return self._head(self._norm(hidden, weights.norm))
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return self._weights.embedding.look_up(tokens)
+
+    def _join(self, part: Tensor) -> Tensor:
+        """What a layer's attention or MLP adds to the rows, given the part computed here."""
+        return part
+
+    def _head(self, rows: Tensor) -> Tensor:
+        return self._weights.head.apply(rows)
 
     def _norm(self, rows: Tensor, weights: Tensor) -> Tensor:
         return rms_norm(rows, [len(weights)], weights, self._config.epsilon)
@@ -131,9 +140,8 @@ class Llama(ABC, Generic[M]):
         cos_sin: Tensor,
     ) -> Tensor:
         heads, kv_heads, size = self._config.heads, self._config.kv_heads, self._config.head_size
-        qkv = self._project(self._norm(hidden, layer.attention_norm), layer.qkv).view(
-            len(hidden), -1, size
-        )
+        normed = self._norm(hidden, layer.attention_norm)
+        qkv = layer.qkv.weights.apply(normed, layer.qkv.bias).view(len(hidden), -1, size)
         both, value = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
         if layer.query_norm is not None and layer.key_norm is not None:
             query = self._norm(both[:, :heads], layer.query_norm)
@@ -141,33 +149,3 @@ class Llama(ABC, Generic[M]):
         both = torch.addcmul(both * cos_sin[0], both.roll(size // 2, -1), cos_sin[1])
         batch.store(kv, both[:, heads:], value)
         return batch.attend(kv, both[:, :heads], size**-0.5, layer.window).flatten(1)
-
-
-class _WholeLlama(Llama[Tensor]):
-    def __init__(
-        self,
-        config: LlamaConfig,
-        weights: Weights[Tensor, Tensor],
-        kv: TorchKv,
-        options: EngineOptions,
-    ) -> None:
-        super().__init__(config, weights, kv, options)
-        if options.cuda_graphs:
-            limit = math.inf if options.flex_attention else MAX_GATHERED_BLOCKS
-            self._graphs = Graphs(self._run_tiles, weights.head, kv.spare_block, limit)
-
-    def forward(self, jobs: Sequence[PagedJob]) -> Logits:
-        with torch.inference_mode():
-            return deliver(self.score(jobs), self._options.device_logits)
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        return self._weights.embedding[tokens]
-
-    def _project(self, rows: Tensor, projection: Projection[Tensor, Tensor]) -> Tensor:
-        return linear(rows, projection.weights, projection.bias)
-
-    def _join(self, part: Tensor) -> Tensor:
-        return part
-
-    def _head(self, rows: Tensor) -> Tensor:
-        return linear(rows, self._weights.head)

@@ -25,19 +25,17 @@ def deliver(logits: Tensor, keep_on_device: bool) -> Logits:
     return logits.cpu().float().contiguous().numpy()
 
 
+def _fetch(values: Tensor) -> NDArray[Any]:
+    dtype = torch.float32 if values.is_floating_point() else None
+    return values.to("cpu", dtype, copy=True).numpy()
+
+
 class _Pass:
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
-        self.fetched_bytes = 0
         self._levels: dict[float, NDArray[np.float32]] = {}
         confidence = logits.softmax(-1, dtype=torch.float32).amax(-1)
-        self.best = self.fetch(logits.argmax(-1)), self.fetch(confidence)
-
-    def fetch(self, values: Tensor) -> NDArray[Any]:
-        self.fetched_bytes += values.nbytes
-        return values.to(
-            "cpu", torch.float32 if values.is_floating_point() else None, copy=True
-        ).numpy()
+        self.best = _fetch(logits.argmax(-1)), _fetch(confidence)
 
     @cached_property
     def _top(self) -> tuple[Tensor, Tensor]:
@@ -47,12 +45,12 @@ class _Pass:
     @cached_property
     def top(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         ids, values = self._top
-        return self.fetch(ids.int()).astype(np.int64), self.fetch(values)
+        return _fetch(ids.int()).astype(np.int64), _fetch(values)
 
     @cached_property
     def ceilings(self) -> NDArray[np.float32]:
         rest = self._rest(slice(None))[:, None]
-        return self.fetch(torch.max_pool1d(rest, CEILING_TOKENS, ceil_mode=True)[:, 0])
+        return _fetch(torch.max_pool1d(rest, CEILING_TOKENS, ceil_mode=True)[:, 0])
 
     def level(self, temperature: float, rows: slice) -> NDArray[np.float32]:
         if temperature not in self._levels:
@@ -66,7 +64,7 @@ class _Pass:
         count = max(1, self.logits.shape[1] - values.shape[1])
         total = ((self._rest(rows) - values[:, :1]) / temperature).logsumexp(-1)
         level = values[:, 0] + temperature * (total - math.log(count))
-        return self.fetch(level.minimum(values[:, -1]))  # rounding must not lift it into the top
+        return _fetch(level.minimum(values[:, -1]))  # rounding must not lift it into the top
 
     def _rest(self, rows: slice) -> Tensor:
         return self.logits[rows].scatter(1, self._top[0][rows], -torch.inf)
@@ -81,11 +79,6 @@ class TorchLogits:
         self._range = rows
         self._rows = slice(rows.start, rows.stop, rows.step)
         self._single = single
-
-    @property
-    def fetched_bytes(self) -> int:
-        """What has left the device for the whole pass."""
-        return self._whole.fetched_bytes
 
     def __len__(self) -> int:
         return len(self._range)
@@ -103,7 +96,7 @@ class TorchLogits:
         if copy is False:
             raise ValueError("logits cannot leave the device without a copy")
         rows = self._whole.logits[self._rows]
-        return self._whole.fetch(rows[0] if self._single else rows)
+        return _fetch(rows[0] if self._single else rows)
 
     def best(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         ids, confidence = self._whole.best

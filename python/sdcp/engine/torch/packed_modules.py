@@ -7,57 +7,44 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from sdcp._native import kernels
-from sdcp.engine.cpu import packed_dtype
+from sdcp.engine.torch.compute import Packed
 
 # Experts that are gated MLPs and nothing more. Those of other models stay with torch.
 PLAIN_EXPERTS = {"MixtralExperts", "OlmoeExperts", "Qwen2MoeExperts", "Qwen3MoeExperts"}
 
 
-class _Packed:
-    def __init__(self, weight: Tensor, cpu: kernels.Cpu, dtype: str) -> None:
-        stored = str(weight.dtype).removeprefix("torch.")
-        rows = weight.detach().contiguous().view(torch.uint8).numpy()
-        self.matrix = kernels.Matrix.pack(cpu, rows, stored, packed_dtype(dtype, stored))
-        self._cpu = cpu
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        flat = rows.reshape(-1, rows.shape[-1]).float().contiguous()
-        out = torch.from_numpy(self.matrix.apply(self._cpu, flat.numpy()))
-        return out.view(*rows.shape[:-1], out.shape[-1])
-
-
 class PackedLinear(nn.Module):
     """A linear layer on the CPU kernels."""
 
-    def __init__(self, packed: _Packed, bias: Tensor | None) -> None:
+    def __init__(self, packed: Packed, bias: Tensor | None) -> None:
         super().__init__()
         self._packed = packed
         self.bias = bias
         self.weight = torch.empty(0)  # some models read its dtype and device
 
     def forward(self, rows: Tensor) -> Tensor:
-        out = self._packed(rows)
-        return out if self.bias is None else out.add_(self.bias)
+        out = self._packed.apply(rows.reshape(-1, rows.shape[-1]), self.bias)
+        return out.view(*rows.shape[:-1], out.shape[-1])
 
 
 class PackedEmbedding(nn.Module):
     """A scaled embedding that reads a packed matrix, which a tied head can share."""
 
-    def __init__(self, packed: _Packed, scale: float) -> None:
+    def __init__(self, packed: Packed, scale: float) -> None:
         super().__init__()
         self._packed = packed
         self._scale = scale
         self.weight = torch.empty(0)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = torch.from_numpy(self._packed.matrix.look_up(tokens.flatten().tolist()))
+        rows = self._packed.look_up(tokens.flatten())
         return rows.view(*tokens.shape, rows.shape[-1]) * self._scale
 
 
 class PackedExperts(nn.Module):
     """The experts of a mixture-of-experts layer on the CPU kernels."""
 
-    def __init__(self, gate_up: list[_Packed], down: list[_Packed], activation: Any) -> None:
+    def __init__(self, gate_up: list[Packed], down: list[Packed], activation: Any) -> None:
         super().__init__()
         self._gate_up = gate_up
         self._down = down
@@ -67,21 +54,21 @@ class PackedExperts(nn.Module):
         out = torch.zeros_like(hidden_states)
         for expert in sorted(set(top_k_index.flatten().tolist())):
             rows, ranks = torch.where(top_k_index == expert)
-            gate, up = self._gate_up[expert](hidden_states[rows]).chunk(2, -1)
-            mixed = self._down[expert](self._activation(gate) * up)
+            gate, up = self._gate_up[expert].apply(hidden_states[rows]).chunk(2, -1)
+            mixed = self._down[expert].apply(self._activation(gate) * up)
             out.index_add_(0, rows, mixed * top_k_weights[rows, ranks, None])
         return out
 
 
 def pack_model(model: Any, cpu: kernels.Cpu, dtype: str) -> None:
     """Packs a model in place, a module at a time, so that each original is freed in turn."""
-    tied: dict[tuple[int, torch.Size, tuple[int, ...]], _Packed] = {}
+    tied: dict[tuple[int, torch.Size, tuple[int, ...]], Packed] = {}
 
-    def pack(weight: Tensor) -> _Packed:
+    def pack(weight: Tensor) -> Packed:
         # Every original was alive at the start, so equal addresses mean the same weights.
         key = weight.data_ptr(), weight.shape, weight.stride()
         if key not in tied:
-            tied[key] = _Packed(weight, cpu, dtype)
+            tied[key] = Packed(weight, cpu, dtype)
         return tied[key]
 
     def replacement(module: Any) -> nn.Module | None:
@@ -97,10 +84,8 @@ def pack_model(model: Any, cpu: kernels.Cpu, dtype: str) -> None:
             scale = getattr(module, "scalar_embed_scale", module.embed_scale)
             return PackedEmbedding(pack(module.weight), float(scale))
         if type(module).__name__ in PLAIN_EXPERTS:
-            gate_up, down = (
-                list(map(pack, each)) for each in (module.gate_up_proj, module.down_proj)
-            )
-            return PackedExperts(gate_up, down, module.act_fn)
+            gate_up, down = map(pack, module.gate_up_proj), map(pack, module.down_proj)
+            return PackedExperts(list(gate_up), list(down), module.act_fn)
         return None
 
     embedding = model.get_input_embeddings()

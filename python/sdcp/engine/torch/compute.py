@@ -1,0 +1,63 @@
+"""How the torch paths compute: in which dtype, on how many threads, and with which matrices."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from sdcp._native import kernels
+from sdcp.engine.cpu import packed_dtype
+
+
+def torch_dtype(asked: str, stored: str, device: str) -> torch.dtype:
+    """The dtype to compute in, on the paths where torch multiplies the weights."""
+    name = stored if asked in ("auto", "int8") else asked
+    emulated = device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0)
+    dtype: torch.dtype = getattr(torch, "float32" if emulated and name == "bfloat16" else name)
+    return dtype
+
+
+@contextmanager
+def inference(cpu: kernels.Cpu | None, threads: int = 0) -> Iterator[None]:
+    """Enters inference mode, on `threads` if they are given. Beside `cpu`, torch gets only one."""
+    before = torch.get_num_threads()
+    if cpu or threads:
+        # torch's idle threads spin, and would take the cores from the kernels' pool.
+        torch.set_num_threads(1 if cpu else threads)
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Dense(NamedTuple):
+    """A weight matrix that torch multiplies."""
+
+    weight: Tensor
+
+    def apply(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(rows, self.weight, bias)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return self.weight[tokens]
+
+
+class Packed:
+    """A weight matrix that the CPU kernels hold and multiply. Results are in float32."""
+
+    def __init__(self, weight: Tensor, cpu: kernels.Cpu, dtype: str) -> None:
+        stored = str(weight.dtype).removeprefix("torch.")
+        rows = weight.detach().contiguous().view(torch.uint8).numpy()
+        self._matrix = kernels.Matrix.pack(cpu, rows, stored, packed_dtype(dtype, stored))
+        self._cpu = cpu
+
+    def apply(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+        out = torch.from_numpy(self._matrix.apply(self._cpu, rows.float().contiguous().numpy()))
+        return out if bias is None else out.add_(bias)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return torch.from_numpy(self._matrix.look_up(tokens.tolist()))
