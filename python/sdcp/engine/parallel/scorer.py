@@ -46,8 +46,8 @@ class ParallelScorer(PagedScorer):
 def load(
     checkpoint: Checkpoint, options: EngineOptions, devices: Sequence[str], packed: bool
 ) -> ParallelScorer:
-    """Loads the model with one rank on each device. `packed` is as in `Place`."""
-    count = len(devices)
+    """Loads one rank on each device. If `packed`, the CPU kernels multiply, and not torch."""
+    count = options.tensor_parallel
     if options.cuda_graphs:
         raise UnsupportedModel("cuda_graphs cannot be used with tensor_parallel")
     try:
@@ -63,10 +63,9 @@ def load(
     ranks = Ranks(count)
     try:
         # Only here, so that all ranks import torch at the same time.
-        from sdcp.engine.parallel.shard import Place, Shard
+        from sdcp.engine.parallel.shard import Shard
 
-        places = [Place(rank, count, device, packed) for rank, device in enumerate(devices)]
-        ranks.make(Shard, [(checkpoint, options, place) for place in places])
+        ranks.make(Shard, [(checkpoint, options, *place, packed) for place in enumerate(devices)])
         scorer = ParallelScorer(ranks, config, count)
     except BaseException:
         ranks.close()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,15 +28,6 @@ from sdcp.models.checkpoint import Checkpoint
 Matrix = Dense | Packed
 
 
-class Place(NamedTuple):
-    """Which rank a shard is, and where it runs."""
-
-    rank: int
-    ranks: int
-    device: str
-    packed: bool  # on the CPU, whether the Rust kernel multiplies, or torch as on a GPU
-
-
 class Shard:
     """One rank's model. All ranks call each method together, `meet` and then `allocate` first."""
 
@@ -44,34 +35,36 @@ class Shard:
     _model: "_SplitLlama"
     _store: KvStore
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, place: Place) -> None:
-        self._checkpoint, self._options, self._place = checkpoint, options, place
+    def __init__(
+        self, checkpoint: Checkpoint, options: EngineOptions, rank: int, device: str, packed: bool
+    ) -> None:
+        self._checkpoint, self._options = checkpoint, options
+        self._rank, self._ranks, self._device = rank, options.tensor_parallel, device
         self._config = config = parse(checkpoint.config)
-        kv_heads = len(share(config.kv_heads, place.rank, place.ranks))
+        kv_heads = len(share(config.kv_heads, rank, self._ranks))
         heads = kv_heads * config.heads // config.kv_heads
         self._own = replace(config, heads=heads, kv_heads=kv_heads)  # as this rank's layers see it
         check_flex(config, options)
-        if missing := backend_missing(place.device):
+        if missing := backend_missing(device):
             raise UnsupportedModel(f"tensor_parallel needs {missing}, which this torch lacks")
-        self._threads = max(1, (options.threads or len(os.sched_getaffinity(0))) // place.ranks)
-        self._cpu = kernels.Cpu(self._threads) if place.packed else None
-        dtype = "float32" if place.packed else options.dtype
-        self._dtype = torch_dtype(dtype, checkpoint.dtype, place.device)
+        self._threads = max(1, (options.threads or len(os.sched_getaffinity(0))) // self._ranks)
+        self._cpu = kernels.Cpu(self._threads) if packed else None
+        dtype = "float32" if packed else options.dtype
+        self._dtype = torch_dtype(dtype, checkpoint.dtype, device)
+        vector = partial(read, device=device, dtype=self._dtype)
         with self._running():
-            self._weights = load_weights(
-                checkpoint, config, self._matrix, self._stacked, place.rank, place.ranks
-            )
+            weights = load_weights(checkpoint, config, self._matrix, vector, rank, self._ranks)
+        self._weights = weights
 
     def meet(self, store: int) -> int:
         """Joins the other ranks, and returns how many blocks of KV this one has room for."""
-        rank, ranks, device, _ = self._place
         with self._running():
-            self._group = Group(store, rank, ranks, device)
+            self._group = Group(store, self._rank, self._ranks, self._device)
             # NCCL takes its buffers on first use, and the KV must leave room for them.
             self._group.gather(self._group.sum(self._weights.norm.clone()))
             self._weights.norm.cpu()
             samples = kv_samples(self._own, self._weights.norm)
-            return kv_budget(self._options, self._config.context, samples, device, ranks)
+            return kv_budget(self._options, self._own.context, samples, self._device, self._ranks)
 
     def allocate(self, blocks: int) -> tuple[str, int]:
         """Allocates KV, and returns the layout and size of a block with all ranks' heads."""
@@ -89,8 +82,8 @@ class Shard:
         """Runs a pass, and returns when the device is done. Only rank 0 gets logits."""
         with self._running():
             logits = self._model.score(jobs)
-            if self._place.rank == 0:
-                return deliver(logits, self._options.device_logits and not self._place.packed)
+            if self._rank == 0:
+                return deliver(logits, self._options.device_logits and not self._cpu)
             if logits.is_cuda:
                 torch.cuda.current_stream().synchronize()
             return None
@@ -115,7 +108,7 @@ class Shard:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        device = self._place.device
+        device = self._device
         on_device = nullcontext() if device == "cpu" else torch.cuda.device(device)
         try:
             with inference(self._cpu, self._threads), on_device:
@@ -125,13 +118,10 @@ class Shard:
                 f"its part of {self._checkpoint.folder}, with KV, does not fit on {device}"
             ) from error
 
-    def _stacked(self, cuts: Sequence[Cut]) -> Tensor:
-        return torch.cat([read(cut).to(self._place.device, self._dtype) for cut in cuts])
-
     def _matrix(self, cuts: Sequence[Cut]) -> Matrix:
         if self._cpu is None:
-            return Dense(self._stacked(cuts))
-        return Packed(torch.cat([read(cut) for cut in cuts]), self._cpu, self._options.dtype)
+            return Dense(read(cuts, self._device, self._dtype))
+        return Packed(read(cuts), self._cpu, self._options.dtype)
 
 
 class _SplitLlama(Llama[Matrix]):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -30,10 +31,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedSc
     config = parse(checkpoint.config)
     dtype = torch_dtype(options.dtype, checkpoint.dtype, device)
     check_flex(config, options)
-
-    def stacked(cuts: Sequence[Cut]) -> Tensor:
-        return torch.cat([read(cut).to(device, dtype) for cut in cuts])
-
+    stacked = partial(read, device=device, dtype=dtype)
     try:
         weights = load_weights(checkpoint, config, lambda cuts: Dense(stacked(cuts)), stacked)
         samples = kv_samples(config, weights.norm)
@@ -51,9 +49,11 @@ def check_flex(config: LlamaConfig, options: EngineOptions) -> None:
         raise UnsupportedModel("flex_attention needs heads of at least 16 dimensions")
 
 
-def read(cut: Cut) -> Tensor:
-    rows = torch.from_numpy(cut.read()).view(getattr(torch, cut.tensor.dtype))
-    return rows if len(cut.tensor.shape) > 1 else rows.flatten()
+def read(cuts: Sequence[Cut], device: str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
+    """Reads cuts, and stacks their rows. With no `dtype` they stay as they are stored."""
+    parts = (torch.from_numpy(cut.read()).view(getattr(torch, cut.tensor.dtype)) for cut in cuts)
+    stacked = torch.cat([part.to(device, dtype) for part in parts])
+    return stacked if len(cuts[0].tensor.shape) > 1 else stacked.flatten()
 
 
 def kv_samples(config: LlamaConfig, like: Tensor) -> list[LayerKv]:
