@@ -1,8 +1,12 @@
-"""The base of every error that is meant for a user to read."""
+"""Errors that are meant for a user to read."""
 
 
 class SdcpError(Exception):
     """An error for a user to read. Its text is one line that names the cause."""
+
+
+class ModelError(SdcpError):
+    """A model cannot be found, fetched or read."""
 
 
 def one_line(error: BaseException) -> str:

@@ -152,7 +152,7 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.draft, tuple | list):
             raise SdcpError("draft must be a list of names, even for one")
-        for key in _top_level():
+        for key in _TOP_LEVEL:
             object.__setattr__(self, key.field, _checked(key, getattr(self, key.field)))
         for name in self.draft:
             shown(name)  # refuses a bad URL
@@ -199,19 +199,17 @@ class Settings:
         return tuple(name for name in self.draft if name != NO_DRAFT)
 
 
+_TOP_LEVEL = list(keys_of(Settings))
+
+
 @cache
 def keys() -> dict[str, Key]:
     """Every key that a file, a variable or a flag can set, by name."""
     found: list[Key] = []
-    for key in _top_level():
+    for key in _TOP_LEVEL:
         found += keys_of(key.kind, key.name) if is_dataclass(key.kind) else [key]
     named = (key._replace(name=_RENAMED.get(key.name, key.name)) for key in found)
     return {key.name: key for key in named if key.name not in _DERIVED}
-
-
-@cache
-def _top_level() -> list[Key]:
-    return list(keys_of(Settings))
 
 
 def _checked(key: Key, value: Any) -> object:

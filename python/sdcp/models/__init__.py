@@ -1,8 +1,8 @@
 """Finds, reads and identifies models, and tokenizes for them, without torch or transformers."""
 
+from sdcp.errors import ModelError
 from sdcp.models.card import ModelCard, describe
 from sdcp.models.checkpoint import Checkpoint
-from sdcp.models.errors import ModelError
 from sdcp.models.hub import locate
 from sdcp.models.text import TextStream
 from sdcp.models.tokenizer import Tokenizer

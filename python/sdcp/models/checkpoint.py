@@ -17,9 +17,8 @@ import tokenizers
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from sdcp.errors import one_line
+from sdcp.errors import ModelError, one_line
 from sdcp.models.digests import weights_digest
-from sdcp.models.errors import ModelError
 
 CONFIG = "config.json"
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from sdcp.models.errors import ModelError
+from sdcp.errors import ModelError
 
 _VERSION = 1
 

@@ -3,9 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from sdcp.errors import one_line
+from sdcp.errors import ModelError, one_line
 from sdcp.models.checkpoint import CONFIG, Checkpoint
-from sdcp.models.errors import ModelError
 
 _LISTING_TIMEOUT_S = 30
 

@@ -1,17 +1,23 @@
 """Turns text and chats into tokens, and tokens back into text."""
 
+import json
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from sdcp.errors import SdcpError, one_line
+from sdcp.errors import ModelError, SdcpError, one_line
 from sdcp.models.chat import Json, render
 from sdcp.models.checkpoint import Checkpoint, TokenizerParts
 from sdcp.models.digests import cbor_digest
-from sdcp.models.errors import ModelError
-from sdcp.models.speller import Speller
 
 _LONG_TEXT_CHARS = 4096
+_BYTE_TOKEN = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")
+# Byte-level vocabularies write a visible byte as itself, and number the others from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
 
 
 class Tokenizer:
@@ -31,7 +37,7 @@ class Tokenizer:
 
     def __init__(self, parts: TokenizerParts) -> None:
         self._backend, settings, self._templates, config, generation_config = parts
-        self._speller = Speller(self._backend)
+        self._speller = _Speller(self._backend)
 
         self._named: dict[str, str] = {}
         for name, value in settings.items():
@@ -112,6 +118,30 @@ class Tokenizer:
         if piece is None:
             return b""
         return piece.encode() if token in self._special else self._speller.spell(piece, first)
+
+
+class _Speller:
+    """Decodes a token at a time, into bytes, since a token can end inside a character."""
+
+    def __init__(self, backend: Any) -> None:
+        self._decoder = backend.decoder
+        layout = json.loads(self._decoder.__getstate__()) if self._decoder else {}
+        self._steps = {step.get("type") for step in layout.get("decoders", [layout])}
+        if unfit := self._steps & {"BPEDecoder", "CTC"}:
+            raise ValueError(f"its {unfit.pop()} decoder cannot stream")
+
+    def spell(self, piece: str, first: bool) -> bytes:
+        """A token's bytes. If it is `first` in a text, some decoders drop its leading space."""
+        if "ByteLevel" in self._steps:
+            try:
+                return bytes([_BYTE_OF[character] for character in piece])
+            except KeyError:  # an added token, written plainly
+                return piece.encode()
+        if "ByteFallback" in self._steps and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        join = self._decoder.decode if self._decoder else " ".join
+        text: str = join([piece]) if first else join(["a", piece])[1:]
+        return text.encode()
 
 
 def _ids(value: object) -> list[int]:
