@@ -2,7 +2,8 @@ import httpx
 from prometheus_client import CollectorRegistry
 
 from sdcp.cache.base import Unavailable
-from sdcp.cluster import plain, probes
+from sdcp.cluster import plain
+from sdcp.cluster.roles import live, ready
 from sdcp.service import status
 from sdcp.transport.h2.server import listen
 from tests.support.cache import until
@@ -12,21 +13,21 @@ from tests.support.toy import ToyScorer
 async def test_readiness_follows_reports_and_draining(rig):
     router = await rig.router()
     drafter = await rig.drafter("suffix", ttl_ms=1500)
-    assert await probes.ready(router.role) == "no verifier reports to this router"
+    assert await ready(router.role) == "no verifier reports to this router"
     verifier = await rig.verifier(ToyScorer())
     await until(lambda: verifier.role.reporter.heard and drafter.role.reporter.heard)
     for node in rig.nodes:
-        assert await probes.ready(node.role) is None
+        assert await ready(node.role) is None
 
     await verifier.role.drain()
-    assert await probes.ready(verifier.role) == "it is draining"
+    assert await ready(verifier.role) == "it is draining"
     await router.kill()
     await until(lambda: not drafter.role.reporter.heard)
-    assert await probes.ready(drafter.role) == "no router has heard it"
+    assert await ready(drafter.role) == "no router has heard it"
     await rig.cache.role.drain()
-    assert await probes.ready(rig.cache.role) == "it is draining"
+    assert await ready(rig.cache.role) == "it is draining"
     for node in (verifier, drafter, rig.cache):
-        assert await probes.live(node.role) is None
+        assert await live(node.role) is None
 
 
 async def test_a_daemon_without_its_log_store_is_live_but_not_ready(rig, monkeypatch):
@@ -35,16 +36,16 @@ async def test_a_daemon_without_its_log_store_is_live_but_not_ready(rig, monkeyp
 
     daemon = rig.cache.role
     monkeypatch.setattr(daemon._service.logs.store, "read", read)
-    assert (await probes.live(daemon), await probes.ready(daemon)) == (None, "no member answers")
+    assert (await live(daemon), await ready(daemon)) == (None, "no member answers")
 
 
 async def test_a_stuck_engine_is_not_live(rig, monkeypatch):
     verifier = (await rig.verifier(ToyScorer())).role
     monkeypatch.setattr(status, "_STUCK_S", -1)
-    assert await probes.ready(verifier) is None
+    assert await ready(verifier) is None
     with verifier.reporter._load.busy():
-        assert "stuck" in await probes.live(verifier)
-        assert "stuck" in await probes.ready(verifier)
+        assert "stuck" in await live(verifier)
+        assert "stuck" in await ready(verifier)
 
 
 async def test_a_probe_answers_with_its_cause():

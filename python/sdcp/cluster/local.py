@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 from typing import Any, Self, TypeVar
 
 from sdcp.aio import Tasks
-from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cluster import engines
 from sdcp.cluster.catalog import Catalog, Progress, gather
 from sdcp.cluster.layout import Slot, lay_out
@@ -38,7 +37,6 @@ class LocalCluster:
     state: State
     catalog: Catalog
     slots: list[Slot]
-    daemon: CacheDaemon
     router: Router
     drafters: list[Drafter]
     verifiers: list[Verifier]
@@ -56,7 +54,6 @@ class LocalCluster:
         self._progress = progress
         self._model = model
         self._stack = AsyncExitStack()
-        self._roles: dict[str, AsyncExitStack] = {}
         self._watches = Tasks()
         self._losses: list[EngineLost] = []
         self._all_lost = asyncio.Event()
@@ -91,10 +88,6 @@ class LocalCluster:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    async def stop(self, uri: str) -> None:
-        """Stops one instance and leaves the others running."""
-        await self._roles.pop(uri).aclose()
-
     async def unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
         """Awaits the work, but cancels it and raises `EngineLost` if every verifier is lost."""
         working, lost = asyncio.create_task(work), asyncio.create_task(self._all_lost.wait())
@@ -108,16 +101,16 @@ class LocalCluster:
             raise self._losses[-1]
         return working.result()
 
-    async def _watch(self, uri: str, verifier: Verifier) -> None:
+    async def _watch(self, uri: str, verifier: Verifier, own: AsyncExitStack) -> None:
+        """Stops a verifier whose engine is lost, and leaves the other instances running."""
         try:
             await verifier.watch_engine()
         except EngineLost as error:
-            if uri in self._roles:  # else it was stopped
-                log.error("stopping %s: %s", uri, error)
-                await self.stop(uri)
-                self._losses.append(error)
-                if len(self._losses) == len(self.verifiers):
-                    self._all_lost.set()
+            log.error("stopping %s: %s", uri, error)
+            await own.aclose()
+            self._losses.append(error)
+            if len(self._losses) == len(self.verifiers):
+                self._all_lost.set()
 
     async def _start_roles(self, running: AsyncExitStack, first: AsyncExitStack) -> None:
         """Starts each role. The router stops `first`, or it would fail over from the others."""
@@ -126,10 +119,8 @@ class LocalCluster:
         for slot in self.slots:
             if slot.member.card is not None:
                 self._progress(f"loading {slot.member.card.name}")
-            own = self._roles[slot.uri] = await running.enter_async_context(AsyncExitStack())
+            own = await running.enter_async_context(AsyncExitStack())
             match await start_role(slot.member, own, slot.reserved):
-                case CacheDaemon() as daemon:
-                    self.daemon = daemon
                 case Router() as router:
                     self.router = router
                     first.push_async_callback(router.close)
@@ -137,4 +128,4 @@ class LocalCluster:
                     self.drafters.append(drafter)
                 case Verifier() as verifier:
                     self.verifiers.append(verifier)
-                    self._watches.spawn(self._watch(slot.uri, verifier))
+                    self._watches.spawn(self._watch(slot.uri, verifier, own))

@@ -1,4 +1,4 @@
-"""Starts one instance of a role, however it is deployed."""
+"""Starts one instance of a role, however it is deployed, and answers its health probes."""
 
 import asyncio
 import logging
@@ -15,8 +15,7 @@ from sdcp.cache.base import Unavailable
 from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cache.daemon.metrics import TierMetrics
-from sdcp.cluster import engines, ports, probes
-from sdcp.cluster.probes import Service
+from sdcp.cluster import engines, ports
 from sdcp.cluster.state import State
 from sdcp.config.settings import SUFFIX, EngineSettings, NodeSettings, Settings
 from sdcp.drafter.options import Source
@@ -38,6 +37,8 @@ from sdcp.transport.uris import address
 from sdcp.verifier.service import Verifier
 
 log = logging.getLogger(__name__)
+
+Service = CacheDaemon | Router | Verifier | Drafter
 
 
 @dataclass(frozen=True)
@@ -69,17 +70,7 @@ async def start_role(
     client = Http2Client(credentials)
     stack.push_async_callback(client.close)
 
-    service: Service
-    if member.role == "cache":
-        service = await _cache(settings, uri, client)
-    else:
-        host = Host(uri, client, await _connect(member, stack), settings.extensions)
-        if member.role == "router":
-            service = _router(settings, host)
-        elif member.role == "verifier":
-            service = await _verifier(member, host, _executor(member.role, stack))
-        else:
-            service = await _drafter(member, host, stack)
+    service = await _make(member, uri, client, stack)
 
     # The service closes before its server: a router ends its sessions while it can still be heard.
     serving = await stack.enter_async_context(AsyncExitStack())
@@ -94,7 +85,7 @@ async def start_role(
         from sdcp.cluster import plain  # uvicorn is slow to import
 
         registry = _cache_metrics(service) if isinstance(service, CacheDaemon) else service.metrics
-        checks = {"/live": lambda: probes.live(service), "/ready": lambda: probes.ready(service)}
+        checks = {"/live": lambda: live(service), "/ready": lambda: ready(service)}
         await stack.enter_async_context(
             plain.metrics(registry, checks, ports.open_up(metrics_port))
         )
@@ -108,6 +99,26 @@ async def reported(router: Router, uris: Collection[str]) -> None:
         await asyncio.sleep(0.005)
 
 
+async def live(service: Service) -> str | None:
+    """What is wrong that a restart would cure. A blocked event loop fails by not answering."""
+    if isinstance(service, Verifier | Drafter) and service.reporter.stuck:
+        return "the engine is stuck in a pass"
+    return None
+
+
+async def ready(service: Service) -> str | None:
+    """Why the instance should get no work, or None if it may."""
+    if isinstance(service, CacheDaemon):
+        return await service.trouble()
+    if isinstance(service, Router):
+        known = service.registry.instances.values()
+        served = any(each.identity.role == "verifier" and not each.lost for each in known)
+        return None if served else "no verifier reports to this router"
+    if service.reporter.draining:
+        return "it is draining"
+    return await live(service) or (None if service.reporter.heard else "no router has heard it")
+
+
 def _credentials(role: Role, node: NodeSettings) -> Credentials:
     if node.ca is None or node.cert is None:
         raise SdcpError(f"a {role} needs --ca and --cert; `sdcp pki` makes them")
@@ -117,12 +128,41 @@ def _credentials(role: Role, node: NodeSettings) -> Credentials:
     return credentials
 
 
-async def _cache(settings: Settings, uri: str, client: Http2Client) -> CacheDaemon:
+async def _make(member: Member, uri: str, client: Http2Client, stack: AsyncExitStack) -> Service:
+    """Builds a role on what it needs: this host's cache daemon, an engine's thread, a model."""
+    settings, node = member.settings, member.settings.node
     state = State.of_host(settings.state_dir)
-    state.prepare()
-    socket_dir = settings.node.socket_dir or state.sockets
-    options = replace(settings.cache, uri=uri, folder=state.cache, socket_dir=socket_dir)
-    return await CacheDaemon.start(options, client, settings.extensions)
+    socket_dir = node.socket_dir or state.sockets
+    if member.role == "cache":
+        state.prepare()
+        options = replace(settings.cache, uri=uri, folder=state.cache, socket_dir=socket_dir)
+        return await CacheDaemon.start(options, client, settings.extensions)
+
+    try:
+        cache = await GrpcCache.connect(socket_dir, member.role, node.cache_wait_s)
+    except Unavailable as error:
+        raise SdcpError(f"{error}; start `sdcp cache` on this host") from None
+    stack.push_async_callback(cache.close)
+    host = Host(uri, client, cache, settings.extensions)
+    if member.role == "router":
+        always = settings.always_speculate or settings.router.always_speculate
+        router = Router(host, replace(settings.router, always_speculate=always))
+        router.start()
+        return router
+
+    executor = ThreadPoolExecutor(1, f"sdcp-{member.role}")
+    stack.callback(executor.shutdown, wait=False, cancel_futures=True)
+    reporting = Reporting(node.routers, node.ttl_ms)
+    if member.role == "drafter":
+        source, folder = await _source(member, host, executor, stack)
+        grammar_tokenizer = await _grammar_tokenizer(folder or settings.target, host)
+        return Drafter(host, settings.drafter, source, executor, reporting, grammar_tokenizer)
+
+    card = member.card or await asyncio.to_thread(describe, settings.target_model)
+    scorer = await _load(card, settings.engine, executor)
+    grammar_tokenizer = await _grammar_tokenizer(card.folder, host)
+    card = replace(card, name=settings.target_name)
+    return Verifier(host, settings.verifier, card, scorer, executor, reporting, grammar_tokenizer)
 
 
 def _cache_metrics(daemon: CacheDaemon) -> CollectorRegistry:
@@ -138,49 +178,18 @@ def _cache_metrics(daemon: CacheDaemon) -> CollectorRegistry:
     return registry
 
 
-async def _connect(member: Member, stack: AsyncExitStack) -> GrpcCache:
-    node = member.settings.node
-    socket_dir = node.socket_dir or State.of_host(member.settings.state_dir).sockets
-    try:
-        cache = await GrpcCache.connect(socket_dir, member.role, node.cache_wait_s)
-    except Unavailable as error:
-        raise SdcpError(f"{error}; start `sdcp cache` on this host") from None
-    stack.push_async_callback(cache.close)
-    return cache
-
-
-def _router(settings: Settings, host: Host) -> Router:
-    always = settings.always_speculate or settings.router.always_speculate
-    router = Router(host, replace(settings.router, always_speculate=always))
-    router.start()
-    return router
-
-
-async def _verifier(member: Member, host: Host, executor: Executor) -> Verifier:
-    settings = member.settings
-    reporting = Reporting(settings.node.routers, settings.node.ttl_ms)
-    card = member.card or await asyncio.to_thread(describe, settings.target_model)
-    scorer = await _load(card, settings.engine, executor)
-    grammar_tokenizer = await _grammar_tokenizer(card.folder, host)
-    card = replace(card, name=settings.target_name)
-    return Verifier(host, settings.verifier, card, scorer, executor, reporting, grammar_tokenizer)
-
-
-async def _drafter(member: Member, host: Host, stack: AsyncExitStack) -> Drafter:
-    executor = _executor(member.role, stack)
-    settings, source, folder = member.settings, member.source, member.target_folder
-    reporting = Reporting(settings.node.routers, settings.node.ttl_ms)
-    if source is None and settings.drafts == (SUFFIX,):
-        source = Source.without_model(SUFFIX)
-    if source is None and is_url(settings.drafts[0]):
-        source = await _served(settings, host, stack)
-    if source is None:
-        card = member.card or await asyncio.to_thread(describe, settings.drafts[0])
-        scorer = await _load(card, settings.draft_engine, executor)
-        source = Source(card.name, card.weights, card.tokenizer, scorer)
-        folder = folder or card.folder
-    grammar_tokenizer = await _grammar_tokenizer(folder or settings.target, host)
-    return Drafter(host, settings.drafter, source, executor, reporting, grammar_tokenizer)
+async def _source(
+    member: Member, host: Host, executor: Executor, stack: AsyncExitStack
+) -> tuple[Source, Path | None]:
+    """What a drafter drafts with, and a folder with the target's tokenizer if one is known."""
+    settings, folder = member.settings, member.target_folder
+    if member.source is not None or settings.drafts == (SUFFIX,):
+        return member.source or Source.without_model(SUFFIX), folder
+    if is_url(settings.drafts[0]):
+        return await _served(settings, host, stack), folder
+    card = member.card or await asyncio.to_thread(describe, settings.drafts[0])
+    scorer = await _load(card, settings.draft_engine, executor)
+    return Source(card.name, card.weights, card.tokenizer, scorer), folder or card.folder
 
 
 async def _grammar_tokenizer(model: str | Path | None, host: Host) -> GrammarTokenizer | None:
@@ -209,9 +218,3 @@ async def _load(card: ModelCard, engine: EngineSettings, executor: Executor) -> 
     log.info("loading %s", card.name)
     loop = asyncio.get_running_loop()
     return await loop.run_in_executor(executor, engines.load, card.folder, engine)
-
-
-def _executor(role: Role, stack: AsyncExitStack) -> Executor:
-    executor = ThreadPoolExecutor(1, f"sdcp-{role}")
-    stack.callback(executor.shutdown, wait=False, cancel_futures=True)
-    return executor

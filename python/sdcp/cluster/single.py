@@ -1,12 +1,12 @@
 """A process that runs one role: a role command, or a child of `sdcp serve --processes`."""
 
 import asyncio
+import ctypes
 import socket
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
-from sdcp.cluster import heap
 from sdcp.cluster.catalog import check_drafts, served_model
 from sdcp.cluster.roles import Member, reported, start_role
 from sdcp.config.settings import NO_DRAFT, Settings
@@ -16,6 +16,8 @@ from sdcp.router.service import Router
 from sdcp.transport.base import Role
 from sdcp.transport.h2.server import listen
 from sdcp.verifier.service import Verifier
+
+_M_ARENA_MAX = -8
 
 
 async def run_command(role: Role, settings: Settings) -> None:
@@ -41,9 +43,9 @@ async def run_member(
     started: Callable[[], None] = lambda: None,
 ) -> None:
     """Runs a role other than the router until cancelled, then drains it. A lost engine ends it."""
+    if member.role == "cache":
+        keep_heap_trimmed()
     async with AsyncExitStack() as stack:
-        if member.role == "cache":
-            stack.enter_context(heap.trimmed())
         service = await start_role(member, stack, reserved)
         assert not isinstance(service, Router)
         started()
@@ -75,6 +77,22 @@ async def run_router(
             started()
             await reported(router, awaited)
         await front.serve_api(router, models, api, public)
+
+
+def keep_heap_trimmed(period_s: float = 5.0) -> None:
+    """Keeps resident memory near what is in use. Call it before any thread starts.
+
+    glibc keeps freed pages of KV in a heap for each thread, and can trim only the first's end.
+    """
+    libc, loop = ctypes.CDLL(None), asyncio.get_running_loop()
+
+    def trim() -> None:
+        libc.malloc_trim(0)
+        loop.call_later(period_s, trim)
+
+    if hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_ARENA_MAX, 1)
+        loop.call_later(period_s, trim)
 
 
 async def _for_drafter(settings: Settings) -> Settings:

@@ -39,10 +39,6 @@ class Child:
         self._awaited = tuple(awaited)
         self._spawn(slot.reserved)
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
     def _spawn(self, reserved: socket.socket) -> None:
         """Starts a process. We keep no copy of its port, so a dead child's peers are refused."""
         member = self.slot.member
@@ -56,7 +52,7 @@ class Child:
             self._orders = Orders(member, reserved.fileno(), public, self._awaited)
             try:
                 # The argument is only for those who read a list of processes.
-                self._process = spawn("sdcp.cluster.child", [self.role], far_end.fileno(), passed)
+                self.process = spawn("sdcp.cluster.child", [self.role], far_end.fileno(), passed)
             except OSError as error:
                 link.close()
                 raise SdcpError(f"cannot start a process for the {self.role}: {error}") from None
@@ -79,7 +75,7 @@ class Child:
             if time.monotonic() - began > _STEADY_S:
                 pauses = backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
             self._awaited = ()
-            if self.role == "verifier" and any(peer._process.poll() is None for peer in peers):
+            if self.role == "verifier" and any(peer.process.poll() is None for peer in peers):
                 # Loading weights now would take cores from the one that rebuilds its sessions' KV.
                 await asyncio.sleep(_HAND_OVER_S)
             while True:
@@ -89,7 +85,7 @@ class Child:
                     spawned()
                 except SdcpError as error:
                     log.error("%s", error)
-                if self._process.poll() is None:
+                if self.process.poll() is None:
                     break
 
     async def _follow(self) -> str:
@@ -99,7 +95,7 @@ class Child:
             await loop.sock_sendall(self._link, pickle.dumps(self._orders))
         frozen_s, silent_s = self.slot.member.settings.node.frozen_s, 0.0
         while True:
-            status = self._process.poll()
+            status = self.process.poll()
             with suppress(OSError):
                 if heard := self._link.recv(8192):
                     said, silent_s = said + heard.replace(PULSE, b""), 0.0
@@ -110,7 +106,7 @@ class Child:
             if status is not None:
                 break
             if silent_s > frozen_s:
-                self._process.kill()
+                self.process.kill()
             await asyncio.sleep(_POLL_S)
         self._link.close()
         if silent_s > frozen_s:
@@ -123,11 +119,11 @@ class Child:
 
     async def stop(self) -> None:
         deadline = time.monotonic() + STOP_S + self.slot.member.settings.longest_drain_s
-        self._process.terminate()
-        self._process.send_signal(signal.SIGCONT)
-        while self._process.poll() is None:
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
+        while self.process.poll() is None:
             if time.monotonic() > deadline:
-                self._process.kill()
+                self.process.kill()
             await asyncio.sleep(_POLL_S)
         self._link.close()
 
@@ -139,7 +135,7 @@ async def supervise(
     children: list[Child] = []
 
     def spawned() -> None:
-        publish({child.slot.uri: child.pid for child in children})
+        publish({child.slot.uri: child.process.pid for child in children})
 
     def of(*roles: str) -> list[Child]:
         return [child for child in children if child.role in roles]
