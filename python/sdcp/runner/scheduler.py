@@ -49,9 +49,10 @@ class Sequence:
         """Offers blocks of KV from the cache, for the scheduler to use in place of a prefill."""
         self.loaded_blocks = blocks
 
-    def commit(self, tokens: abc.Sequence[int]) -> None:
+    def commit(self, tokens: list[int]) -> None:
         """Appends committed tokens. KV survives as far as they agree with the draft."""
-        self.set_draft(list(tokens))
+        if tokens[: len(self.draft)] != self.draft:
+            self.set_draft(tokens)
         self.tokens += tokens
         self.draft, self.parked = [], False
 
@@ -200,7 +201,9 @@ class Scheduler:
             tokens = sequence.tokens[start:end]
             if end > committed:
                 tokens += sequence.draft[max(0, start - committed) : end - committed]
-            jobs.append(Job(sequence.number, start, tokens, rows, min(end, committed - 1)))
+            jobs.append(
+                Job(sequence.number, start, tokens, rows, end if end < committed else committed - 1)
+            )
             chosen[sequence.number] = sequence
             sequence.cached = end
         kv_ops, self._kv_ops = self._kv_ops, []

@@ -40,11 +40,13 @@ class Judge:
     ) -> None:
         self._session = session
         self._rule = contract["rule"]
+        self._greedy = self._rule == Rule.GREEDY
         self._max_new = contract["max_new"]
         self._stop = frozenset(contract["stop"])
         self._output = list(output)
         self._chain = chain
         self._top_logprobs = top_logprobs
+        self._adjusts = bool(chain)
         self._key = b""
         if self._rule == Rule.COUPLED:
             self._key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
@@ -62,7 +64,7 @@ class Judge:
         missing = len(proposed) + 1 - len(logits)
         on_device = not isinstance(logits, np.ndarray)
         apply = self._rule_for(len(output), round_number, proposed, rows, profile, on_device)
-        plain = not missing and not self._chain and self._top_logprobs is None
+        plain = not missing and not self._adjusts and self._top_logprobs is None
         most = len(proposed) + 1
         if plain and not isinstance(logits, np.ndarray):
             accepted, extra = device.decide(logits, self._rule, proposed, profile, apply)
@@ -70,8 +72,9 @@ class Judge:
             raw = np.asarray(logits)
             if missing:  # whatever is decided from these copies is cut off below
                 raw = np.concatenate([raw, np.repeat(raw[-1:], missing, axis=0)])
-            adjusted = raw.copy() if self._chain and self._top_logprobs is not None else raw
-            most = self._chain.apply_to_round(adjusted, output, proposed)
+            adjusted = raw.copy() if self._adjusts and self._top_logprobs is not None else raw
+            if self._adjusts:
+                most = self._chain.apply_to_round(adjusted, output, proposed)
             accepted, extra = apply(adjusted)
 
         emitted = [*proposed[:accepted], extra][: min(most, self._max_new - len(output))]
@@ -93,7 +96,7 @@ class Judge:
         profile: Sampling,
         repeatable: bool,
     ) -> device.Apply:
-        if self._rule == Rule.GREEDY:
+        if self._greedy:
             return lambda logits: sampling.greedy_round(logits, proposed)
         cuts = profile_of(profile)
         if self._rule == Rule.COUPLED:

@@ -24,12 +24,10 @@ from sdcp.verifier.session import Phase, Session
 log = logging.getLogger(__name__)
 
 
-class PendingReply:
+class PendingReply(Signal):
     """The answer to a proposal in progress. Every copy of the proposal waits for the same one."""
 
-    def __init__(self) -> None:
-        self.result: Verdict | Problem | None = None
-        self.ready = Signal()
+    result: Verdict | Problem | None = None
 
 
 class Driver:
@@ -98,34 +96,33 @@ class Driver:
             del self._ended[oldest.id]
 
     def perform(self, session: Session, effects: do.Effects) -> None:
-        for effect in effects:
-            match effect:
-                case do.Score():
-                    self.batcher.submit(session, effect.round)
-                case do.Append():
-                    if not self._appends:  # the task starts after the rest of the pass has joined
-                        self._tasks.spawn(self._append())
-                    self._appends.append((session, effect))
-                case do.Committed():
-                    self.batcher.commit(session, effect.decision)
-                    self.metrics.count_round(effect.decision)
-                    self._changed[session].notify()
-                case do.Reply():
-                    pending = self._replies.pop(session)
-                    pending.result = effect.result
-                    pending.ready.notify()
-                case do.Push():
-                    self._notifier.output(session, effect.start)
-                case do.ScoreAhead():
-                    self.batcher.score_ahead(session, effect.tokens)
-                case do.Withdraw():
-                    self.batcher.withdraw(session)
-                case do.FetchRows():
-                    self._tasks.spawn(self._fetch_rows(session, effect))
-                case do.Notify():
-                    self._notifier.event(session, effect.event)
-                case do.End():
-                    self._retire(session)
+        for effect in effects:  # `match` would take three times as long
+            if type(effect) is do.Score:
+                self.batcher.submit(session, effect.round)
+            elif type(effect) is do.Append:
+                if not self._appends:  # the task starts after the rest of the pass has joined
+                    self._tasks.spawn(self._append())
+                self._appends.append((session, effect))
+            elif type(effect) is do.Committed:
+                self.batcher.commit(session, effect.decision)
+                self.metrics.count_round(effect.decision)
+                self._changed[session].notify()
+            elif type(effect) is do.Reply:
+                pending = self._replies.pop(session)
+                pending.result = effect.result
+                pending.notify()
+            elif type(effect) is do.Push:
+                self._notifier.output(session, effect.start)
+            elif type(effect) is do.ScoreAhead:
+                self.batcher.score_ahead(session, effect.tokens)
+            elif type(effect) is do.Withdraw:
+                self.batcher.withdraw(session)
+            elif type(effect) is do.FetchRows:
+                self._tasks.spawn(self._fetch_rows(session, effect))
+            elif type(effect) is do.Notify:
+                self._notifier.event(session, effect.event)
+            elif type(effect) is do.End:
+                self._retire(session)
 
     async def _fetch_rows(self, session: Session, fetch: do.FetchRows) -> None:
         rows = await q_rows.fetch(self._host, session.contract, fetch.proposal, self._vocab)

@@ -1,5 +1,9 @@
-"""What a verifier's session asks its driver to do, and the values that go with it."""
+"""What a verifier's session asks its driver to do, and the values that go with it.
 
+Those of every round have slots, since a NamedTuple takes twice as long to make.
+"""
+
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sdcp._native.sampling import DraftRows
@@ -20,7 +24,8 @@ class Round(NamedTuple):
     drafting_s: float | None = None  # from the drafter's last verdict to this proposal
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     """A round's result, which nobody may see until its record is in the log."""
 
     round: Round
@@ -39,13 +44,15 @@ class FetchRows(NamedTuple):
     proposal: Proposal
 
 
-class Score(NamedTuple):
+@dataclass(slots=True)
+class Score:
     """Queue a round. Call `on_started` when it enters a pass, then `on_scored` or `on_unscored`."""
 
     round: Round
 
 
-class ScoreAhead(NamedTuple):
+@dataclass(slots=True)
+class ScoreAhead:
     """Compute the logits that follow self-decoded tokens while their record is being logged."""
 
     tokens: list[int]
@@ -55,7 +62,8 @@ class Withdraw(NamedTuple):
     """Take back the queued round, if any, and hold no pass for this session."""
 
 
-class Append(NamedTuple):
+@dataclass(slots=True)
+class Append:
     """Append a record to a log that has this entity tag, then call `on_logged`."""
 
     record: Record
@@ -63,13 +71,15 @@ class Append(NamedTuple):
     etag: str
 
 
-class Committed(NamedTuple):
+@dataclass(slots=True)
+class Committed:
     """Extend the engine's sequence, and count the round."""
 
     decision: Decision
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     """Answer everyone who waits for the proposal in progress."""
 
     result: Verdict | Problem
@@ -81,7 +91,8 @@ class Notify(NamedTuple):
     event: Event
 
 
-class Push(NamedTuple):
+@dataclass(slots=True)
+class Push:
     """Send the router the output from this position on."""
 
     start: int

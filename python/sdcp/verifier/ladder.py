@@ -5,6 +5,8 @@ from typing import NamedTuple
 from sdcp.protocol.codes import Action
 from sdcp.protocol.messages import Contract
 
+_CONTINUE = Action.CONTINUE  # a global is ten times as quick to read
+
 
 class Control(NamedTuple):
     """The counters of section 6.5, with the letters that it gives them."""
@@ -27,12 +29,12 @@ def after_round(
     period = contract["low_rounds"]
     low_ratio = contract.get("low_ratio")
     is_low = 100 * accepted < low_ratio * proposed if low_ratio else accepted == 0
-    action = Action.CONTINUE
+    action = _CONTINUE
     if is_low:
         low_streak, good_streak = low_streak + 1, 0
     else:
         low_streak, good_streak = 0, good_streak + 1
-        m_cap = min(m_cap + 1, contract["m_max"])
+        m_cap = m_cap + 1 if m_cap < contract["m_max"] else contract["m_max"]
         if good_streak >= period:
             rung = 0
     if low_streak >= period:
@@ -40,7 +42,9 @@ def after_round(
         action, rung = _climb(contract, rung, load)
         if action == Action.REDUCE:
             m_cap //= 2
-    return Control(low_streak, good_streak, rung, max(1, min(m_cap, load_cap))), action
+    return Control(
+        low_streak, good_streak, rung, (m_cap if m_cap < load_cap else load_cap) or 1
+    ), action
 
 
 def _climb(contract: Contract, rung: int, load: int) -> tuple[Action, int]:

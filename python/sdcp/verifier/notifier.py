@@ -9,7 +9,7 @@ from sdcp.protocol.messages import Event, Output
 from sdcp.protocol.problems import Problem
 from sdcp.service.host import Host
 from sdcp.transport.base import NoResponse
-from sdcp.verifier.session import Phase, Session
+from sdcp.verifier.session import FENCED, Session
 
 _EVENT_TRIES = 60
 _PUSH_TRIES = 8  # the router polls when it hears nothing
@@ -35,7 +35,7 @@ class Notifier:
             if await self._post(f"{session.router}/events", event):
                 return
             await asyncio.sleep(pause_s)
-            if session.assignments != assignments or session.phase is Phase.FENCED:
+            if session.assignments != assignments or session.phase is FENCED:
                 return
 
     def give_up(self, since: float) -> list[str]:
@@ -77,12 +77,13 @@ class Notifier:
         for session, start in list(waiting.items()):
             if room <= 0:
                 break
-            if session.phase is not Phase.FENCED:
+            del waiting[session]
+            if session.phase is not FENCED:
                 outputs.append(self._read(session, start))
-                waiting[session] += len(outputs[-1]["tokens"])
-                room -= len(outputs[-1]["tokens"]) + 8
-            if session.phase is Phase.FENCED or waiting[session] == len(session.output):
-                del waiting[session]
+                count = len(outputs[-1]["tokens"])
+                room -= count + 8
+                if start + count < len(session.output):
+                    waiting[session] = start + count
         return outputs
 
     async def _post(self, url: str, message: object) -> bool:

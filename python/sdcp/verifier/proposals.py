@@ -28,7 +28,7 @@ class Proposals:
     async def serve_one(self, call: Call) -> Verdict:
         answer = self._receive(call.peer, call.message)
         while isinstance(answer, PendingReply):
-            await answer.ready.wait()
+            await answer.wait()
             answer = answer.result or answer
         if isinstance(answer, Problem):
             raise answer
@@ -39,7 +39,7 @@ class Proposals:
         if len(call.message) > MAX_BATCH:
             raise Problem(413, f"a batch holds at most {MAX_BATCH} proposals")
         answers = [self._receive(call.peer, proposal) for proposal in call.message]
-        pending = [answer.ready for answer in answers if isinstance(answer, PendingReply)]
+        pending = [answer for answer in answers if isinstance(answer, PendingReply)]
         if 0 < len(pending) == len(answers):
             await Signal.wait_for_any(pending)
         replies: list[Verdict | Refusal] = []

@@ -54,8 +54,12 @@ class Phase(Enum):
     FENCED = auto()  # a later epoch may continue it
 
 
-_STARTED = (Phase.SCORING, Phase.LOGGING)
-_ENDED = (Phase.FINISHED, Phase.FAILED, Phase.FENCED)
+# Every round reads these many times, and in Python 3.11 `Phase.IDLE` costs ten times a global.
+IDLE, FETCHING, QUEUED, SCORING, LOGGING, FINISHED, FAILED, FENCED = Phase
+CONTINUE, REDUCE, SWITCH, SELF_DECODE, FINISH, FAIL = Action
+_BAD_PROPOSAL = Kind.BAD_PROPOSAL
+_STARTED = (SCORING, LOGGING)
+_ENDED = (FINISHED, FAILED, FENCED)
 
 
 class CommitLog(NamedTuple):
@@ -89,6 +93,7 @@ class Session:
         self.start_digest = log.start_digest
         self._options = options
         self._vocab = vocab
+        self._needs_rows = contract["rule"] == Rule.SPECULATIVE
         self._extensions = extensions
         features = opening.get("x_features", ())
         self._router_extended = Feature.CONTROL in features
@@ -123,7 +128,7 @@ class Session:
         self._last: tuple[str, Verdict] | None = None  # the latest verdict, and whose it is
         self._drafting_since: float | None = None
 
-        self.phase = Phase.IDLE
+        self.phase = IDLE
         self.idle_since = now
         self.current: Round | None = None
         self._decision: Decision | None = None  # while LOGGING
@@ -139,7 +144,7 @@ class Session:
         return self.phase not in _ENDED
 
     def check_epoch(self, epoch: int | None) -> None:
-        if self.phase is Phase.FENCED:
+        if self.phase is FENCED:
             raise Problem(Kind.STALE_EPOCH, "the session has moved to a later epoch")
         if epoch is not None and epoch != self.epoch:
             raise Problem(Kind.STALE_EPOCH, f"the session is at epoch {self.epoch}, not {epoch}")
@@ -160,9 +165,9 @@ class Session:
         if self._finish is not None:
             action = self._finish
         elif self._self_tokens_left:
-            action = Action.SELF_DECODE
+            action = SELF_DECODE
         else:
-            action = Action.SWITCH if self.drafter is None else Action.CONTINUE
+            action = SWITCH if self.drafter is None else CONTINUE
         state: SessionState = {
             "session": self.id,
             "epoch": self.epoch,
@@ -206,7 +211,7 @@ class Session:
 
     def on_open(self, self_decode: bool, load: int, now: float) -> Effects:
         if self.reason is not None or is_complete(self.contract, self.output):
-            return self._end(Action.FAIL if self.reason else Action.FINISH, len(self.output), now)
+            return self._end(FAIL if self.reason else FINISH, len(self.output), now)
         return self._self_decode(load) if self_decode else []
 
     def on_pause(self, now: float) -> Effects:
@@ -250,7 +255,7 @@ class Session:
 
     def on_tick(self, load: int, now: float) -> Effects:
         """Applies the deadlines that keep an idle session from hanging."""
-        if self.phase is not Phase.IDLE:
+        if self.phase is not IDLE:
             return []
         idle_s = now - self.idle_since
         if self.drafter is not None:
@@ -268,7 +273,7 @@ class Session:
         if not self.live:
             return []
         effects = self._drop_round(Problem(Kind.STALE_EPOCH, "the commit log was fenced"))
-        self.phase, self.idle_since = Phase.FENCED, now
+        self.phase, self.idle_since = FENCED, now
         return [*effects, do.End()]
 
     # Events of a round, in the order of section 6.3.
@@ -290,15 +295,15 @@ class Session:
             return Problem(429, "too many rounds a second"), []
         try:
             self.check_base(proposal)
-            check_tokens(proposal["tokens"], self._vocab, "the proposal", Kind.BAD_PROPOSAL)
-            rows = self._inline_rows(proposal)
+            check_tokens(proposal["tokens"], self._vocab, "the proposal", _BAD_PROPOSAL)
+            rows = self._inline_rows(proposal) if self._needs_rows else None
         except Problem as problem:
             return problem, self._count_refusal(now)
         drafting_s = None if self._drafting_since is None else now - self._drafting_since
         round_ = Round(proposal["round"], proposal["tokens"], drafter, rows, drafting_s)
-        if rows is None and self.contract["rule"] == Rule.SPECULATIVE:
+        if rows is None and self._needs_rows:
             # Rows come before scoring, so that a drafter cannot spend passes on refused rounds.
-            self.phase, self.current = Phase.FETCHING, round_
+            self.phase, self.current = FETCHING, round_
             return None, [do.FetchRows(round_, proposal)]
         return None, self._queue(round_)
 
@@ -329,15 +334,13 @@ class Session:
             raise Problem(Kind.LIMIT, detail, m_cap=cap if self._drafter_extended else None)
 
     def _inline_rows(self, proposal: Proposal) -> DraftRows | None:
-        if self.contract["rule"] != Rule.SPECULATIVE:
-            return None
         if self._extensions and "x_q_sparse" in proposal:
             try:
                 return DraftRows.sparse(proposal["x_q_sparse"], proposal["tokens"], self._vocab)
             except BadRows as error:
-                raise Problem(Kind.BAD_PROPOSAL, str(error)) from error
+                raise Problem(_BAD_PROPOSAL, str(error)) from error
         if "q_rows" not in proposal:
-            raise Problem(Kind.BAD_PROPOSAL, "rule 2 needs q_rows")
+            raise Problem(_BAD_PROPOSAL, "rule 2 needs q_rows")
         return None
 
     def on_rows(self, round_: Round, rows: DraftRows | Problem, now: float) -> Effects:
@@ -349,18 +352,18 @@ class Session:
 
     def on_started(self, reused: int) -> Sampling:
         """Fixes the round's sampling profile, and returns it. `reused` tokens had cached KV."""
-        self.phase = Phase.SCORING
+        self.phase = SCORING
         if self.round == 0:
             self._reused = reused
         return self._policies.at(self.round + 1)
 
     def on_scored(self, outcome: Outcome, load: int, load_cap: int) -> Effects:
         """Steps 8 and 9. `load_cap` is the longest proposal that pays at the present load."""
-        if self.phase is not Phase.SCORING or self.current is None:
+        if self.phase is not SCORING or self.current is None:
             return []
         decision = self._decide(self.current, outcome, load, load_cap)
         effects = self._log(decision)
-        if decision.action == Action.CONTINUE and self._self_tokens_left > len(outcome.emitted):
+        if decision.action == CONTINUE and self._self_tokens_left > len(outcome.emitted):
             effects.append(do.ScoreAhead(outcome.emitted))
         return effects
 
@@ -371,23 +374,23 @@ class Session:
         reason = cause if isinstance(cause, str) else f"scoring failed: {cause!r}"
         # An exception may be this engine's fault, unless the session has just moved here.
         if isinstance(cause, Exception) and self.round != self._resumed_round:
-            return [self._event(Action.SWITCH, reason), *self.on_fence(now)]
-        self.phase, self.reason = Phase.QUEUED, None
+            return [self._event(SWITCH, reason), *self.on_fence(now)]
+        self.phase, self.reason = QUEUED, None
         return self._fail(reason, now)
 
     def on_logged(self, etag: str, now: float) -> Effects:
         """Step 10: releases the round, and starts what its action calls for."""
-        if self.phase is not Phase.LOGGING or (decision := self._decision) is None:
+        if self.phase is not LOGGING or (decision := self._decision) is None:
             return []
         start, action = len(self.output), decision.action
         self._etag, self.idle_since = etag, now
         effects = self._publish(decision)
-        if action >= Action.FINISH:
-            self.reason = None if action == Action.FINISH else self.reason or _LADDER_FAILURE
+        if action >= FINISH:
+            self.reason = None if action == FINISH else self.reason or _LADDER_FAILURE
             return effects + self._end(action, start, now)
-        if action == Action.SWITCH:
+        if action == SWITCH:
             effects += self._ask_for_drafter("too many low rounds", now)
-        elif action == Action.SELF_DECODE:
+        elif action == SELF_DECODE:
             self._unassign()
             self._self_tokens_left = self.contract.get("self_max", self.contract["max_new"])
         elif self._self_tokens_left:
@@ -396,7 +399,7 @@ class Session:
                 effects += self._ask_for_drafter(SELF_DECODING_ENDED, now)
         elif self.drafter is not None:
             self._drafting_since = now
-        if self._router_extended and action in (Action.REDUCE, Action.SELF_DECODE):
+        if self._router_extended and action in (REDUCE, SELF_DECODE):
             effects.append(self._event(action, NOTICE))
         if self._router_takes_pushes:
             effects.append(do.Push(start))
@@ -410,28 +413,28 @@ class Session:
             return []
         self.reason = reason
         effects = self._drop_round(Problem(Kind.SESSION_CLOSED, reason))
-        return effects + self._end(Action.FAIL, len(self.output), now)
+        return effects + self._end(FAIL, len(self.output), now)
 
     # Transitions.
 
     def _queue(self, round_: Round) -> Effects:
-        self.phase, self.current = Phase.QUEUED, round_
+        self.phase, self.current = QUEUED, round_
         return [do.Score(round_)]
 
     def _decide(self, round_: Round, outcome: Outcome, load: int, load_cap: int) -> Decision:
         """Builds the record. Step 9 comes first, since record and verdict both hold its result."""
         accepted, emitted, _ = outcome
         proposed = len(round_.tokens)
-        control, action = self._control, Action.CONTINUE
+        control, action = self._control, CONTINUE
         if proposed:
             control, action = after_round(
                 control, self.contract, accepted, proposed, load, load_cap
             )
         committed = len(self.output) + len(emitted)
         if not emitted:
-            action = Action.FAIL
+            action = FAIL
         elif committed >= self.contract["max_new"] or emitted[-1] in self.contract["stop"]:
-            action = Action.FINISH
+            action = FINISH
         record: Record = {
             "epoch": self.epoch,
             "round": round_.number,
@@ -453,7 +456,7 @@ class Session:
 
     def _log(self, decision: Decision) -> Effects:
         data = wire.encode(decision.record)
-        self.phase, self.current, self._decision = Phase.LOGGING, decision.round, decision
+        self.phase, self.current, self._decision = LOGGING, decision.round, decision
         self._log_size += len(data)
         return [do.Append(decision.record, data, self._etag)]
 
@@ -468,7 +471,7 @@ class Session:
             self._logprobs += logprobs
         self._control = decision.control
         self._refusals = 0
-        self.phase, self.current, self._decision = Phase.IDLE, None, None
+        self.phase, self.current, self._decision = IDLE, None, None
         if (drafter := decision.round.drafter) is None:
             return [do.Committed(decision)]
         verdict: Verdict = {
@@ -491,7 +494,7 @@ class Session:
 
     def _advance(self, now: float) -> Effects:
         """Starts what an idle session does by itself: log its failure, or self-decode."""
-        if self.phase is not Phase.IDLE:
+        if self.phase is not IDLE:
             return []
         if self.reason is None:
             return self._queue(Round(self.round + 1, [])) if self._self_tokens_left else []
@@ -514,19 +517,19 @@ class Session:
     def _ask_for_drafter(self, reason: str, now: float) -> Effects:
         self._unassign()
         self.idle_since = now
-        return [do.Withdraw(), self._event(Action.SWITCH, reason)]
+        return [do.Withdraw(), self._event(SWITCH, reason)]
 
     def _count_refusal(self, now: float) -> Effects:
         """Bounds refused proposals, which move no counter of the ladder."""
         self._refusals += 1
-        if self._refusals < _REFUSALS_IN_A_ROW or self.phase is not Phase.IDLE:
+        if self._refusals < _REFUSALS_IN_A_ROW or self.phase is not IDLE:
             return []
         return self._ask_for_drafter("the drafter's proposals kept being refused", now)
 
     def _withdraw(self, problem: Problem, now: float) -> Effects:
         if self.phase in _STARTED:
             return []
-        self.phase, self.idle_since = Phase.IDLE, now
+        self.phase, self.idle_since = IDLE, now
         return [do.Withdraw(), *self._drop_round(problem)]
 
     def _drop_round(self, problem: Problem) -> Effects:
@@ -540,7 +543,7 @@ class Session:
         return self._withdraw(Problem(Kind.SESSION_CLOSED, reason), now) + self._advance(now)
 
     def _end(self, finish: Action, unsent: int, now: float) -> Effects:
-        self.phase = Phase.FINISHED if finish == Action.FINISH else Phase.FAILED
+        self.phase = FINISHED if finish == FINISH else FAILED
         self._finish, self.idle_since = finish, now
         final = do.Push(unsent) if self._router_takes_pushes else self._event(finish, self.reason)
         return [do.End(), final]
