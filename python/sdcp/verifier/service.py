@@ -9,13 +9,7 @@ from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
-from sdcp.protocol.messages import (
-    Assignment,
-    Output,
-    Policy,
-    SessionState,
-    Status,
-)
+from sdcp.protocol.messages import Assignment, Output, Policy, SessionState, Status
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.runner.base import Runner, SelfScheduling
 from sdcp.runner.kv_transfer import KvExchange

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import logging
+import math
 import ssl
 import time
 from contextlib import AsyncExitStack
@@ -175,6 +176,23 @@ async def test_a_frozen_server_is_waited_for_once(rig, start):
     thawed.set()
     await until(lambda: drafter.metric("sdcp_draft_server_up"))
     assert await drafts_in_a_run(rig, drafter) > 0
+
+
+async def test_a_server_that_was_slower_than_the_wait_is_timed_again_and_used(rig, start, caplog):
+    """A late call replaces the latency. The probe that then finds it up does not time it."""
+    mock, drafter = await start(delay_s=0.02, wait_s=0.3)
+
+    async def delay_a_warm_call(request, _):
+        if len(request["prompt"]) > len(PROMPT) and request["prompt"][: len(PROMPT)] == PROMPT:
+            await asyncio.sleep(1.5)
+
+    mock.fault = delay_a_warm_call
+    await drafts_in_a_run(rig, drafter, count=40)
+    await until(lambda: drafter.role.server.call_s[:1] == (math.inf,))
+    mock.fault = None
+    assert await drafts_in_a_run(rig, drafter, count=40) > 0
+    assert min(request["max_tokens"] for request in mock.requests) > 0
+    assert "drafting failed" not in caplog.text
 
 
 async def test_one_sessions_stuck_or_refused_call_leaves_the_others_drafting(rig, start):

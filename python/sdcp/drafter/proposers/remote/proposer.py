@@ -54,8 +54,9 @@ class RemoteProposer(Proposer):
     def estimate(self, session: Context, verify_s: Sequence[float]) -> float | None:
         if not (call_s := self._server.call_s[: len(verify_s)]):
             return None
-        gain = self._forecasts[session.id].plan_round(call_s, verify_s).gain
-        return gain if gain > 0 else math.inf if self._server.insist else None
+        plan = self._forecasts[session.id].plan_round(call_s, verify_s)
+        insists = self._server.insist and plan.length > 0  # at 0 no call would come back in time
+        return plan.gain if plan.gain > 0 else math.inf if insists else None
 
     def propose(self, sessions: Sequence[Context]) -> Proposals:
         begun, self._begun = self._begun, []
