@@ -43,7 +43,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
 
-INSTALL := $(BIN)/uv pip install --system-certs --python $(BIN)/python --constraint constraints.txt
+# Where Python may not write bytecode, every process of the tests would compile torch anew.
+INSTALL := $(BIN)/uv pip install --system-certs --compile-bytecode --python $(BIN)/python \
+	--constraint constraints.txt
 
 .venv/built: pyproject.toml constraints.txt $(RUST) | $(BIN)/uv
 	$(INSTALL) --reinstall-package sdcp --editable .
