@@ -277,6 +277,15 @@ def test_8_a_silent_drafter_loses_the_session_and_an_orphan_self_decodes_or_fail
     assert only(orphan.on_tick(load=0, now=121), do.Append).record["x_action"] == Action.FAIL
 
 
+def test_6_9_a_resumed_session_that_a_plain_router_never_reads_is_stopped_and_not_failed():
+    fence = wire.encode({"epoch": 2})
+    unread, read = (Scenario(fence, 2, extensions=False, self_load=100).session for _ in range(2))
+    assert unread.on_tick(load=0, now=119) == []
+    assert kinds(unread.on_tick(load=0, now=121)) == [do.End] and unread.phase is Phase.FENCED
+    read.on_read()
+    assert kinds(read.on_tick(load=0, now=121)) == [do.Score]
+
+
 def test_9_a_drafter_whose_proposals_keep_being_refused_loses_the_session():
     play = Scenario().assign()
     effects = [play.send(play.proposal([5], base=9))[1] for _ in range(16)]

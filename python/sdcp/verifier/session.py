@@ -263,7 +263,9 @@ class Session:
             return self._ask_for_drafter(f"no proposal came in {idle_s:.0f} s", now) if late else []
         if idle_s <= self._options.grace_s:
             return []
-        effects = self._self_decode(load) if self._policies_received else []
+        if not self._policies_received:  # its router is out of reach, which is no cause to fail
+            return self.on_fence(now) if idle_s > self._options.orphan_s else []
+        effects = self._self_decode(load)
         if not effects and idle_s > self._options.orphan_s:
             return self._fail(f"no drafter was assigned in {idle_s:.0f} s", now)
         return effects
