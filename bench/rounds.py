@@ -11,7 +11,7 @@ import json
 import socket
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -26,14 +26,24 @@ from bench.workload import run_main
 from sdcp.errors import SdcpError
 
 _M = 4
+_INSTANCES = 4
+
+
+def _free_ports(count: int) -> int:
+    """The first of `count` free ports in a row, below those that connections take at random."""
+    for first in range(20_000, 30_000, count):
+        with suppress(OSError), ExitStack() as probes:
+            for port in range(first, first + count):
+                probes.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise SdcpError(f"no {count} ports in a row are free")
 
 
 def sample(
     folder: Path, flags: list[str], sessions: int, seconds: float, code: Path | None = None
 ) -> tuple[float, float]:
     """Rounds for each second of the verifier's CPU time, and for each second on the clock."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        first_port = probe.getsockname()[1]
+    first_port = _free_ports(_INSTANCES)
     engine = 'factory = "bench.free_model:FreeScorer"'
     config = f"always_speculate = true\n[engine]\n{engine}\n[draft_engine]\n{engine}\n"
     config += f"[drafter]\nsuffix = false\n[metrics]\nport = {first_port}"
