@@ -12,12 +12,30 @@ from pathlib import Path
 
 from bench import e2e, rounds, served
 from bench.free_model import write_model
-from bench.measure import hardware, interleave, print_table, ratio, spread
+from bench.measure import hardware, print_table, ratio, spread
 from bench.workload import Generate, load_prompts, parser, run_main
 from sdcp.models import Tokenizer, locate
 from tests.release import previous
 
 _SESSIONS = 256
+
+
+def _together(
+    versions: dict[str, Path | None], folder: Path, flags: list[str], runs: int, seconds: float
+) -> dict[str, list[tuple[float, float]]]:
+    """Samples of `bench.rounds` with both clusters running at once, started in either order.
+
+    A shared machine's speed drifts by more, from one sample to the next, than releases differ.
+    """
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in versions}
+    for run in range(runs):
+        names = list(versions)[:: -1 if run % 2 else 1]
+        with ExitStack() as stack:
+            clusters = [rounds.cluster(folder, flags, _SESSIONS, versions[name]) for name in names]
+            rates = rounds.rates([*map(stack.enter_context, clusters)], seconds)
+        for name, pair in zip(names, rates, strict=True):
+            samples[name].append(pair)
+    return samples
 
 
 def main() -> None:
@@ -48,9 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         write_model(Path(temporary))
         for label, flags in (("draft's messages", ["--no-extensions"]), ("extensions", [])):
-            sample = partial(rounds.sample, Path(temporary), flags, _SESSIONS, options.seconds)
-            samplers = {name: partial(sample, code) for name, code in versions.items()}
-            samples = interleave(samplers, options.runs, warmups=0)
+            samples = _together(versions, Path(temporary), flags, options.runs, options.seconds)
             for column, unit in enumerate(("a CPU-second", "a second")):
                 figures[f"rounds {unit}, {label}"] = {
                     name: [each[column] for each in runs] for name, runs in samples.items()

@@ -11,7 +11,8 @@ import json
 import socket
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from sdcp.errors import SdcpError
 _M = 4
 _INSTANCES = 4
 
+Reading = Callable[[], tuple[float, float, float, float]]  # sessions, rounds, CPU time, clock
+
 
 def _free_ports(count: int) -> int:
     """The first of `count` free ports in a row, below those that connections take at random."""
@@ -39,10 +42,25 @@ def _free_ports(count: int) -> int:
     raise SdcpError(f"no {count} ports in a row are free")
 
 
-def sample(
-    folder: Path, flags: list[str], sessions: int, seconds: float, code: Path | None = None
-) -> tuple[float, float]:
-    """Rounds for each second of the verifier's CPU time, and for each second on the clock."""
+def sample(folder: Path, flags: list[str], sessions: int, seconds: float) -> tuple[float, float]:
+    with cluster(folder, flags, sessions) as reading:
+        return rates([reading], seconds)[0]
+
+
+def rates(clusters: Sequence[Reading], seconds: float) -> list[tuple[float, float]]:
+    """Each cluster's rounds for a second of its verifier's CPU time, and for one on the clock."""
+    time.sleep(1.0)
+    before = [reading() for reading in clusters]
+    time.sleep(seconds)
+    changes = np.subtract([reading() for reading in clusters], before)
+    return [(rounds / cpu_s, rounds / wall_s) for _, rounds, cpu_s, wall_s in changes]
+
+
+@contextmanager
+def cluster(
+    folder: Path, flags: list[str], sessions: int, code: Path | None = None
+) -> Iterator[Reading]:
+    """Runs a cluster that is busy with this many sessions."""
     first_port = _free_ports(_INSTANCES)
     engine = 'factory = "bench.free_model:FreeScorer"'
     config = f"always_speculate = true\n[engine]\n{engine}\n[draft_engine]\n{engine}\n"
@@ -74,11 +92,7 @@ def sample(
             if time.monotonic() > deadline:
                 raise SdcpError(f"the verifier did not take {sessions} sessions")
             time.sleep(0.2)
-        time.sleep(1.0)
-        before = reading()
-        time.sleep(seconds)
-        _, rounds, cpu_s, wall_s = np.subtract(reading(), before)
-    return rounds / cpu_s, rounds / wall_s
+        yield reading
 
 
 def main() -> None:
