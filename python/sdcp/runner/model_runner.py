@@ -61,7 +61,7 @@ class ModelRunner:
 
     def close(self, sequence: Sequence) -> None:
         sequence.closed = True
-        self._queue.forget(sequence)
+        self._queue.forget([sequence])
         self.scheduler.evict(sequence)
 
     async def step(
@@ -100,8 +100,7 @@ class ModelRunner:
         """Records a pass. After a failure nothing was drawn, so its wants can be made again."""
         if not isinstance(outcome, Exception):
             self.scheduler.done(step)
-            for sequence in outcome.results:
-                self._queue.forget(sequence)
+            self._queue.forget(outcome.results)
             return outcome
         log.error("a forward pass failed", exc_info=outcome)
         self.scheduler.failed(step)

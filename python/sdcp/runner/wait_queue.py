@@ -1,7 +1,7 @@
 """Chooses the waiting sequences for which a pass is planned. No I/O."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 
 from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
@@ -25,9 +25,9 @@ class WaitQueue:
     def suspect(self, sequences: Iterable[Sequence]) -> None:
         self._suspects.update(sequences)
 
-    def forget(self, sequence: Sequence) -> None:
-        self._line.discard(sequence)
-        self._suspects.discard(sequence)
+    def forget(self, sequences: Collection[Sequence]) -> None:
+        self._line.difference_update(sequences)
+        self._suspects.difference_update(sequences)
 
     def plan(self, wants: Wants) -> Step:
         if line := self._line:
@@ -35,7 +35,7 @@ class WaitQueue:
             line.difference_update(heapq.nsmallest(self._scheduler.shortlist, waiting, _ARRIVAL))
             wants = {sequence: rows for sequence, rows in wants.items() if sequence not in line}
         step = self._plan(wants)
-        line.update({sequence for sequence in wants if not sequence.prefilled} - {*step.sequences})
+        line.update(each for each in wants.keys() - step.sequences if not each.prefilled)
         return step
 
     def _plan(self, wants: Wants) -> Step:

@@ -14,7 +14,8 @@ from sdcp.sampling.judge import Outcome
 from sdcp.verifier.ladder import Control
 
 
-class Round(NamedTuple):
+@dataclass(slots=True)
+class Round:
     """A proposal to be judged or, with no drafter, a round that the verifier makes by itself."""
 
     number: int

@@ -160,7 +160,8 @@ class Batcher:
         slot = self._slots[sequence]
         if slot.round is None:
             return partial(_Ahead, len(sequence.tokens) + len(sequence.draft))
-        profile = slot.session.on_started(min(sequence.reused, len(sequence.tokens) - 1))
+        reused = sequence.reused and min(sequence.reused, len(sequence.tokens) - 1)
+        profile = slot.session.on_started(reused)
         return partial(_judge, slot.judge, slot.round, profile)
 
     async def _judge_scored_ahead(self) -> bool:

@@ -5,6 +5,7 @@ returns the effects that the driver must perform, in order. `Problem` is raised 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -74,6 +75,17 @@ class CommitLog(NamedTuple):
 
 class Session:
     """What a session has committed at this epoch, who drafts for it, and its round in progress."""
+
+    # With over 30 fields and no slots, each instance would get a hash table of its own.
+    __slots__ = (
+        "_assignment_seq", "_control", "_decision", "_drafter_extended", "_drafting_since",
+        "_etag", "_extensions", "_finish", "_last", "_log_limit", "_log_size", "_logprobs",
+        "_needs_rows", "_options", "_origins", "_policies", "_policies_received", "_policy_seq",
+        "_rate", "_refusals", "_resumed_round", "_reused", "_router_extended",
+        "_router_takes_pushes", "_self_tokens_left", "_vocab", "assignments", "contract",
+        "current", "digest", "drafter", "epoch", "id", "idle_since", "log_ref", "output", "phase",
+        "reason", "round", "router", "start_digest",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -350,7 +362,7 @@ class Session:
             return []
         if isinstance(rows, Problem):
             return self._withdraw(rows, now) + self._count_refusal(now)
-        return self._queue(round_._replace(rows=rows))
+        return self._queue(replace(round_, rows=rows))
 
     def on_started(self, reused: int) -> Sampling:
         """Fixes the round's sampling profile, and returns it. `reused` tokens had cached KV."""
