@@ -65,6 +65,12 @@ async def _no_content(_request):
     return Response(204, {})
 
 
+def _knows(router, uri):
+    """Whether a live instance has this URI. A lost one may have had the same port."""
+    instance = router.registry.instances.get(uri)
+    return instance is not None and not instance.lost
+
+
 class Rig:
     def __init__(self, folder, extensions=True, card=None):
         self.folder = folder
@@ -122,7 +128,7 @@ class Rig:
         await node.role.start()
         for router in self.routers:
             if router.role and not router.killed:
-                await until(lambda router=router: node.uri in router.role.registry.instances)
+                await until(lambda router=router: _knows(router.role, node.uri))
         return node
 
     def _services(self, node, ttl_ms):
