@@ -19,6 +19,7 @@ def models(tmp_path_factory):
     return target, likeness(target, folder / "draft")
 
 
+@pytest.mark.full
 async def test_200_streams_of_which_a_third_disconnect(models):
     def request(index):
         sampling = {"temperature": 1, "seed": index} if index % 2 else {}

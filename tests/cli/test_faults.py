@@ -78,7 +78,10 @@ def commit_log(served, session):
     return json.loads(served.shell.run("log", session, "--state-dir", served.state, "--json"))
 
 
-@pytest.mark.parametrize("role", ["drafter", "cache", "verifier"])
+@pytest.mark.parametrize(
+    "role",
+    [*(pytest.param(role, marks=pytest.mark.full) for role in ("drafter", "cache")), "verifier"],
+)
 def test_sigkill(served, role):
     midway, before = Midway(served), served.pids()
     victims = {each["pid"] for each in served.roster() if each["role"] == role}

@@ -174,7 +174,9 @@ def encoded(folder):
 
 @pytest.mark.models
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", [SMOL, pytest.param("openai-community/gpt2", marks=pytest.mark.full)]
+)
 def test_real_models_decode_as_transformers_does(name, device):
     folder = locate(name)
     scorer, prompt = (

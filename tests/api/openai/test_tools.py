@@ -61,6 +61,7 @@ class Weather(pydantic.BaseModel):
     city: str
 
 
+@pytest.mark.full
 @pytest.mark.models
 async def test_a_real_model_calls_a_tool_and_uses_its_result():
     async with cluster_of("HuggingFaceTB/SmolLM2-360M-Instruct") as cluster, serve(cluster) as api:
