@@ -1,145 +1,74 @@
-"""Reads a model's files: its configuration, tensors, tokenizer and digest.
+"""Reads a model's configuration, tensors, tokenizer and digest, whichever format it is in."""
 
-A model is a Hugging Face folder of safetensors. No other module knows that format.
-"""
-
-import hashlib
-import json
 import math
+import os
 from collections import Counter
-from collections.abc import Callable, Set
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import tokenizers
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-
-from sdcp.errors import ModelError, one_line
+from sdcp.models.base import FLOATS, Reader, Stored, TokenizerParts
 from sdcp.models.digests import weights_digest
+from sdcp.models.folder import FolderReader
 
-CONFIG = "config.json"
-FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+__all__ = ["FLOATS", "Checkpoint", "Stored"]
 
-_WEIGHTS = "model.safetensors"
-_WEIGHT_INDEX = "model.safetensors.index.json"
-_NO_WEIGHTS = f"has no {_WEIGHTS} or {_WEIGHT_INDEX}; only safetensors is read"
-_TOKENIZER = "tokenizer.json"
-_GPT2_TOKENIZER = ("vocab.json", "merges.txt")
-_GENERATION_CONFIG = "generation_config.json"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
-_SPECIAL_TOKENS = "special_tokens_map.json"
-_TEMPLATES = {
-    "default": "chat_template.jinja",
-    "tool_use": "additional_chat_templates/tool_use.jinja",
-}
-_OPTIONAL = (_GENERATION_CONFIG, _TOKENIZER_CONFIG, _SPECIAL_TOKENS, *_TEMPLATES.values())
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-class Stored(NamedTuple):
-    """Where a tensor's bytes lie, so that an engine can read them straight into its own layout."""
-
-    file: Path
-    offset: int
-    dtype: str  # a value of FLOATS, or else the file's own name for it
-    shape: tuple[int, ...]
-
-    def floats(self) -> NDArray[np.float32]:
-        count = math.prod(self.shape)
-        if self.dtype == "bfloat16":
-            halves = np.fromfile(self.file, np.uint16, count, offset=self.offset)
-            return (halves.astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
-        values = np.fromfile(self.file, self.dtype, count, offset=self.offset)
-        return values.astype(np.float32, copy=False).reshape(self.shape)
-
-
-class TokenizerParts(NamedTuple):
-    """What a `Tokenizer` is made of, in the terms of transformers."""
-
-    backend: Any  # a `tokenizers.Tokenizer`
-    settings: dict[str, Any]  # names the special tokens: `eos_token` and the like
-    templates: dict[str, str]  # chat templates by name
-    config: dict[str, Any]
-    generation_config: dict[str, Any]
 
 
 class Checkpoint:
-    """A model on disk. Each part is read when first asked for, and a bad one raises ModelError."""
+    """A model on disk: a Hugging Face folder of safetensors, or any part of a GGUF file.
+
+    Each part is read when first asked for, and a bad one raises ModelError.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder  # or the GGUF file
+        named_so = os.fspath(folder).endswith(".gguf") and not os.path.isdir(folder)
+        self.is_gguf = named_so or os.path.isfile(folder)
+        self._reader: Reader
+        if self.is_gguf:
+            # Here, since the gguf package is slow to import and a folder does not need it.
+            from sdcp.models.gguf.reader import GgufReader
 
-    @classmethod
-    def download(cls, offered: Set[str], fetch: Callable[[str], Path], weights: bool) -> Path:
-        """Fetches the files that are needed of those `offered`, and returns their folder."""
-        vocabulary = (_TOKENIZER,) if _TOKENIZER in offered else _GPT2_TOKENIZER
-        if CONFIG not in offered:
-            raise ModelError(f"it has no {CONFIG}")
-        if not offered >= set(vocabulary):
-            raise ModelError(f"it has no {_TOKENIZER}")
-        if weights and offered.isdisjoint((_WEIGHTS, _WEIGHT_INDEX)):
-            raise ModelError(f"it {_NO_WEIGHTS}")
-        # Optional files come first, so that an interrupted download never looks complete.
-        for file in (*[file for file in _OPTIONAL if file in offered], *vocabulary):
-            fetch(file)
-        folder = fetch(CONFIG).parent
-        if weights:
-            for file in [_WEIGHTS] if _WEIGHTS in offered else _shard_names(fetch(_WEIGHT_INDEX)):
-                fetch(file)
-        cls(folder).check(weights)
-        return folder
+            self._reader = GgufReader(folder)
+        else:
+            self._reader = FolderReader(folder)
 
     def check(self, weights: bool) -> None:
         """Raises unless the configuration, and with `weights` every file of them, is whole."""
-        if not self.config:
-            raise ModelError(f"{self.folder} is not a model folder: {CONFIG} is missing or empty")
-        if weights and not self.weight_files:
-            raise ModelError(f"{self.folder} {_NO_WEIGHTS}")
+        self._reader.check(weights)
 
-    @cached_property
+    @property
     def config(self) -> dict[str, Any]:
-        """The configuration, with the keys of transformers. Empty if there is none."""
-        return _read_json(self.folder / CONFIG)
+        """The configuration, with the keys of transformers. Empty if a folder has none.
 
-    @cached_property
+        A GGUF file's depends on its tensors, so it needs the weights.
+        """
+        return self._reader.config
+
+    @property
     def config_sha256(self) -> str:
-        return hashlib.sha256(_read(self.folder / CONFIG) or b"").hexdigest()
+        return self._reader.config_sha256
 
     @property
     def vocab(self) -> int | None:
-        """The width of the logits, if the configuration gives it."""
+        """The width of the logits, if the configuration gives it. This needs no weights."""
         return self._size("vocab_size")
 
     @property
     def context(self) -> int | None:
-        """The context length, if the configuration gives it."""
+        """The context length, if the configuration gives it. This needs no weights."""
         return self._size(*_CONTEXT_KEYS)
 
-    @cached_property
+    @property
     def weight_files(self) -> list[Path]:
-        """The safetensors files, sorted and checked to be whole. Empty for any other format."""
-        paths = [self.folder / _WEIGHTS]
-        if not paths[0].is_file():
-            index = self.folder / _WEIGHT_INDEX
-            paths = [self.folder / name for name in _shard_names(index)] if index.is_file() else []
-        for path in paths:
-            if not path.is_file():
-                raise ModelError(f"{self.folder} is incomplete: {path.name} is missing")
-            try:
-                with safe_open(path, framework="numpy"):
-                    pass
-            except (SafetensorError, OSError) as error:
-                raise ModelError(f"{path} is damaged or cut short: {one_line(error)}") from None
-        return paths
+        """The files of weights, sorted and checked to be whole. Empty for any other format."""
+        return self._reader.weight_files
 
-    @cached_property
+    @property
     def tensors(self) -> dict[str, Stored]:
-        """Every tensor of `weight_files`, by name."""
-        return {name: each for file in self.weight_files for name, each in _index(file).items()}
+        """Every tensor of `weight_files`, by the name that transformers has for it."""
+        return self._reader.tensors
 
     @property
     def dtype(self) -> str:
@@ -150,6 +79,11 @@ class Checkpoint:
                 sizes[tensor.dtype] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0] if sizes else "float32"
 
+    @property
+    def file_type(self) -> str | None:
+        """What a GGUF file calls its mix of tensor types, such as Q4_K_M. It is only a label."""
+        return self._reader.file_type
+
     def digest(self) -> bytes:
         """The digest that names the weights (section 4.1). The first call for a file hashes it."""
         self.check(weights=True)
@@ -157,108 +91,13 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        layouts = ((_TOKENIZER,), _GPT2_TOKENIZER)
-        return any(all((self.folder / name).is_file() for name in names) for names in layouts)
+        return self._reader.has_tokenizer
 
     def tokenizer_parts(self) -> TokenizerParts:
-        """Reads the tokenizer's files. A malformed one may raise any exception."""
-        settings = _read_json(self.folder / _TOKENIZER_CONFIG)
-        if "added_tokens_decoder" not in settings:  # the older layout
-            settings |= _read_json(self.folder / _SPECIAL_TOKENS)
-        backend, templates = self._backend(settings), self._templates(settings)
-        generation_config = _read_json(self.folder / _GENERATION_CONFIG)
-        return TokenizerParts(backend, settings, templates, self.config, generation_config)
+        """Reads the tokenizer. A malformed one may raise any exception."""
+        return self._reader.tokenizer_parts()
 
     def _size(self, *keys: str) -> int | None:
-        tables = (self.config.get("text_config"), self.config)
+        tables = (self._reader.metadata.get("text_config"), self._reader.metadata)
         sizes = (table.get(key) for table in tables if isinstance(table, dict) for key in keys)
         return next((size for size in sizes if type(size) is int and size > 0), None)
-
-    def _backend(self, settings: dict[str, Any]) -> Any:
-        missing = f"{self.folder} has no {_TOKENIZER}"
-        family = str(settings.get("tokenizer_class") or self.config.get("model_type"))
-        if not self.has_tokenizer:
-            raise ModelError(missing)
-        if (self.folder / _TOKENIZER).is_file():
-            backend = tokenizers.Tokenizer.from_file(str(self.folder / _TOKENIZER))
-        elif family.lower().startswith("gpt2"):
-            backend = _gpt2_backend(self.folder, bool(settings.get("add_prefix_space")))
-        else:
-            raise ModelError(f"{missing}, and vocab.json is read only for GPT-2")
-        backend.no_truncation()
-        backend.no_padding()
-        known = {token.content for token in backend.get_added_tokens_decoder().values()}
-        listed = settings.get("added_tokens_decoder") or {}
-        for entry in (listed[key] for key in sorted(listed, key=int)):
-            if entry["content"] not in known:
-                flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-                backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
-        return backend
-
-    def _templates(self, settings: dict[str, Any]) -> dict[str, str]:
-        """The chat templates by name. Their own files take precedence over `settings`."""
-        files = {name: _read(self.folder / file) for name, file in _TEMPLATES.items()}
-        if files["default"]:
-            return {name: source.decode() for name, source in files.items() if source}
-        inline = settings.get("chat_template")
-        if isinstance(inline, list):
-            return {entry["name"]: entry["template"] for entry in inline}
-        return {"default": inline} if inline else {}
-
-
-def _read(path: Path) -> bytes | None:
-    """A file's bytes, or None if there is no such file."""
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """A file's JSON object, or an empty one if there is no such file."""
-    data = _read(path)
-    try:
-        content = {} if data is None else json.loads(data)
-    except ValueError as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
-    return content
-
-
-def _shard_names(index: Path) -> list[str]:
-    table = _read_json(index).get("weight_map")
-    if not isinstance(table, dict) or not table:
-        raise ModelError(f"{index} lists no weights")
-    for name in table.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ModelError(f"{index} names {name!r}, which is not a file beside it")
-    return sorted(set(table.values()))
-
-
-def _index(file: Path) -> dict[str, Stored]:
-    """Reads the header of a file that the safetensors package has checked.
-
-    That package tells no offsets, and reads bfloat16 only through torch.
-    """
-    with file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        start = stream.tell()
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        dtype = FLOATS.get(entry["dtype"], entry["dtype"])
-        tensors[name] = Stored(file, start + entry["data_offsets"][0], dtype, tuple(entry["shape"]))
-    return tensors
-
-
-def _gpt2_backend(folder: Path, prefix_space: bool) -> Any:
-    files = (str(folder / name) for name in _GPT2_TOKENIZER)
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*files))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    if backend.token_to_id("<|endoftext|>") is not None:
-        backend.add_special_tokens(["<|endoftext|>"])
-    return backend

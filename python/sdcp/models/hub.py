@@ -4,7 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sdcp.errors import ModelError, one_line
-from sdcp.models.checkpoint import CONFIG, Checkpoint
+from sdcp.models.checkpoint import Checkpoint
+from sdcp.models.folder import CONFIG, FolderReader
 
 _LISTING_TIMEOUT_S = 30
 
@@ -22,8 +23,9 @@ def locate(name: str | Path, weights: bool = True) -> Path:
     if is_folder:
         Checkpoint(path).check(weights)
         return path.absolute()
-    if exists:
-        raise ModelError(f"model {name} is a file; give the folder that holds {CONFIG}")
+    if exists or name.endswith(".gguf"):
+        Checkpoint(path).check(weights)
+        return path.absolute()
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ModelError(f"model {name}: no such folder")
     return _from_hub(name, weights)
@@ -69,4 +71,6 @@ def _download(name: str, weights: bool) -> Path:
     hub = HfApi()
     listing = hub.model_info(name, timeout=_LISTING_TIMEOUT_S)
     offered = {file.rfilename for file in listing.siblings or ()}
-    return Checkpoint.download(offered, lambda file: Path(hub.hf_hub_download(name, file)), weights)
+    return FolderReader.download(
+        offered, lambda file: Path(hub.hf_hub_download(name, file)), weights
+    )

@@ -105,6 +105,8 @@ def _rope(raw: dict[str, Any], head_size: int) -> tuple[NDArray[np.float32], flo
     # Rounded where transformers rounds: at far positions the last bit of a frequency shows.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     plain = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    # A GGUF file has Llama 3's scaling worked out already, as a divisor for each frequency.
+    plain /= np.asarray(rope.get("frequency_factors", 1), np.float32)
     kept: Any  # each frequency's share that stays as it is; the rest is slowed by `factor`
     gain = 1.0
     match rope.get("rope_type", rope.get("type", "default")):

@@ -62,7 +62,7 @@ class Cut(NamedTuple):
 
     def read(self) -> NDArray[np.uint8]:
         """Reads the bytes of each row, and nothing else of the file."""
-        file, offset, dtype, shape = self.tensor
+        file, offset, dtype, shape, _ = self.tensor
         width = 4 if dtype == "float32" else 2
         stride = width * (shape[1] if len(shape) > 1 else 1)
         offset += self.rows.start * stride + self.columns.start * width

@@ -1,0 +1,81 @@
+"""The interface of a model format's reader, and the values that it returns."""
+
+import math
+from collections.abc import Callable, Mapping, Set
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class Stored(NamedTuple):
+    """Where a tensor's bytes lie, so that an engine can read them straight into its own layout.
+
+    Transformers rotates row i of a head with row i + half. If the file has made each such pair
+    neighbours instead, `paired_head` is the head size.
+    """
+
+    file: Path
+    offset: int
+    dtype: str  # a value of FLOATS, or else the file's own name for it, such as Q4_K
+    shape: tuple[int, ...]  # outputs first
+    paired_head: int = 0
+
+    def floats(self) -> NDArray[np.float32]:
+        """Reads a tensor of a float type, with its rows in the order of transformers."""
+        count = math.prod(self.shape)
+        if self.dtype == "bfloat16":
+            halves = np.fromfile(self.file, np.uint16, count, offset=self.offset)
+            values = (halves.astype(np.uint32) << 16).view(np.float32)
+        else:
+            stored = np.fromfile(self.file, self.dtype, count, offset=self.offset)
+            values = stored.astype(np.float32, copy=False)
+        if self.paired_head:
+            values = values.reshape(-1, self.paired_head // 2, 2, *self.shape[1:]).swapaxes(1, 2)
+        return values.reshape(self.shape)
+
+
+class TokenizerParts(NamedTuple):
+    """What a `Tokenizer` is made of. Its functions may be called from several threads."""
+
+    pieces: Mapping[int, str]  # each token as tokenizer.json would write it; ids may have gaps
+    special: Set[int]  # the tokens that are not text
+    stop_tokens: Set[int]
+    templates: Mapping[str, str]  # chat templates by name
+    named: Mapping[str, str]  # what templates call `eos_token` and the like
+    encode: Callable[[str, bool], list[int]]  # text, and whether to add BOS and the like
+    spell: Callable[[int, bool], bytes]  # a token of text, and whether it is a text's first
+
+
+class Reader(Protocol):
+    """Reads one format. Each part is read when first asked for, and a bad one raises ModelError."""
+
+    def check(self, weights: bool) -> None:
+        """Raises unless the configuration, and with `weights` every file of them, is whole."""
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """As much of `config` as can be known without the weights, with the sizes at least."""
+
+    @property
+    def config(self) -> dict[str, Any]: ...
+
+    @property
+    def config_sha256(self) -> str: ...
+
+    @property
+    def file_type(self) -> str | None: ...
+
+    @property
+    def weight_files(self) -> list[Path]: ...
+
+    @property
+    def tensors(self) -> dict[str, Stored]: ...
+
+    @property
+    def has_tokenizer(self) -> bool: ...
+
+    def tokenizer_parts(self) -> TokenizerParts: ...

@@ -1,0 +1,177 @@
+"""Reads a model that is a GGUF file, whole or split, and checks its tensors against its header."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
+
+from sdcp.errors import ModelError
+from sdcp.models.base import FLOATS, Stored, TokenizerParts
+from sdcp.models.gguf import architecture, vocabulary
+from sdcp.models.gguf.architecture import ROPE_FACTORS, Expected
+from sdcp.models.gguf.header import Header, Refused, TensorInfo, parse
+from sdcp.models.gguf_names import parts_of
+
+QUANTISED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+_FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+
+
+class GgufReader:
+    """The `Reader` of a GGUF file. All but the weights is in the header of the first part."""
+
+    has_tokenizer = True
+
+    def __init__(self, path: Path) -> None:
+        self._named = path
+        self._first = path.with_name(parts_of(path.name)[0])
+
+    def check(self, weights: bool) -> None:
+        _ = self.metadata
+        with _blaming(self._first):
+            vocabulary.check(self._header.metadata)
+        if weights:
+            _ = self.tensors
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        with _blaming(self._first):
+            return architecture.hyperparameters(self._header.metadata)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config = self.metadata | architecture.options(self.metadata["model_type"], self._stored)
+        if ROPE_FACTORS in self._stored and config["model_type"] == "llama":
+            with _blaming(self._first):
+                wanted = Expected(ROPE_FACTORS, (config["head_dim"] // 2,))
+                factors = self._find(ROPE_FACTORS, wanted).floats().tolist()
+                if not all(0 < factor < math.inf for factor in factors):
+                    raise Refused(f"is damaged: not all of {ROPE_FACTORS} is positive and finite")
+            config["rope_parameters"] = config["rope_parameters"] | {"frequency_factors": factors}
+        return config
+
+    @cached_property
+    def config_sha256(self) -> str:
+        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def file_type(self) -> str | None:
+        with _blaming(self._first):
+            return _FILE_TYPES.get(self._header.metadata.get("general.file_type", int, -1))
+
+    @property
+    def weight_files(self) -> list[Path]:
+        self.check(weights=True)
+        return self._files
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        expected = architecture.expected_tensors(self.config)
+        read = {ROPE_FACTORS} if "frequency_factors" in self.config["rope_parameters"] else set()
+        with _blaming(self._first):
+            if extra := self._stored.keys() - expected.keys() - read:
+                raise Refused(f"has the tensor {min(extra)}, which sdcp does not implement")
+            return {wanted.name: self._find(name, wanted) for name, wanted in expected.items()}
+
+    def tokenizer_parts(self) -> TokenizerParts:
+        with _blaming(self._first):
+            return vocabulary.tokenizer_parts(self._header.metadata)
+
+    def _find(self, name: str, wanted: Expected) -> Stored:
+        if (tensor := self._stored.get(name)) is None:
+            raise Refused(f"lacks the tensor {name}")
+        if tensor.shape != wanted.shape:
+            raise Refused(f"has {name} of shape {tensor.shape}; its metadata says {wanted.shape}")
+        if len(tensor.shape) == 1 and tensor.dtype in QUANTISED:
+            raise Refused(f"has {name} of type {tensor.dtype}; a vector must be of a float type")
+        return tensor._replace(paired_head=wanted.paired_head)
+
+    @cached_property
+    def _header(self) -> Header:
+        with _blaming(self._named):
+            self._named.stat()
+        header = _read_header(self._first)
+        with _blaming(self._first):
+            number, count = _place(header)
+            if count > 1 and (number or count != len(parts_of(self._first.name))):
+                name = f"NAME-{number + 1:05}-of-{count:05}.gguf"
+                raise Refused(f"is part {number + 1} of {count}, so it must be named {name}")
+        return header
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        with _blaming(self._first):
+            if _place(self._header)[1] == 1:
+                return [self._first]
+        return [self._first.with_name(name) for name in parts_of(self._first.name)]
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        """The tensors of every part, by their names in GGUF."""
+        stored: dict[str, Stored] = {}
+        for number, file in enumerate(self._files):
+            header = _read_header(file) if number else self._header
+            with _blaming(file):
+                if _place(header) != (number, len(self._files)):
+                    raise Refused(f"is not part {number + 1} of {len(self._files)}, as it is named")
+                for name, tensor in _lay_out(file, header):
+                    if stored.setdefault(name, tensor) is not tensor:
+                        raise Refused(f"is damaged: there is a second tensor {name}")
+        return stored
+
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    """Turns a refusal or a failure to read into a ModelError that names the file."""
+    try:
+        yield
+    except Refused as refusal:
+        raise ModelError(f"{file} {refusal}") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _read_header(file: Path) -> Header:
+    with _blaming(file):
+        if file.exists() and not file.is_file():  # opening a pipe would block
+            raise Refused("is not a regular file")
+        with file.open("rb") as stream:
+            return parse(stream.read)
+
+
+def _place(header: Header) -> tuple[int, int]:
+    """A part's number from 0, and the count of parts. A file merged from parts says 0 of 0."""
+    metadata = header.metadata
+    return metadata.get("split.no", int, 0), max(metadata.get("split.count", int, 1), 1)
+
+
+def _lay_out(file: Path, header: Header) -> Iterator[tuple[str, Stored]]:
+    """Checks that the tensors follow one another, as llama.cpp requires, and end in the file."""
+    start, offset, file_size = header.aligned(header.size), 0, file.stat().st_size
+    for tensor in header.tensors:
+        dtype, size = _measure(tensor)
+        if tensor.offset != offset:
+            raise Refused(f"is damaged: {tensor.name} is at offset {tensor.offset}, not {offset}")
+        if (end := start + offset + size) > file_size:
+            raise Refused(f"is cut short: it has {file_size} bytes, and {tensor.name} needs {end}")
+        yield tensor.name, Stored(file, start + offset, dtype, tensor.shape)
+        offset = header.aligned(offset + size)
+
+
+def _measure(tensor: TensorInfo) -> tuple[str, int]:
+    """A tensor's `Stored.dtype`, and its size in bytes."""
+    kind = _TYPE_NAMES.get(tensor.kind, f"number {tensor.kind}")
+    if kind not in FLOATS and kind not in QUANTISED:
+        known = ", ".join((*QUANTISED, *FLOATS))
+        raise Refused(f"has {tensor.name} of type {kind}; sdcp reads only {known}")
+    block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(tensor.kind)]
+    if not tensor.shape or tensor.shape[-1] % block:
+        raise Refused(f"is damaged: {tensor.name}, {tensor.shape}, has no whole rows of {kind}")
+    return FLOATS.get(kind, kind), math.prod(tensor.shape) // block * block_bytes
