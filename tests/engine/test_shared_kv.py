@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sdcp._native import kernels
 from sdcp.engine.base import Job, SharedKv
 from tests.support.engines import FLAGGED_PATHS, FUSED_PATHS, GENERAL_PATHS, load_path
 from tests.support.tiny_models import TOKENIZER_SIZE, tiny_model
@@ -15,6 +16,7 @@ BLOCK = 16
 BLOCKS = 12
 CONTEXT = 70
 FIXTURES = Path(__file__).parent / "fixtures"
+VECTOR_PATHS = [f"fused-cpu:{name}" for name in kernels.instruction_sets() if name != "portable"]
 
 
 @pytest.fixture(scope="module")
@@ -180,17 +182,34 @@ def test_misuse_is_refused_and_changes_nothing(scorer):
     assert_free(scorer, BLOCKS)
 
 
-def test_the_layout_tells_apart_engines_whose_bytes_differ(folder, tmp_path):
+def test_precision_and_layout_tell_apart_engines_whose_bytes_differ(folder, tmp_path):
     paths = [path for path in FUSED_PATHS + GENERAL_PATHS if isinstance(path, str)]
+    paths = [path for path in paths if path not in VECTOR_PATHS[1:]]
     changed = shutil.copytree(folder, tmp_path / "changed")
     config = json.loads((folder / "config.json").read_text()) | {"rms_norm_eps": 0.1}
     (changed / "config.json").write_text(json.dumps(config))
-    layouts = [
-        load_path(path, model, dtype=dtype).kv_layout
-        for path in paths
-        for model, dtype in [(folder, "auto"), (folder, "bfloat16"), (changed, "auto")]
+    scorers = [
+        load_path(path, folder, dtype=dtype) for path in paths for dtype in ("auto", "bfloat16")
     ]
-    assert len(set(layouts)) == len(layouts)
+    assert len({scorer.precision for scorer in scorers}) == len(scorers)
+    scorers += [load_path(path, changed) for path in paths]
+    assert len({scorer.kv_layout for scorer in scorers}) == len(scorers)
+
+
+def test_engines_that_compute_alike_have_one_precision_and_layout(tmp_path):
+    halved = tiny_model(tmp_path, dtype="bfloat16")
+    paths = VECTOR_PATHS or ["fused-cpu:portable"]
+    alike = [
+        load_path(path, halved, dtype=dtype, threads=threads)
+        for path in paths
+        for dtype, threads in [("auto", 1), ("float32", 2), ("bfloat16", 1)]
+    ]
+    assert len({(scorer.precision, scorer.kv_layout) for scorer in alike}) == 1
+    logits = {scorer.score([Job(0, 0, list(range(20)), 4)]).tobytes() for scorer in alike}
+    assert len(logits) == 1
+    for dtype in ("int8", "float16"):
+        other = load_path(paths[0], halved, dtype=dtype)
+        assert other.precision != alike[0].precision and other.kv_layout != alike[0].kv_layout
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,18 @@ class Scorer(Protocol):
 
 
 @runtime_checkable
+class Rounded(Protocol):
+    """What an engine may also offer, so that no session moves to one that rounds differently."""
+
+    @property
+    def precision(self) -> str:
+        """Names how it rounds. With the same weights, engines of one name are interchangeable.
+
+        Engines whose names differ must also differ in `SharedKv.kv_layout`.
+        """
+
+
+@runtime_checkable
 class Spread(Protocol):
     """What a scorer also offers if it has parts, such as other processes, that can fail."""
 

@@ -21,6 +21,18 @@ def packed_dtype(asked: str, stored: str) -> str:
     return stored if asked in ("auto", "float32") else asked
 
 
+def describe_weights(checkpoint: Checkpoint, asked: str) -> str:
+    """Names the type that the kernels convert the matrices to, or "stored" if that changes none."""
+    types = {tensor.dtype for tensor in checkpoint.tensors.values() if len(tensor.shape) > 1}
+    unchanged = all(packed_dtype(asked, stored) == stored for stored in types or {"stored"})
+    return "stored" if unchanged else asked
+
+
+def describe_rounding(cpu: kernels.Cpu) -> str:
+    """Names how the kernels round. Every vector instruction set gives the bits that AVX2 does."""
+    return "portable" if cpu.instruction_set == "portable" else "avx2"
+
+
 def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> PagedScorer:
     def matrix(cuts: Sequence[Cut]) -> kernels.Matrix:
         parts = [cut.tensor for cut in cuts]  # the only rank takes them whole
@@ -39,14 +51,16 @@ def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> Pa
         kv = model.new_kv(blocks)
     except (OSError, ValueError) as error:
         raise UnsupportedModel(f"cannot load {checkpoint.folder}: {error}") from error
+    weights, rounding = describe_weights(checkpoint, options.dtype), describe_rounding(cpu)
     layout = describe_layout(
         LAYOUT_VERSION,
         checkpoint,
-        compute=f"float32/{cpu.instruction_set}",
-        weights=packed_dtype(options.dtype, "stored"),
+        compute=f"float32/{rounding}",
+        weights=weights,
         kv=f"{len(config.windows)}x{config.kv_heads}x{config.head_size}",
         bytes=model.block_bytes,
     )
     store = KvStore(blocks, model.block_bytes, layout, kv.read_block, kv.write_block)
     forward = partial(model.score, cpu, kv)
-    return PagedScorer("fused-cpu", forward, config.vocab, config.context, store)
+    precision = f"{weights}/{rounding}"
+    return PagedScorer("fused-cpu", precision, forward, config.vocab, config.context, store)

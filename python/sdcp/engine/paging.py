@@ -105,12 +105,18 @@ class _Pool:
 
 
 class PagedScorer:
-    """A `Scorer` and `SharedKv` on paged KV. A refused call raises ValueError, changing nothing."""
+    """A `Scorer`, `Rounded` and `SharedKv` on paged KV.
+
+    A refused call raises ValueError, changing nothing.
+    """
 
     block_tokens = BLOCK_TOKENS
 
-    def __init__(self, path: str, forward: Forward, vocab: int, context: int, kv: KvStore) -> None:
+    def __init__(
+        self, path: str, precision: str, forward: Forward, vocab: int, context: int, kv: KvStore
+    ) -> None:
         self.path = path
+        self.precision = f"{path} {precision}"
         self.vocab = vocab
         self.context = context
         self.blocks = kv.blocks

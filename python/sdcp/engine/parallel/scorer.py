@@ -23,9 +23,9 @@ class ParallelScorer(PagedScorer):
         self._heads = [share(config.kv_heads, rank, count) for rank in range(count)]
         self._slots = 2 * len(config.windows) * BLOCK_TOKENS
         blocks = min(ranks.call("meet", ranks.store))
-        layout, block_bytes = ranks.call("allocate", blocks)[0]
+        precision, layout, block_bytes = ranks.call("allocate", blocks)[0]
         store = KvStore(blocks, block_bytes, layout, self._read, self._write)
-        super().__init__("fused-torch", self._pass, config.vocab, config.context, store)
+        super().__init__("fused-torch", precision, self._pass, config.vocab, config.context, store)
 
     def _pass(self, jobs: Sequence[PagedJob]) -> Logits:
         logits: Logits = self._ranks.call("forward", jobs)[0]

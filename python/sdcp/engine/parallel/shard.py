@@ -14,12 +14,12 @@ from torch.nn.functional import pad
 
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
-from sdcp.engine.cpu import packed_dtype
+from sdcp.engine.cpu import describe_rounding, describe_weights
 from sdcp.engine.llama.config import LlamaConfig, parse
 from sdcp.engine.llama.weights import Cut, Weights, load_weights, share
 from sdcp.engine.paging import KvStore, PagedJob
 from sdcp.engine.parallel.collectives import Group, backend_missing
-from sdcp.engine.torch.compute import Dense, Packed, inference, torch_dtype
+from sdcp.engine.torch.compute import Dense, Packed, describe_precision, inference, torch_dtype
 from sdcp.engine.torch.kv import TorchKv, kv_budget
 from sdcp.engine.torch.llama import Llama, check_flex, kv_samples, read
 from sdcp.engine.torch.logits import deliver
@@ -66,17 +66,19 @@ class Shard:
             samples = kv_samples(self._own, self._weights.norm)
             return kv_budget(self._options, self._own.context, samples, self._device, self._ranks)
 
-    def allocate(self, blocks: int) -> tuple[str, int]:
-        """Allocates KV, and returns the layout and size of a block with all ranks' heads."""
-        packed = f"packed-{packed_dtype(self._options.dtype, 'stored')}"
+    def allocate(self, blocks: int) -> tuple[str, str, int]:
+        """Allocates KV. Returns the precision, and a block's layout and size with all its heads."""
+        weights: object = self._dtype
+        precision = describe_precision(self._dtype, self._device)
+        if self._cpu:
+            held = describe_weights(self._checkpoint, self._options.dtype)
+            weights = precision = f"packed-{held}/{describe_rounding(self._cpu)}"
         with self._running():
             kv = self._kv(self._own, blocks)
             self._store = kv.store(self._checkpoint)
             self._model = _SplitLlama(self._own, self._weights, kv, self._options, self._group)
-            whole = self._kv(self._config, 0).store(
-                self._checkpoint, weights=packed if self._cpu else self._dtype
-            )
-        return whole.layout, whole.block_bytes
+            whole = self._kv(self._config, 0).store(self._checkpoint, weights=weights)
+        return precision, whole.layout, whole.block_bytes
 
     def forward(self, jobs: Sequence[PagedJob]) -> Logits | None:
         """Runs a pass, and returns when the device is done. Only rank 0 gets logits."""

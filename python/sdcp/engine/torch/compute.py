@@ -20,6 +20,11 @@ def torch_dtype(asked: str, stored: str, device: str) -> torch.dtype:
     return dtype
 
 
+def describe_precision(dtype: torch.dtype, device: str) -> str:
+    """Names how a path rounds if torch multiplies its weights."""
+    return f"{str(dtype).removeprefix('torch.')}/{torch.device(device).type}"
+
+
 @contextmanager
 def inference(cpu: kernels.Cpu | None, threads: int = 0) -> Iterator[None]:
     """Enters inference mode, on `threads` if they are given. Beside `cpu`, torch gets only one."""

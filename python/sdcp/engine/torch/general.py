@@ -15,10 +15,10 @@ from torch import Tensor
 
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
-from sdcp.engine.cpu import packed_dtype
+from sdcp.engine.cpu import describe_rounding, describe_weights
 from sdcp.engine.paging import PagedJob, PagedScorer
 from sdcp.engine.torch.attention import Batch, LayerKv
-from sdcp.engine.torch.compute import inference, torch_dtype
+from sdcp.engine.torch.compute import describe_precision, inference, torch_dtype
 from sdcp.engine.torch.kv import TorchKv, kv_budget
 from sdcp.engine.torch.logits import deliver
 from sdcp.engine.torch.packed_modules import pack_model
@@ -48,17 +48,17 @@ def load(
     except Exception as error:  # transformers has no one type for a model that it cannot run
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UnsupportedModel(f"cannot score {checkpoint.folder}: {cause}") from error
-    weights = (
-        f"{packed_dtype(options.dtype, 'stored')}/{cpu.instruction_set}"
-        if cpu
-        else kv.layers[0].keys.dtype
-    )
+    if cpu:
+        precision = f"{describe_weights(checkpoint, options.dtype)}/{describe_rounding(cpu)}"
+    else:
+        precision = describe_precision(kv.layers[0].keys.dtype, device)
+    weights = precision if cpu else kv.layers[0].keys.dtype
     store = kv.store(checkpoint, weights=weights, transformers=transformers.__version__)
 
     def forward(jobs: Sequence[PagedJob]) -> Logits:
         return deliver(model.forward(jobs), options.device_logits and not cpu)
 
-    return PagedScorer("general", forward, vocab, context, store)
+    return PagedScorer("general", precision, forward, vocab, context, store)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from sdcp.engine.llama.config import LlamaConfig, parse
 from sdcp.engine.llama.weights import Cut, Layer, Weights, load_weights
 from sdcp.engine.paging import PagedJob, PagedScorer
 from sdcp.engine.torch.attention import Batch, LayerKv
-from sdcp.engine.torch.compute import Dense, Packed, torch_dtype
+from sdcp.engine.torch.compute import Dense, Packed, describe_precision, torch_dtype
 from sdcp.engine.torch.graphs import Graphs
 from sdcp.engine.torch.kv import TorchKv, kv_budget
 from sdcp.engine.torch.logits import deliver
@@ -41,7 +41,8 @@ def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedSc
     except torch.OutOfMemoryError as error:
         raise UnsupportedModel(f"{checkpoint.folder} and its KV do not fit on {device}") from error
     store = kv.store(checkpoint, weights=dtype)
-    return PagedScorer("fused-torch", model.forward, config.vocab, config.context, store)
+    precision = describe_precision(dtype, device)
+    return PagedScorer("fused-torch", precision, model.forward, config.vocab, config.context, store)
 
 
 def check_flex(config: LlamaConfig, options: EngineOptions) -> None:
