@@ -15,13 +15,14 @@ test: .venv/built .venv/dev
 
 test-full: test test-servers
 
-# The tests that need servers, a browser, valgrind, root or a wheel.
+# The tests that need servers, a browser, valgrind, QEMU, root or a wheel.
 test-servers: .venv/built .venv/dev
 	.ci/browser
 	.ci/servers
 	.ci/namespaces
 	.ci/kubernetes
 	.ci/valgrind
+	.ci/arm
 	$(BIN)/pytest -m full
 
 # FUZZ_SECONDS on each of FUZZ_TARGETS, by default all.
