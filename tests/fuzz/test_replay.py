@@ -6,6 +6,7 @@ import random
 import pytest
 
 MUTATIONS = {
+    "gguf_files": 200,
     "messages": 3000,
     "objects": 1000,
     "q_rows": 1000,

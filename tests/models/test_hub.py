@@ -1,60 +1,6 @@
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
-from huggingface_hub import constants
 
 from sdcp.models import ModelError, locate
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """A hub on loopback that offers `folder` as org/model."""
-    commit = "1" * 40
-
-    class Pages(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.paths.append(self.path)
-            name = self.path.partition("?")[0].rpartition("/")[2]
-            status, code, body = 200, "", b""
-            if "/org/model" not in self.path:
-                status, code = 404, "RepoNotFound"
-            elif self.path.startswith("/api/"):
-                files = [{"rfilename": path.name} for path in folder.iterdir()]
-                body = json.dumps({"id": "org/model", "sha": commit, "siblings": files}).encode()
-            elif name in server.gated:
-                status, code = 403, "GatedRepo"
-            else:
-                body = (folder / name).read_bytes()
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.send_header("X-Repo-Commit", commit)
-            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Pages) as server:
-        server.paths, server.gated = [], ()
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield server
-        server.shutdown()
 
 
 def names(folder):

@@ -14,12 +14,16 @@ CHAT_TEMPLATE = (
 )
 
 
-def save_tokenizer(folder):
+def byte_symbols():
+    """How a byte-level vocabulary writes each byte."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
-    symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+
+
+def save_tokenizer(folder):
     tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({symbol: byte for byte, symbol in enumerate(symbols)}, [])
+        tokenizers.models.BPE({symbol: byte for byte, symbol in enumerate(byte_symbols())}, [])
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()

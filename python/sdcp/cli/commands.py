@@ -35,7 +35,7 @@ Trust = Annotated[
 ]
 Targets = Annotated[
     list[str] | None,
-    typer.Option("--target", metavar="MODEL", help="A target: a hub name or a folder. Repeats."),
+    typer.Option("--target", metavar="MODEL", help="A hub name, folder or GGUF file. Repeats."),
 ]
 ServedNames = Annotated[
     list[str] | None,

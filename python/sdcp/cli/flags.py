@@ -40,7 +40,7 @@ def _engines(field: str) -> tuple[str, str]:
 FLAGS = {
     "config": Flag("FILE", "A TOML file; else $SDCP_CONFIG.", kind=Path),
     "set": Flag("KEY=VALUE", "Any key of the configuration. Repeats.", kind=list[str]),
-    "target": Flag("MODEL", "The target: a hub name or a folder.", "target"),
+    "target": Flag("MODEL", "The target: a hub name, a folder or a GGUF file.", "target"),
     "draft": Flag("MODEL", "A model, a URL, suffix or none. Repeats.", "draft", kind=list[str]),
     "served_name": Flag("NAME", "What clients call the target.", "served_name"),
     "engine": Flag("MODULE:CLASS", "An engine to replace the built-in.", *_engines("factory")),

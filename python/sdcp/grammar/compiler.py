@@ -94,7 +94,7 @@ class GrammarTokenizer:
 
 
 def load_grammar_tokenizer(folder: Path) -> GrammarTokenizer:
-    """Loads a model folder's tokenizer, blocking. The roles of one process share the result."""
+    """Loads a model's tokenizer, blocking. The roles of one process share the result."""
     with _loading:
         if (grammar_tokenizer := _loaded.get(folder)) is None:
             grammar_tokenizer = _loaded[folder] = GrammarTokenizer(Tokenizer.load(folder))

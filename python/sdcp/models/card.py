@@ -10,7 +10,7 @@ from sdcp.models.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class ModelCard:
-    """A model's name, its folder, and the two digests that peers compare (section 4.1)."""
+    """A model's name, its folder or file, and the two digests that peers compare (section 4.1)."""
 
     name: str
     folder: Path

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-import tempfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from sdcp.errors import ModelError
+from sdcp.models.files import write_whole
 
 _VERSION = 1
 
@@ -59,11 +59,7 @@ def _file_digest(path: Path) -> bytes:
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     with suppress(OSError):  # without a cache the next start is only slower
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as private:
-            staged = Path(private, entry.name)
-            staged.write_bytes(encode_entry(stamp, digest))
-            staged.replace(entry)
+        write_whole(entry, encode_entry(stamp, digest))
     return digest
 
 

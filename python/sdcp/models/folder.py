@@ -40,6 +40,11 @@ class FolderReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    @staticmethod
+    def is_among(offered: Set[str]) -> bool:
+        """Whether these files of a repository have a model in this format."""
+        return CONFIG in offered and not offered.isdisjoint((_WEIGHTS, _WEIGHT_INDEX))
+
     @classmethod
     def download(cls, offered: Set[str], fetch: Callable[[str], Path], weights: bool) -> Path:
         """Fetches the files that are needed of those `offered`, and returns their folder."""

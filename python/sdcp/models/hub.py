@@ -1,4 +1,7 @@
-"""Finds a model's folder by its name, and downloads what is missing from the Hugging Face hub."""
+"""Finds a model by its name, and downloads what is missing from the Hugging Face hub.
+
+The hub's client and the gguf package are slow to import, so each is imported where it is needed.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,37 +9,38 @@ from pathlib import Path
 from sdcp.errors import ModelError, one_line
 from sdcp.models.checkpoint import Checkpoint
 from sdcp.models.folder import CONFIG, FolderReader
+from sdcp.models.gguf_names import models_among
 
 _LISTING_TIMEOUT_S = 30
 
 
 def locate(name: str | Path, weights: bool = True) -> Path:
-    """The folder of a model, given that or its hub name. A complete cached copy is used as is."""
+    """A model's folder or GGUF file, given that or `OWNER/REPO[:TAG]` on the hub.
+
+    A complete cached copy is used as is. Without `weights`, what is returned may lack them.
+    """
     name = str(name)
     if not name:
         raise ModelError("the model's name is empty")
     try:
         path = Path(name).expanduser()
-        is_folder, exists = path.is_dir(), path.exists()
+        exists = path.exists()
     except (OSError, RuntimeError) as error:
         raise ModelError(f"model {name}: {one_line(error)}") from None
-    if is_folder:
-        Checkpoint(path).check(weights)
-        return path.absolute()
     if exists or name.endswith(".gguf"):
         Checkpoint(path).check(weights)
         return path.absolute()
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise ModelError(f"model {name}: no such folder")
+        raise ModelError(f"model {name}: no such folder or file")
     return _from_hub(name, weights)
 
 
 def _from_hub(name: str, weights: bool) -> Path:
-    # The hub client is slow to import, and a folder does not need it.
     from huggingface_hub import errors
 
+    repo, _, tag = name.partition(":")
     try:
-        return _cached(name, weights) or _download(name, weights)
+        return _cached(repo, tag, weights) or _download(repo, tag, weights)
     except ModelError as error:
         cause = str(error)
     except errors.HFValidationError:
@@ -54,23 +58,34 @@ def _from_hub(name: str, weights: bool) -> Path:
     raise ModelError(f"model {name}: {cause}")
 
 
-def _cached(name: str, weights: bool) -> Path | None:
+def _cached(repo: str, tag: str, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(name, CONFIG)
+    config = None if tag else try_to_load_from_cache(repo, CONFIG)
     if isinstance(config, str) and (cached := Checkpoint(Path(config).parent)).has_tokenizer:
         with suppress(ModelError):
             cached.check(weights)
             return cached.folder
-    return None
+    from sdcp.models.gguf import hub as gguf
+
+    return gguf.cached(repo, tag, weights)
 
 
-def _download(name: str, weights: bool) -> Path:
+def _download(repo: str, tag: str, weights: bool) -> Path:
     from huggingface_hub import HfApi
 
+    from sdcp.models.gguf import hub as gguf
+
     hub = HfApi()
-    listing = hub.model_info(name, timeout=_LISTING_TIMEOUT_S)
+    try:
+        listing = hub.model_info(repo, timeout=_LISTING_TIMEOUT_S)
+    except Exception:
+        if found := gguf.cached_by_others(repo, tag, weights):
+            return found
+        raise
     offered = {file.rfilename for file in listing.siblings or ()}
+    if tag or (models_among(offered) and not FolderReader.is_among(offered)):
+        return gguf.download(repo, tag, listing.sha or "", offered, weights)
     return FolderReader.download(
-        offered, lambda file: Path(hub.hf_hub_download(name, file)), weights
+        offered, lambda file: Path(hub.hf_hub_download(repo, file)), weights
     )

@@ -34,9 +34,8 @@ class GgufReader:
         self._first = path.with_name(parts_of(path.name)[0])
 
     def check(self, weights: bool) -> None:
-        _ = self.metadata
         with _blaming(self._first):
-            vocabulary.check(self._header.metadata)
+            check_header(self._header, weights)
         if weights:
             _ = self.tensors
 
@@ -125,6 +124,14 @@ class GgufReader:
                     if stored.setdefault(name, tensor) is not tensor:
                         raise Refused(f"is damaged: there is a second tensor {name}")
         return stored
+
+
+def check_header(header: Header, weights: bool) -> None:
+    """Raises Refused for the faults that show in the header of a first part alone."""
+    architecture.hyperparameters(header.metadata)
+    vocabulary.check(header.metadata)
+    for tensor in header.tensors if weights else ():
+        _measure(tensor)
 
 
 @contextmanager

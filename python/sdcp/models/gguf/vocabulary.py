@@ -105,6 +105,9 @@ class _Vocabulary:
         whole.sort(key=lambda piece: -len(piece.encode()))
         self._marks = {piece: _mark(ids[piece]) for piece in whole}
         self._marked = {mark: ids[piece] for piece, mark in self._marks.items()}
+        # Phi-3's tokens take the white space after them. llama.cpp too knows that only by the name.
+        is_phi3 = re.search("phi-?3", metadata.get("general.name", str, ""), re.IGNORECASE)
+        self._stripping = set(whole) - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
     def pieces(self) -> dict[int, str]:
         """The tokens as they were before conversion, so that both forms have one digest.
@@ -125,6 +128,8 @@ class _Vocabulary:
         """Cuts out control and user-defined tokens, longest first, and merges what is between."""
         for piece, mark in self._marks.items():
             text = text.replace(piece, mark)
+            if piece in self._stripping:
+                text = re.sub(rf"{mark}\s+", mark, text, flags=re.ASCII)
         tokens = []
         for part in filter(None, _MARK.split(text)):
             tokens += [self._marked[part]] if part in self._marked else self._encode_plain(part)
@@ -167,7 +172,7 @@ def _roles(metadata: Metadata, size: int, defaults: Mapping[str, int]) -> dict[s
 
 
 def _byte_level_bpe(
-    ids: Mapping[str, int], merges: list[str], pre: PreTokenizer
+    ids: dict[str, int], merges: list[str], pre: PreTokenizer
 ) -> Callable[[str], list[int]]:
     pairs = []
     for merge in dict.fromkeys(merges):  # a repeated merge keeps its first rank
