@@ -1,47 +1,23 @@
 """One stream's decoding speed through `sdcp serve`, beside other engines on the same prompts.
 
-python -m bench.e2e [--prompts FILE] [--peer transformers] [--peer llama.cpp] [--peer URL]
+python -m bench.e2e [--prompts FILE] [--peer llama.cpp] [--peer [NAME=]URL] [--temperature 1]
 
-A URL is the base of an OpenAI-compatible API that serves the same target, as in http://host/v1.
+Decoding is timed from the end of the second round, by when every draft model has read the prompt.
+The default peer is llama.cpp for a GGUF target, and transformers for any other.
 """
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import psutil
-
-from bench import served
-from bench.measure import hardware, print_table, ratio, spread
+from bench import contenders
+from bench.measure import hardware, print_table
 from bench.workload import Generate, Prompt, Run, load_prompts, overall_rate, parser, run_main
 from sdcp.errors import SdcpError
-from sdcp.models import Checkpoint, Tokenizer, locate
+from sdcp.models import Tokenizer, locate
 
-OURS, ALONE = "sdcp", "sdcp, no drafter"
 _LEAST_TOKENS = 8  # a shorter answer says nothing about a rate
-
-
-def peers(
-    names: Sequence[str], target: Path, draft: Path, prompts: Sequence[Prompt], model: str
-) -> dict[str, Generate]:
-    trials = [prompt.tokens for prompt in prompts[:: max(1, len(prompts) // 4)][:3]]
-    found: dict[str, Generate] = {}
-    for name in names:
-        if name == "transformers":
-            from bench.peers import hugging_face
-
-            found |= hugging_face.contenders(target, draft, trials)
-        elif name == "llama.cpp":
-            from bench.peers import llama
-
-            found |= llama.contenders(target, draft, Tokenizer.load(target).stop_tokens, trials)
-        elif name.startswith(("http://", "https://")):
-            found[name] = partial(served.complete, name.rstrip("/"), model=model)
-        else:
-            raise SdcpError(f"the peer {name!r} is none of transformers, llama.cpp or a URL")
-    return found
 
 
 def measure(
@@ -64,66 +40,23 @@ def measure(
     return results
 
 
-def report(results: Sequence[tuple[str, dict[str, Run]]], names: Sequence[str]) -> None:
-    rates = {name: [runs[name].tokens_per_s for _, runs in results] for name in names}
+def report(field: contenders.Contenders, results: Sequence[tuple[str, dict[str, Run]]]) -> None:
+    """Prints the rates prompt by prompt, and then over all prompts together."""
+    by_name = {name: [runs[name] for _, runs in results] for name in field.engines}
     print(f"\nMedian (least to most) of {len(results)} prompts; ratios are within each prompt.")
+    field.report("tokens/s", {name: [r.tokens_per_s for r in by_name[name]] for name in by_name})
+    print()
     print_table(
-        [
-            "engine",
-            "tokens/s",
-            "over all tokens",
-            "against no drafter",
-            "sdcp against it",
-            "no drafter against it",
-        ],
+        ["over all tokens", "decoding, tokens/s", "prefill included"],
         (
-            [
-                name,
-                f"{spread(rates[name]):.1f}",
-                f"{overall_rate(runs[name] for _, runs in results):.1f}",
-                ratio(rates[name], rates[ALONE]),
-                ratio(rates[OURS], rates[name]),
-                ratio(rates[ALONE], rates[name]),
-            ]
-            for name in names
+            [name, overall_rate(runs), sum(r.tokens for r in runs) / sum(r.total_s for r in runs)]
+            for name, runs in by_name.items()
         ),
     )
 
 
-def report_round(server: served.Server, prompt: list[int], tokens: int) -> None:
-    """Reads the roles' own clocks at the first token and at the last."""
-    marks: list[dict[tuple[str, str], float]] = []
-
-    def mark(_count: int) -> None:
-        if not marks:
-            marks.append(server.metrics())
-
-    run = server.complete(prompt, tokens, mark)
-    before, after = marks[0], server.metrics()
-
-    def grown(name: str, role: str) -> float:
-        return after[f"sdcp_{name}", role] - before[f"sdcp_{name}", role]
-
-    rounds = len(run.deliveries) - 1
-    target_s, draft_s = (grown("engine_busy_seconds", role) for role in ("verifier", "drafter"))
-    drafted = grown("spec_decode_num_draft_tokens_total", "verifier")
-    print(
-        f"\nA round of the first prompt: {1e3 * run.decode_s / rounds:.1f} ms, of which the target "
-        f"{1e3 * target_s / rounds:.1f}, drafting {1e3 * draft_s / rounds:.1f} and the rest "
-        f"{1e3 * (run.decode_s - target_s - draft_s) / rounds:.1f}; {drafted / rounds:.1f} tokens "
-        f"drafted and {run.decoded / rounds:.1f} committed"
-    )
-
-
-def report_memory(server: served.Server, folders: Sequence[Path]) -> None:
-    weights = sum(
-        os.path.getsize(file) for folder in folders for file in Checkpoint(folder).weight_files
-    )
-    resident = psutil.Process(server.pid).memory_info().rss
-    print(
-        f"All roles hold {resident / 1e9:.2f} GB with their KV, "
-        f"{resident / weights:.2f} times the weight files"
-    )
+def _steady(generate: Generate, prompt: list[int], max_tokens: int) -> Run:
+    return generate(prompt, max_tokens).steady()
 
 
 def plot(results: Sequence[tuple[str, dict[str, Run]]], names: Sequence[str], path: Path) -> None:
@@ -146,31 +79,25 @@ def plot(results: Sequence[tuple[str, dict[str, Run]]], names: Sequence[str], pa
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--peer", action="append", help="default: transformers; or none")
-    arguments.add_argument("--sampled", action="store_true", help="add rules 2 and 192")
+    contenders.add_flags(arguments)
+    arguments.add_argument("--sampled", action="store_true", help="add sdcp's rules 2 and 192")
     arguments.add_argument("--plot", type=Path, help="draw the rates to this file")
     options = arguments.parse_args()
-    target, draft = locate(options.target), locate(options.draft)
+    target = locate(options.target)
+    if not options.peer and not options.peer_alone:
+        options.peer = ["llama.cpp" if target.is_file() else "transformers"]
     prompts = load_prompts(options.prompts, options.per_category, Tokenizer.load(target))
     print(hardware())
-    wanted = [name for name in options.peer or ["transformers"] if name != "none"]
-    others = peers(wanted, target, draft, prompts, options.target)
-    with served.serve(["--target", options.target, "--draft", options.draft]) as server:
-        contenders: dict[str, Generate] = {
-            OURS: server.complete,
-            ALONE: partial(server.complete, sdcp={"drafters": []}),
-        }
+    with contenders.started(options, contenders.Load(prompts)) as field:
         for rule in (2, 192) if options.sampled else ():
-            contenders[f"sdcp, temperature 1, rule {rule}"] = partial(
-                server.complete, sdcp={"rule": rule}, temperature=1
+            field.engines[f"sdcp, temperature 1, rule {rule}"] = partial(
+                field.server.complete, sdcp={"rule": rule}, temperature=1
             )
-        contenders |= others
-        results = measure(contenders, prompts, options.tokens)
-        report(results, list(contenders))
-        report_round(server, prompts[0].tokens, options.tokens)
-        report_memory(server, [target, draft])
+        steady = {name: partial(_steady, generate) for name, generate in field.engines.items()}
+        results = measure(steady, prompts, options.tokens)
+    report(field, results)
     if options.plot:
-        plot(results, list(contenders), options.plot)
+        plot(results, list(field.engines), options.plot)
 
 
 if __name__ == "__main__":

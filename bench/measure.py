@@ -94,6 +94,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 1e-9:.0f} ns"
 
 
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def hardware() -> str:
     """One line that names the machine, to print beside every figure."""
     cpuinfo = Path("/proc/cpuinfo")
@@ -101,9 +106,8 @@ def hardware() -> str:
     facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     name = facts.get("model name") or platform.processor() or platform.machine()
     vectors = [flag for flag in ("avx2", "avx512f") if flag in facts.get("flags", "").split()]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory_gib = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    parts = [name, f"{cores} cores", *map(str.upper, vectors), f"{memory_gib:.0f} GiB"]
+    parts = [name, f"{cores()} cores", *map(str.upper, vectors), f"{memory_gib:.0f} GiB"]
     return ", ".join([*parts, platform.system(), f"Python {platform.python_version()}"])
 
 

@@ -1,8 +1,9 @@
-"""Throughput of several streams at once, with a good drafter and a useless one, against none.
+"""Throughput of several streams at once: with a good drafter, a useless one and none, and peers'.
 
-python -m bench.streams [--prompts FILE] [--streams 1 4 16] [--runs 3]
+python -m bench.streams [--prompts FILE] [--streams 1 4 16] [--runs 3] [--peer [NAME=]URL]
 
 The useless drafter is the draft model with its embedding rows shuffled, and no suffix matching.
+It runs only with `--drafting both`, and a draft model in safetensors.
 """
 
 import itertools
@@ -10,7 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -18,12 +19,14 @@ from random import Random
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench import served
-from bench.measure import hardware, interleave, print_table, ratio, spread
-from bench.workload import load_prompts, parser, run_main
+from bench import contenders, served
+from bench.measure import hardware, interleave, ratio
+from bench.workload import Generate, Prompt, load_prompts, parser, run_main
+from sdcp.errors import SdcpError
 from sdcp.models import Checkpoint, Tokenizer, locate
 
 _LONGEST_PROMPT = 200  # longer ones would make this a benchmark of prefill
+_USELESS = "sdcp, useless drafter"
 
 
 def spoil(model: Path, folder: Path) -> None:
@@ -36,52 +39,57 @@ def spoil(model: Path, folder: Path) -> None:
         save_file(weights, folder / file.name)
 
 
-def throughput(
-    server: served.Server, prompts: Iterator[list[int]], streams: int, tokens: int
-) -> float:
+@contextmanager
+def with_useless_drafter(target: str, draft: Path) -> Iterator[served.Server]:
+    """Runs `sdcp serve` with a spoilt copy of the draft model."""
+    with tempfile.TemporaryDirectory() as temporary:
+        spoil(draft, useless := Path(temporary) / "useless")
+        config = f"{contenders.NO_PROMPT_CACHE}drafter.suffix = false"
+        with served.serve(["--target", target, "--draft", str(useless)], config) as server:
+            yield server
+
+
+def throughput(batch: Sequence[Prompt], tokens: int, generate: Generate) -> float:
     """All tokens over the time to the last one, prefill included."""
-    with ThreadPoolExecutor(streams) as pool:
-        batch: Sequence[list[int]] = list(itertools.islice(prompts, streams))
-        runs = list(pool.map(lambda prompt: server.complete(prompt, tokens), batch))
-    total = sum(count for run in runs for _, count in run.deliveries)
-    return total / max(run.deliveries[-1][0] for run in runs)
+    with ThreadPoolExecutor(len(batch)) as pool:
+        runs = list(pool.map(lambda prompt: generate(prompt.tokens, tokens), batch))
+    return sum(run.tokens for run in runs) / max(run.total_s for run in runs)
 
 
 def main() -> None:
     arguments = parser(__doc__)
+    contenders.add_flags(arguments)
     arguments.add_argument("--streams", type=int, nargs="+", default=[1, 4, 16])
     arguments.add_argument("--runs", type=int, default=3)
     arguments.set_defaults(per_category=5)
     options = arguments.parse_args()
     tokenizer = Tokenizer.load(locate(options.target))
     loaded = load_prompts(options.prompts, options.per_category, tokenizer)
-    prompts = [tokens for _, tokens, _ in loaded if len(tokens) <= _LONGEST_PROMPT]
+    prompts = [prompt for prompt in loaded if len(prompt.tokens) <= _LONGEST_PROMPT]
+    if not prompts:
+        raise SdcpError(f"{options.prompts} has no prompt of up to {_LONGEST_PROMPT} tokens")
     Random(0).shuffle(prompts)
+    most = max(options.streams)
+    trial = partial(throughput, [*itertools.islice(itertools.cycle(prompts), most)], options.tokens)
     print(hardware())
     with ExitStack() as stack:
-        useless = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "useless"
-        spoil(locate(options.draft), useless)
-        servers = {
-            name: stack.enter_context(
-                served.serve(["--target", options.target, "--draft", draft], config)
-            )
-            for name, draft, config in (
-                ("none", "none", ""),
-                ("good", options.draft, ""),
-                ("useless", str(useless), "[drafter]\nsuffix = false"),
-            )
-        }
-        queues = {name: itertools.cycle(prompts) for name in servers}
-        rows = []
+        load = contenders.Load(prompts, most, trial, trial)
+        field = stack.enter_context(contenders.started(options, load))
+        if options.drafting == "both" and (draft := locate(options.draft)).is_dir():
+            server = stack.enter_context(with_useless_drafter(options.target, draft))
+            field.engines[_USELESS] = partial(server.complete, temperature=options.temperature)
+        queues = {name: itertools.cycle(prompts) for name in field.engines}
+
+        def sample(name: str, streams: int) -> float:
+            batch = list(itertools.islice(queues[name], streams))
+            return throughput(batch, options.tokens, field.engines[name])
+
         for streams in options.streams:
-            contenders = {
-                name: partial(throughput, server, queues[name], streams, options.tokens)
-                for name, server in servers.items()
-            }
-            rates = interleave(contenders, options.runs, warmups=0)
-            against = [ratio(rates[name], rates["none"]) for name in ("good", "useless")]
-            rows.append([streams, f"{spread(rates['none']):.1f}", *against])
-    print_table(["streams", "no drafter, tokens/s", "good drafter", "useless drafter"], rows)
+            samplers = {name: partial(sample, name, streams) for name in field.engines}
+            rates = interleave(samplers, options.runs, warmups=0)
+            field.report(f"{streams} at once, tokens/s", rates)
+            if _USELESS in rates:
+                print(f"{_USELESS} against none: {ratio(rates[_USELESS], rates[contenders.ALONE])}")
 
 
 if __name__ == "__main__":

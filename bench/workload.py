@@ -1,15 +1,19 @@
 """The prompts of a benchmark, and the record of one generation."""
 
 import argparse
+import itertools
 import json
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sdcp.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer
+
+_BURST_S = 0.005  # a server may send each token of a round as an event of its own
 
 
 class Prompt(NamedTuple):
@@ -22,6 +26,7 @@ class Run(NamedTuple):
     """For each delivery of tokens: the seconds since the request, and how many tokens came."""
 
     deliveries: list[tuple[float, int]]
+    cached: int = 0  # prompt tokens whose KV the server already had
 
     @property
     def first_token_s(self) -> float:
@@ -39,6 +44,28 @@ class Run(NamedTuple):
     def tokens_per_s(self) -> float:
         """Tokens after the first delivery, over the time after it."""
         return self.decoded / self.decode_s
+
+    @property
+    def tokens(self) -> int:
+        return sum(count for _, count in self.deliveries)
+
+    @property
+    def total_s(self) -> float:
+        return self.deliveries[-1][0]
+
+    def steady(self) -> "Run":
+        """This run with all up to the end of the second round as its first delivery.
+
+        Some servers have the draft model read the prompt only after the first token has left.
+        That is prefill, and must not count against their decoding.
+        """
+        times_s = [at_s for at_s, _ in self.deliveries]
+        ended = 0
+        for _ in range(2):
+            if ended < len(times_s):
+                ended = bisect_right(times_s, times_s[ended] + _BURST_S)
+        head = Run(self.deliveries[:ended])
+        return Run([(head.total_s, head.tokens), *self.deliveries[ended:]], self.cached)
 
 
 Generate = Callable[[list[int], int], Run]  # from a prompt and a limit on new tokens
@@ -93,6 +120,18 @@ def load_prompts(path: Path, per_category: int, tokenizer: Tokenizer) -> list[Pr
     if not prompts:
         raise SdcpError(f"{path} holds no prompts")
     return prompts
+
+
+def prompt_of_length(prompts: Sequence[Prompt], length: int, number: int = 0) -> list[int]:
+    """Prompts joined to exactly `length` tokens. It ends as prompt `number` does, for an answer.
+
+    The others come first, once each if they suffice, since repeated text is easy to draft.
+    """
+    number %= len(prompts)
+    last = prompts[number].tokens[-length:]
+    others = [*prompts[number + 1 :], *prompts[: number + 1]]
+    filler = itertools.cycle(token for prompt in others for token in prompt.tokens)
+    return [*itertools.islice(filler, length - len(last)), *last]
 
 
 def run_main(main: Callable[[], None]) -> None:

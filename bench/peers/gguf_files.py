@@ -1,30 +1,30 @@
 """Writes a Llama checkpoint as the GGUF file that llama.cpp reads."""
 
 import json
-import os
 from pathlib import Path
 
 import gguf
 import torch
 from safetensors.torch import load_file
 
+from bench.peers.llama_build import cache_folder
 from sdcp.errors import SdcpError
 from sdcp.models import Checkpoint, describe
 
 
-def converted(model: Path, kind: str) -> Path:
-    """`kind` is F16 or Q8_0. The file is kept in the user's cache folder, and takes only ids."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdcp-bench"
-    path = cache / f"{describe(model).weights.hex()[:16]}-{kind}.gguf"
+def as_gguf(model: Path, kind: str) -> Path:
+    """A GGUF model itself, or a folder's conversion to F16 or Q8_0, which is kept for next time."""
+    if model.is_file():
+        return model
+    path = cache_folder() / f"{describe(model).weights.hex()[:16]}-{kind}-served.gguf"
     if not path.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        write(model, kind, path.with_suffix(".part"))
+        write(model, kind, path.with_suffix(".part"), "gpt-2")  # prompts are ids, so any will do
         path.with_suffix(".part").rename(path)
     return path
 
 
-def write(model: Path, type_name: str, path: Path, pre_tokenizer: str | None = None) -> None:
-    """Given llama.cpp's name for how a byte-level BPE splits text, the file has the tokenizer."""
+def write(model: Path, type_name: str, path: Path, pre_tokenizer: str) -> None:
+    """Writes the file. `pre_tokenizer` is llama.cpp's name for how its BPE splits text."""
     kind = gguf.GGMLQuantizationType[type_name]
     config = json.loads((model / "config.json").read_text())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
@@ -40,10 +40,9 @@ def write(model: Path, type_name: str, path: Path, pre_tokenizer: str | None = N
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none" if pre_tokenizer is None else "gpt2")
-    if pre_tokenizer is not None:
-        writer.add_tokenizer_pre(pre_tokenizer)
-        _add_tokens(writer, model)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre_tokenizer)
+    _add_tokens(writer, model)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in Checkpoint(model).weight_files:
         for name, weight in load_file(file).items():

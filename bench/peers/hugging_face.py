@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from bench.peers.tuning import fastest
+from bench.peers.tuning import decoding_rate, fastest
 from bench.workload import Generate, Run
 
 _TRIAL_TOKENS = 12
@@ -63,7 +63,10 @@ def _generate(model: Any, assistant: Any, prompt: list[int], max_tokens: int) ->
     return Run(clock.calls[1:])
 
 
-def contenders(target: Path, draft: Path, trials: Sequence[list[int]]) -> dict[str, Generate]:
+def contenders(
+    target: Path, draft: Path, trials: Sequence[list[int]]
+) -> list[tuple[str, Generate]]:
+    """The name and the generator of transformers at its best dtype: alone, then assisted."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     alone: dict[str, Generate] = {}
@@ -74,9 +77,12 @@ def contenders(target: Path, draft: Path, trials: Sequence[list[int]]) -> dict[s
         alone[name] = partial(_generate, model, None)
         assisted[name] = partial(_generate, model, _load(draft, dtype))
         alone[name](trials[0][:4], 2)  # pages the weights in
-    return dict(
-        [
-            fastest("transformers", alone, trials[:1], _TRIAL_TOKENS),
-            fastest("transformers with assistant", assisted, trials[:1], _TRIAL_TOKENS),
-        ]
-    )
+    found = []
+    for label, by_dtype in (("transformers", alone), ("transformers with assistant", assisted)):
+        rates = {
+            name: decoding_rate(trials[:1], _TRIAL_TOKENS, generate)
+            for name, generate in by_dtype.items()
+        }
+        best = fastest(label, rates)
+        found.append((f"{label} ({best})", by_dtype[best]))
+    return found
