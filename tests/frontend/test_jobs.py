@@ -1,6 +1,7 @@
 """Jobs on a real router and the toy model, driven as an API would, with a note of its own."""
 
 import json
+from contextlib import closing
 from typing import NamedTuple
 
 import pytest
@@ -15,7 +16,7 @@ from sdcp.models import Tokenizer
 from sdcp.router.request import UnknownSession
 from tests.support.rig import Rig
 from tests.support.tiny_tokenizer import TOKENIZER_SIZE, save_tokenizer
-from tests.support.toy import ToyScorer
+from tests.support.toy import ToyScorer, rounded
 
 REQUEST = Request([[4, 5], [6]], Params(max_tokens=9, ignore_eos=True, temperature=1, seed=3), n=2)
 
@@ -89,3 +90,16 @@ async def test_an_abort_ends_the_running_jobs_and_refuses_new_ones(front):
     with pytest.raises(ShuttingDown):
         async with jobs.start(prepared, None):
             pass
+
+
+@pytest.mark.parametrize("note", [None, encode_note])
+async def test_all_choices_get_one_precision(rig, tmp_path, note):
+    save_tokenizer(tmp_path)
+    router = (await rig.router()).role
+    for precision in ("stored", "int8"):
+        await rig.verifier(rounded(precision, vocab=TOKENIZER_SIZE, delay_s=0.01))
+    preparer = Preparer(router, [ServedModel(rig.target, Tokenizer.load(tmp_path))], 4)
+    with closing(preparer):
+        prepared = await preparer.prepare(lambda: REQUEST)
+        async with Jobs(preparer, []).start(prepared, None, note) as job:
+            assert len({each.generation.session.verifier for each in job.completions}) == 1

@@ -65,3 +65,10 @@ class ToyScorer:
 
     def release(self, sequence):
         self.sequences.pop(sequence, None)
+
+
+def rounded(precision, **options):
+    """A toy scorer that states a precision."""
+    scorer = ToyScorer(**options)
+    scorer.precision = precision
+    return scorer

@@ -74,6 +74,7 @@ def _instance(instance: Instance, targets: list[str]) -> Json:
         "uri": instance.uri,
         "name": instance.name,
         "model": None if instance.model is None else instance.model.hex(),
+        "precision": instance.variant.precision,
         "targets": targets,
         "alive": not instance.lost,
         "trusted": instance.peer.trusted,

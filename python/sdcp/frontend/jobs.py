@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from sdcp.aio import together
@@ -148,7 +149,10 @@ class Jobs:
         caller: int | None,
         encode_note: Callable[[list[str]], bytes] | None = None,
     ) -> AsyncIterator[Job]:
-        """Starts all the choices or none. With `encode_note`, given `others`, it is resumable."""
+        """Starts all the choices or none. With `encode_note`, given `others`, it is resumable.
+
+        One choice starts ahead of the rest, and settles the weights and precision for them all.
+        """
         started: dict[int, Completion] = {}
         model, scope = request.model, self._scopes[caller]
 
@@ -159,12 +163,19 @@ class Jobs:
             )
             started[index] = stack.enter_context(completion)
 
+        async def start_alike(indices: range, note: bytes | None) -> None:
+            nonlocal model
+            if indices:
+                await start(indices[0], note)
+                model = replace(model, target=started[indices[0]].generation.target)
+                await together(start(index, note) for index in indices[1:])
+
         indices = range(len(request.prompts) * request.n)
         with ExitStack() as stack:
             if encode_note is None:
-                await together(start(index, None) for index in indices)
+                await start_alike(indices, None)
             else:  # the first choice starts last, since its note lists the others
-                await together(start(index, b"") for index in indices[1:])
+                await start_alike(indices[1:], b"")
                 await start(0, encode_note([started[index].id for index in indices[1:]]))
             with self._listed(request, [started[index] for index in indices], caller) as job:
                 self.metrics.admit(model.target.name, sum(map(len, request.prompts)))

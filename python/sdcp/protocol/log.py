@@ -23,6 +23,7 @@ class History:
     origins: bytearray = field(default_factory=bytearray)
     logprobs: list[bytes] = field(default_factory=list)
     last_commit: Record | None = None
+    precision: str | None = None  # of the verifiers that committed, if any of them stated one
 
     @property
     def failed(self) -> bool:
@@ -63,4 +64,5 @@ def replay(log: bytes, start_digest: bytes | None) -> History:
         history.origins += record.get("x_origins", b"")
         history.logprobs += record.get("x_logprobs", ())
         history.last_commit = record
+        history.precision = record.get("x_precision", history.precision)
     return history

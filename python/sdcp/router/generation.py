@@ -13,7 +13,14 @@ from sdcp.router.driver import Cluster, Driver
 from sdcp.router.epoch import Epoch
 from sdcp.router.owner_log import OwnerLog, Superseded
 from sdcp.router.registry import Instance
-from sdcp.router.request import BadRequest, Chunk, GenerationFailed, NotReady, UnknownSession
+from sdcp.router.request import (
+    BadRequest,
+    Chunk,
+    GenerationFailed,
+    NotReady,
+    Target,
+    UnknownSession,
+)
 from sdcp.router.session import Phase, Session
 from sdcp.router.transcript import BadOutput
 
@@ -45,6 +52,11 @@ class Generation(Driver):
     def cached_tokens(self) -> int:
         """The prompt tokens whose KV was found and not computed. Known with the first chunk."""
         return self.session.cached_tokens
+
+    @property
+    def target(self) -> Target:
+        """The target, narrowed so that a request for it gets the same weights and precision."""
+        return self.session.target
 
     @property
     def sampling(self) -> Sampling:
@@ -180,12 +192,12 @@ class Generation(Driver):
 
     async def _resume(self, history: log.History, holder: str | None = None) -> None:
         """Waits for a verifier that can take the session, and runs an epoch there."""
-        session, recovery_s = self.session, self.cluster.options.recovery_s
-        deadline = self.host.now() + recovery_s
+        session = self.session
+        deadline = self.host.now() + self.cluster.options.recovery_s
         pauses = backoff()
         while not session.transcript.ended:
             if self.host.now() > deadline:
-                self.perform(session.on_failed(f"no verifier took over in {recovery_s:.0f} s"))
+                self.perform(session.on_no_successor(self.host.now()))
                 return
             verifier = session.successor(self.host.now(), holder)
             if verifier is None:

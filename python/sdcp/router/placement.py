@@ -30,11 +30,10 @@ def honours(verifier: Instance, request: Request) -> bool:
 
 
 def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
-    """Whether a verifier can take over a session that another has begun."""
+    """Whether a verifier of the session's variant can take it over from another."""
     needed = len(request.prompt) + contract["max_new"]
     return (
-        verifier.model in (None, contract["target"])
-        and contract["rule"] in verifier.rules
+        contract["rule"] in verifier.rules
         and honours(verifier, request)
         and needed <= verifier.status.get("x_context", needed)
     )

@@ -11,7 +11,7 @@ from sdcp.protocol.codes import Feature, Rule, StatusRole
 from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 from sdcp.router.dialect import Dialect
-from sdcp.router.request import Target
+from sdcp.router.request import Target, Variant
 from sdcp.transport.base import Identity
 from sdcp.transport.patterns import UriPattern, UriSet
 
@@ -59,6 +59,10 @@ class Instance:
         return self.peer.model or self.status.get("x_model")
 
     @property
+    def variant(self) -> Variant:
+        return Variant(self.model, self.status.get("x_precision"))
+
+    @property
     def name(self) -> str | None:
         return self.peer.name or self.status.get("x_name")
 
@@ -78,7 +82,7 @@ class Instance:
     @property
     def kind(self) -> str:
         """A key that is equal for instances that can take the same sessions."""
-        return repr((self.model, self.name, self.peer.trusted, *map(self.status.get, _KIND_KEYS)))
+        return repr((self.variant, self.name, self.peer.trusted, *map(self.status.get, _KIND_KEYS)))
 
     def add_session(self, now: float) -> None:
         self.sessions, self.assigned_at = self.sessions + 1, now
@@ -201,6 +205,8 @@ class Registry:
             return False
         if instance.identity.role == "drafter":
             return True
+        if not instance.variant.matches(target.variant):
+            return False
         if instance.model is None:
             return target.weights is not None and self.sole_target
         if target.weights is None:

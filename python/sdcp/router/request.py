@@ -35,6 +35,21 @@ class GenerationFailed(SdcpError):
     """The session ended early. The tokens delivered before stand."""
 
 
+class Variant(NamedTuple):
+    """The weights and precision in which a verifier runs a model. None stands for unknown."""
+
+    weights: bytes | None = None
+    precision: str | None = None
+
+    def matches(self, other: "Variant") -> bool:
+        """Whether the two agree in all that both of them know."""
+        return all(not a or not b or a == b for a, b in zip(self, other, strict=True))
+
+    def __str__(self) -> str:
+        weights = self.weights.hex()[:16] if self.weights else "unknown"
+        return f"weights {weights} in precision {self.precision or 'unknown'}"
+
+
 @dataclass(frozen=True)
 class Target:
     """A target model. `vocab` and `context` stand in where a verifier does not report its own."""
@@ -44,6 +59,7 @@ class Target:
     vocab: int
     context: int
     weights: bytes | None = None  # None: those of a verifier that reports this name
+    variant: Variant = field(default_factory=Variant)  # of a request under way; never stored
 
 
 @dataclass(frozen=True)

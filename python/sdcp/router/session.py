@@ -5,6 +5,7 @@ to perform. The other methods answer questions and build calls.
 """
 
 from collections import Counter
+from dataclasses import replace
 from enum import Enum, auto
 
 from sdcp._native import wire
@@ -31,7 +32,7 @@ from sdcp.router.drafter_choice import DrafterAssignment
 from sdcp.router.effects import Call, Effects, Note, Wake
 from sdcp.router.options import RouterOptions
 from sdcp.router.registry import Instance, Registry
-from sdcp.router.request import BadRequest, Overloaded, Request
+from sdcp.router.request import BadRequest, Overloaded, Request, Target, Variant
 from sdcp.router.transcript import BadOutput, Transcript
 
 _OPEN_S = 120.0
@@ -70,6 +71,7 @@ class Session:
         self.label = base64url(session_id)
         self.request = request
         self.contract = contract
+        self._precision = request.target.variant.precision  # None until a verifier states one
         self._folder = session_url(cache_uri, session_id)
         self.log_ref = f"{self._folder}/log"
         self._registry = registry
@@ -114,6 +116,12 @@ class Session:
     def drafter(self) -> Instance | None:
         return self._drafting.drafter
 
+    @property
+    def target(self) -> Target:
+        """The request's target, narrowed to the weights and precision that the session keeps."""
+        variant = Variant(self.contract["target"], self._precision)
+        return replace(self.request.target, variant=variant)
+
     def tokens_ref(self, epoch: int, count: int) -> str:
         """Names a copy of the output: by epoch too, so that a former owner cannot delete it."""
         return f"{self._folder}/tokens-{epoch}-{count}"
@@ -139,6 +147,7 @@ class Session:
             counters = history.last_commit.get("x_ctl", []) if history.last_commit else []
             rung = counters[2] if len(counters) == 4 else 0
         self._phase, self.verifier, self.lost, self.declined = Phase.OPENING, verifier, None, False
+        self._precision = self._precision or verifier.variant.precision
         wishes, options = self.request.speculation, self._options
         insists = options.always_speculate or bool(wishes.drafters)
         self._drafting = DrafterAssignment(
@@ -371,14 +380,32 @@ class Session:
         return 0.02 * (1 << min(self._fruitless, _MOST_DOUBLINGS)) if self._fruitless else 0.0
 
     def successor(self, now: float, holder: str | None = None) -> Instance | None:
-        """The verifier to go on: `holder`, which has the KV, else the least tried and loaded."""
-        verifiers = self._registry.verifiers(self.request.target, now)
+        """The verifier to go on: `holder`, which has the KV, else the least tried and loaded.
+
+        Of those tried equally often, one that states the session's precision comes first.
+        """
+
+        def rank(verifier: Instance) -> tuple[bool, int, bool]:
+            in_doubt = verifier.variant.precision != self._precision
+            return verifier.uri != holder, self._tried[verifier.uri], in_doubt
+
+        verifiers = self._registry.verifiers(self.target, now)
         able = [v for v in verifiers if placement.can_serve(v, self.request, self.contract)]
-        return min(able, key=lambda v: (v.uri != holder, self._tried[v.uri]), default=None)
+        return min(able, key=rank, default=None)
+
+    def on_no_successor(self, now: float) -> Effects:
+        """Fails a session that has waited in vain, and names the variants that it passed over."""
+        reason = f"no verifier took over in {self._options.recovery_s:.0f} s"
+        own, anywhere = self.target.variant, replace(self.request.target, variant=Variant())
+        live = (verifier.variant for verifier in self._registry.verifiers(anywhere, now))
+        if others := sorted({str(variant) for variant in live if not variant.matches(own)}):
+            reason += f": the session needs {own}, and others have {' or '.join(others)}"
+        return self.on_failed(reason)
 
     def on_fenced(self, history: History) -> Effects:
         """Catches up with the commit log as it stood at the fence. Raises BadOutput."""
         self.round = history.round
+        self._precision = history.precision or self._precision
         self.transcript.take_history(self.id, history)
         return [Wake.READERS]
 

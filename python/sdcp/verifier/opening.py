@@ -35,6 +35,7 @@ class Opener:
     runner: Runner
     kv: KvExchange
     compiler: Compiler | None
+    precision: str | None
 
     async def open(self, call: Call) -> Session:
         opening: SessionOpen = self.host.understood(call.message)
@@ -51,6 +52,7 @@ class Opener:
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         history = _history(opening, records, start_digest)
+        self._check_precision(history.precision)
         check_tokens(history.tokens, self.runner.vocab, "the commit log", Kind.BAD_CONTRACT)
         constraint = await self._constraint(opening, history.tokens)
         tokens = prompt + history.tokens
@@ -62,8 +64,9 @@ class Opener:
             return session
         host, options = self.host, opening.get("x_options", {})
         logged = CommitLog(start_digest, history, etag, len(records), MAX_LOG_BYTES)
+        vocab, now = self.runner.vocab, host.now()
         session = Session(
-            opening, router, logged, self.options, self.runner.vocab, host.extensions, host.now()
+            opening, router, logged, self.options, vocab, host.extensions, now, self.precision
         )
         chain = ProcessorChain(options, prompt, constraint)
         judge = Judge(session.id, contract, prompt, history.tokens, chain, options.get("logprobs"))
@@ -91,6 +94,12 @@ class Opener:
             raise Problem(Kind.BAD_CONTRACT, "commit_log is not an object of this session")
         if opening["epoch"] == 0:
             raise Problem(400, "epochs count from 1")
+
+    def _check_precision(self, logged: str | None) -> None:
+        """Refuses to continue output that was rounded differently, whichever router asks."""
+        if logged and self.precision and logged != self.precision:
+            detail = f"the session's precision is {logged}, and this verifier's {self.precision}"
+            raise Problem(409, detail)
 
     def _check_prompt(self, prompt: list[int], max_new: int) -> None:
         if not prompt:

@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import Executor
 from typing import NoReturn
 
-from sdcp.engine.base import EngineLost, Scorer, Spread
+from sdcp.engine.base import EngineLost, Rounded, Scorer, Spread
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import Feature, Rule, StatusRole
@@ -48,6 +48,8 @@ class Verifier(EngineRole):
         self._options = options
         self._card = card
         self._spread = scorer if isinstance(scorer, Spread) else None
+        stated = host.extensions and isinstance(scorer, Rounded) and scorer.precision
+        self._precision = stated or None
         self._polls = 0
         runner: Runner
         if isinstance(scorer, SelfScheduling):
@@ -59,7 +61,9 @@ class Verifier(EngineRole):
         self._runner = runner
         self._kv = kv = KvExchange(host, options, "target_kv", card.weights, runner)
         self._driver = Driver(host, options, runner, self._thread, kv, self._tasks)
-        self._opener = Opener(host, options, card, self._driver, runner, kv, self._compiler)
+        self._opener = Opener(
+            host, options, card, self._driver, runner, kv, self._compiler, self._precision
+        )
         proposals = Proposals(host, options, self._driver)
         self.metrics.register(self._driver.metrics)
         routes = [
@@ -112,6 +116,8 @@ class Verifier(EngineRole):
     def _advertise(self, status: Status) -> None:
         status["x_name"] = self._card.name
         status["x_model"] = self._card.weights
+        if self._precision:
+            status["x_precision"] = self._precision
         status["x_tokenizer"] = self._card.tokenizer
         status["x_vocab"] = self._runner.vocab
         status["x_context"] = self._runner.longest

@@ -81,7 +81,7 @@ class Session:
         "_assignment_seq", "_control", "_decision", "_drafter_extended", "_drafting_since",
         "_etag", "_extensions", "_finish", "_last", "_log_limit", "_log_size", "_logprobs",
         "_needs_rows", "_options", "_origins", "_policies", "_policies_received", "_policy_seq",
-        "_rate", "_refusals", "_resumed_round", "_reused", "_router_extended",
+        "_precision", "_rate", "_refusals", "_resumed_round", "_reused", "_router_extended",
         "_router_takes_pushes", "_self_tokens_left", "_vocab", "assignments", "contract",
         "current", "digest", "drafter", "epoch", "id", "idle_since", "log_ref", "output", "phase",
         "reason", "round", "router", "start_digest",
@@ -96,6 +96,7 @@ class Session:
         vocab: int,
         extensions: bool,
         now: float,
+        precision: str | None = None,
     ) -> None:
         self.id = opening["session"]
         self.epoch = opening["epoch"]
@@ -105,6 +106,7 @@ class Session:
         self.start_digest = log.start_digest
         self._options = options
         self._vocab = vocab
+        self._precision = precision
         self._needs_rows = contract["rule"] == Rule.SPECULATIVE
         self._extensions = extensions
         features = opening.get("x_features", ())
@@ -462,6 +464,8 @@ class Session:
             record["x_ctl"] = list(control)
             if round_.number == 1:
                 record["x_start"] = self.start_digest  # lets a reader check the first link
+            if self._precision and round_.number == (self._resumed_round or 0) + 1:
+                record["x_precision"] = self._precision
             if action:
                 record["x_action"] = action
             if outcome.logprobs is not None:

@@ -109,6 +109,7 @@ rules! {
         [?] x_uri: Text, [?] x_name: Text, [?] x_model: HASH, [?] x_tokenizer: HASH,
         [?] x_vocab: UINT, [?] x_context: UINT, [?] x_rules: UINTS, [?] x_features: TEXTS,
         [?] x_boot: Bytes, [?] x_draft_limit: UINT, [?] x_sessions: UINT, [?] x_draining: Bool,
+        [?] x_precision: Text,
     }
     PROPOSAL {
         session: SESSION, epoch: UINT, round: UINT, drafter: Text, base: UINT, base_digest: HASH,
@@ -133,7 +134,7 @@ rules! {
     RECORD {
         epoch: UINT, [&] round: UINT, [&] emitted: UINTS, [&] committed: UINT, [&] digest: HASH,
         [?] x_action: UINT, [?] x_ctl: UINTS, [?] x_origins: Bytes, [?] x_logprobs: Array(&Bytes),
-        [?] x_start: HASH, [?] x_owner: Bytes,
+        [?] x_start: HASH, [?] x_precision: Text, [?] x_owner: Bytes,
     }
 }
 
