@@ -7,7 +7,7 @@ import torch
 from sdcp._native import kernels
 
 SHAPES = [(1, 1), (15, 17), (16, 64), (33, 65), (100, 191), (259, 1030)]
-ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 11, 13, 64, 241]
+ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 64, 241]
 FLOATS = ["float32", "bfloat16", "float16"]
 
 
@@ -69,7 +69,7 @@ def test_int8_sums_do_not_overflow_at_the_extremes(cpu):
 def test_parts_of_a_file_are_stacked(cpu, tmp_path):
     first, second, file = normal(21, 9), normal(30, 9).astype(np.float16), tmp_path / "weights"
     file.write_bytes(b"odd" + second.tobytes() + first.tobytes())
-    parts = [(file, 3 + second.nbytes, "float32", 21), (file, 3, "float16", 30)]
+    parts = [(file, 3 + second.nbytes, "float32", 21, 0), (file, 3, "float16", 30, 0)]
     matrix = kernels.Matrix.read(cpu, parts, 9, "float32")
     np.testing.assert_array_equal(matrix.look_up(range(51)), np.concatenate([first, second]))
     with pytest.raises(OSError, match="fill whole buffer"):

@@ -1,6 +1,8 @@
 """CPU kernels. Calls release the GIL and take turns on one process-wide pool of threads.
 
-A dtype is "float32", "float16", "bfloat16" or, for packed weights only, "int8".
+Weights are stored as "float32", "float16", "bfloat16" or one of GGUF's quantised types, such as
+"Q4_K". Floats are packed as a `dtype`: one of those three, "int8", or "stored" to leave each as it
+is. Quantised blocks always keep their values.
 """
 
 from collections.abc import Sequence
@@ -34,12 +36,12 @@ class Matrix:
 
     @staticmethod
     def read(
-        cpu: Cpu, parts: Sequence[tuple[Path, int, str, int]], inputs: int, dtype: str
+        cpu: Cpu, parts: Sequence[tuple[Path, int, str, int, int]], inputs: int, dtype: str
     ) -> Matrix:
-        """Stacks row-major parts, each given as file, byte offset, stored dtype and rows."""
+        """Stacks row-major parts: file, byte offset, stored type, rows and `Stored.paired_head`."""
     @staticmethod
     def pack(cpu: Cpu, rows: NDArray[np.uint8], stored: str, dtype: str) -> Matrix:
-        """Packs weights from memory. `rows` holds the bytes of each output's weights."""
+        """Packs floats from memory. `rows` holds the bytes of each output's weights."""
     def apply(self, cpu: Cpu, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         """`rows @ weights.T`."""
     def look_up(self, outputs: Sequence[int]) -> NDArray[np.float32]:
@@ -57,7 +59,7 @@ class Llama:
     """A loaded Llama-family model."""
 
     def __new__(
-        cls, config: LlamaConfig, weights: Weights[Matrix, NDArray[np.float32]]
+        cls, config: LlamaConfig, weights: Weights[Matrix, NDArray[np.float32]], half_kv: bool
     ) -> Llama: ...
     @property
     def block_bytes(self) -> int: ...

@@ -11,14 +11,15 @@ from sdcp.engine.base import EngineOptions, UnsupportedModel
 from sdcp.engine.llama.config import parse
 from sdcp.engine.llama.weights import Cut, load_weights
 from sdcp.engine.paging import KvStore, PagedScorer, block_budget, describe_layout, free_host_bytes
+from sdcp.models.base import QUANTISED
 from sdcp.models.checkpoint import Checkpoint
 
 LAYOUT_VERSION = 1
 
 
 def packed_dtype(asked: str, stored: str) -> str:
-    """The type that the CPU kernels hold weights in. They sum in float32, so none is widened."""
-    return stored if asked in ("auto", "float32") else asked
+    """The type that the CPU kernels hold weights in. None is widened, or quantised again."""
+    return stored if asked in ("auto", "float32") or stored in QUANTISED else asked
 
 
 def describe_weights(checkpoint: Checkpoint, asked: str) -> str:
@@ -36,17 +37,19 @@ def describe_rounding(cpu: kernels.Cpu) -> str:
 def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> PagedScorer:
     def matrix(cuts: Sequence[Cut]) -> kernels.Matrix:
         parts = [cut.tensor for cut in cuts]  # the only rank takes them whole
-        stored = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "float32"
-        places = [(part.file, part.offset, part.dtype, part.shape[0]) for part in parts]
-        dtype = packed_dtype(options.dtype, stored)
+        places = [(p.file, p.offset, p.dtype, p.shape[0], p.paired_head) for p in parts]
+        dtype = packed_dtype(options.dtype, "stored")
         return kernels.Matrix.read(cpu, places, parts[0].shape[1], dtype)
 
     def vector(cuts: Sequence[Cut]) -> NDArray[np.float32]:
         return np.concatenate([cut.tensor.floats() for cut in cuts])
 
     config = parse(checkpoint.config)
+    # 16-bit KV adds far less error than weights of 8 bits or fewer do.
+    types = {tensor.dtype for tensor in checkpoint.tensors.values()}
+    half_kv = options.dtype == "int8" or not types.isdisjoint(QUANTISED)
     try:
-        model = kernels.Llama(config, load_weights(checkpoint, config, matrix, vector))
+        model = kernels.Llama(config, load_weights(checkpoint, config, matrix, vector), half_kv)
         blocks = block_budget(options, config.context, model.block_bytes, free_host_bytes())
         kv = model.new_kv(blocks)
     except (OSError, ValueError) as error:

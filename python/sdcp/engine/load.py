@@ -26,18 +26,27 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
         raise UnsupportedModel("the numbers of threads and of KV tokens cannot be negative")
     if options.tensor_parallel < 1:
         raise UnsupportedModel(f"tensor_parallel must be at least 1, not {options.tensor_parallel}")
-    device = _choose_device(options.device)
+    checkpoint = Checkpoint(folder)
+    if checkpoint.is_gguf and (
+        options.device not in ("auto", "cpu") or options.tensor_parallel > 1
+    ):
+        raise UnsupportedModel(
+            f"{folder} is a GGUF file, which runs only on the CPU and in one process: "
+            "leave out the device and tensor_parallel, or use the model's safetensors"
+        )
+    device = "cpu" if checkpoint.is_gguf else _choose_device(options.device)
     flags = [flag for flag in ("cuda_graphs", "flex_attention") if getattr(options, flag)]
     if flags and device == "cpu":
         raise UnsupportedModel(f"{flags[0]} needs a CUDA device, and this engine runs on the CPU")
-    checkpoint = Checkpoint(folder)
     try:
         # Weights in another format are left to transformers.
         checkpoint.check(weights=bool(checkpoint.weight_files))
     except ModelError as error:
         raise UnsupportedModel(str(error)) from None
     if checkpoint.config.get("quantization_config"):
-        raise UnsupportedModel(f"{folder} is quantised; use its 16-bit or 32-bit original")
+        raise UnsupportedModel(
+            f"{folder} is quantised; use a GGUF file of it, or its 16-bit or 32-bit original"
+        )
     if options.tensor_parallel > 1:
         from sdcp.engine.parallel import scorer
 
@@ -50,6 +59,8 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
         from sdcp.engine.torch import llama
 
         return llama.load(checkpoint, options, device)
+    if checkpoint.is_gguf:
+        raise UnsupportedModel(f"{folder} describes a model that the CPU kernels cannot run")
     if flags:
         raise UnsupportedModel(f"{flags[0]} is for the fused path, which cannot score {folder}")
     from sdcp.engine.torch import general

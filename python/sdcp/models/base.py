@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+QUANTISED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 
 
 class Stored(NamedTuple):

@@ -12,6 +12,9 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use sdcp_kernels::{self as kernels, Error, Isa, Job, Part, Precision, Source};
 
+/// A file, an offset, a dtype, a number of rows and the size of paired heads.
+type StoredPart = (PathBuf, u64, String, usize, usize);
+
 fn raise(error: Error) -> PyErr {
     match error {
         Error::Invalid(cause) => PyValueError::new_err(cause),
@@ -20,15 +23,8 @@ fn raise(error: Error) -> PyErr {
 }
 
 fn precision_named(name: &str) -> PyResult<Precision> {
-    match name {
-        "float32" => Ok(Precision::F32),
-        "float16" => Ok(Precision::F16),
-        "bfloat16" => Ok(Precision::Bf16),
-        "int8" => Ok(Precision::Int8),
-        _ => Err(PyValueError::new_err(format!(
-            "the kernels have no dtype {name}"
-        ))),
-    }
+    Precision::named(name)
+        .ok_or_else(|| PyValueError::new_err(format!("the kernels have no dtype {name}")))
 }
 
 /// A new array, filled without the GIL.
@@ -85,8 +81,11 @@ struct Matrix(Arc<kernels::Matrix>);
 
 impl Matrix {
     fn packed(cpu: &Bound<'_, Cpu>, parts: &[Part], inputs: usize, dtype: &str) -> PyResult<Self> {
-        let (py, cpu, precision) = (cpu.py(), cpu.get().0, precision_named(dtype)?);
-        let matrix = py.detach(|| kernels::Matrix::pack(cpu, parts, inputs, precision));
+        let floats = (dtype != "stored")
+            .then(|| precision_named(dtype))
+            .transpose()?;
+        let (py, cpu) = (cpu.py(), cpu.get().0);
+        let matrix = py.detach(|| kernels::Matrix::pack(cpu, parts, inputs, floats));
         Ok(Self(Arc::new(matrix.map_err(raise)?)))
     }
 }
@@ -96,11 +95,11 @@ impl Matrix {
     #[staticmethod]
     fn read(
         cpu: &Bound<'_, Cpu>,
-        parts: Vec<(PathBuf, u64, String, usize)>,
+        parts: Vec<StoredPart>,
         inputs: usize,
         dtype: &str,
     ) -> PyResult<Self> {
-        let open = |(path, offset, stored, outputs): (PathBuf, u64, String, usize)| {
+        let open = |(path, offset, stored, outputs, paired_head): StoredPart| {
             let source = Source::File {
                 file: File::open(path)?,
                 offset,
@@ -109,6 +108,7 @@ impl Matrix {
                 source,
                 stored: precision_named(&stored)?,
                 outputs,
+                paired_head,
             })
         };
         let parts = parts.into_iter().map(open).collect::<PyResult<Vec<_>>>()?;
@@ -128,6 +128,7 @@ impl Matrix {
             source: Source::Memory(row_major(&rows)?),
             stored,
             outputs: rows.shape()[0],
+            paired_head: 0,
         };
         Self::packed(cpu, &[part], inputs, dtype)
     }
@@ -220,13 +221,14 @@ struct Llama(kernels::Llama);
 #[pymethods]
 impl Llama {
     #[new]
-    fn new(config: &Bound<'_, PyAny>, weights: &Bound<'_, PyAny>) -> PyResult<Self> {
+    fn new(config: &Bound<'_, PyAny>, weights: &Bound<'_, PyAny>, half_kv: bool) -> PyResult<Self> {
         let shape = kernels::Shape {
             heads: config.getattr("heads")?.extract()?,
             kv_heads: config.getattr("kv_heads")?.extract()?,
             epsilon: config.getattr("epsilon")?.extract()?,
             frequencies: vector(&config.getattr("frequencies")?)?,
             rope_gain: config.getattr("rope_gain")?.extract()?,
+            half_kv,
         };
         let layers = weights
             .getattr("layers")?

@@ -3,22 +3,26 @@
 //! Positions that a query may not see get a weight of exactly zero, and lanes follow absolute
 //! positions. So a query's result does not depend on which other queries share its tile.
 
+use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use crate::formats::{F16Line, Unit, accumulate_line};
+use crate::formats::Unit;
+use crate::formats::floats::{F16Line, accumulate_line};
 use crate::kv::{self, BLOCK_TOKENS, Job, Kv, KvLine, KvShape};
 use crate::linear::{Tiles, multiply_tile};
 use crate::math::{exp, larger, rms_norm, rotate};
-use crate::memory::{Disjoint, scratch};
+use crate::memory::{Disjoint, Scratch};
 use crate::pool::Turn;
-use crate::simd::{LANES, Lanes, Lookahead, Simd, for_height, vectorised};
+use crate::simd::{Isa, LANES, Lanes, Lookahead, Simd, for_tile, vectorised};
 
 /// Below this many pages, writing them takes less time than waking another thread.
 const PARALLEL_WRITES: usize = 8;
+/// How many halves of pages ahead of their use they are requested.
+const LOOKAHEAD_STOPS: usize = 2;
 
 thread_local! {
-    static TASK_SCRATCH: RefCell<Vec<Lanes>> = RefCell::default();
+    static TASK_SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
 pub(crate) struct Attention<'a> {
@@ -80,7 +84,8 @@ impl Attention<'_> {
         let (isa, shape) = (turn.isa, kv.shape);
         let pages = Disjoint::new(kv.pages.items_mut::<[L; LANES]>());
         let store_head = |head: usize| {
-            let mut key = vec![0.0; shape.head_size];
+            let mut both = vec![[0.0; LANES]; 2 * shape.head_units()];
+            let (key, value) = both.split_at_mut(shape.head_units());
             let mut row = 0;
             for job in self.jobs {
                 for position in job.start..job.start + job.tokens.len() {
@@ -88,10 +93,12 @@ impl Attention<'_> {
                     // SAFETY: each task has a head of its own, and so pages of its own.
                     let page = unsafe { pages.part(page) };
                     let raw_key = self.head(shape, row, self.heads + head);
-                    let value = self.head(shape, row, self.heads + shape.heads + head);
-                    vectorised!(isa, |_| {
-                        self.positioned(raw_key, self.key_norm, row, &mut key);
-                        kv::write(page, position % BLOCK_TOKENS, &key, value);
+                    let raw_value = self.head(shape, row, self.heads + shape.heads + head);
+                    value.as_flattened_mut()[..shape.head_size].copy_from_slice(raw_value);
+                    vectorised!(isa, |simd| {
+                        let to = &mut key.as_flattened_mut()[..shape.head_size];
+                        self.positioned(raw_key, self.key_norm, row, to);
+                        kv::write(simd, page, position % BLOCK_TOKENS, key, value);
                     });
                     row += 1;
                 }
@@ -104,7 +111,7 @@ impl Attention<'_> {
         }
     }
 
-    fn query_tiles(&self, group: usize) -> Vec<QueryTile<'_>> {
+    fn query_tiles(&self, group: usize, isa: Isa) -> Vec<QueryTile<'_>> {
         let mut all = Vec::new();
         let (mut row, mut out_row) = (0, 0);
         for job in self.jobs {
@@ -114,7 +121,7 @@ impl Attention<'_> {
                 job.tokens.len()
             };
             let silent = job.tokens.len() - asking;
-            let tiles = Tiles::of(asking * group);
+            let tiles = Tiles::of(asking * group, isa);
             all.extend((0..tiles.count).map(|tile| QueryTile {
                 blocks: job.blocks,
                 queries: tiles.rows_of(tile),
@@ -130,25 +137,25 @@ impl Attention<'_> {
 
     fn attend<L: KvLine>(&self, turn: &mut Turn, kv: &Kv, out: &mut [f32]) {
         let (isa, out) = (turn.isa, Disjoint::new(out));
-        let tiles = self.query_tiles(self.heads / kv.shape.heads);
+        let tiles = self.query_tiles(self.heads / kv.shape.heads, isa);
         turn.run(kv.shape.heads * tiles.len(), |task| {
             let (head, tile) = (task / tiles.len(), &tiles[task % tiles.len()]);
             TASK_SCRATCH.with_borrow_mut(|space| {
-                for_height!(tile.queries.len(), |ROWS| vectorised!(isa, |simd| {
-                    self.attend_tile::<_, L, ROWS>(simd, kv, head, tile, space, &out)
-                }))
+                for_tile!(isa, tile.queries.len(), |simd, ROWS, PANELS| {
+                    self.attend_tile::<_, L, ROWS, PANELS>(simd, kv, head, tile, space, &out)
+                })
             });
         });
     }
 
     #[inline(always)]
-    fn attend_tile<S: Simd, L: KvLine, const ROWS: usize>(
+    fn attend_tile<S: Simd, L: KvLine, const ROWS: usize, const PANELS: usize>(
         &self,
         simd: S,
         kv: &Kv,
         kv_head: usize,
         tile: &QueryTile,
-        space: &mut Vec<Lanes>,
+        space: &mut Scratch,
         out: &Disjoint<f32>,
     ) {
         let shape = kv.shape;
@@ -167,7 +174,7 @@ impl Attention<'_> {
         let blocks = &tile.blocks[first_block..end.div_ceil(BLOCK_TOKENS)];
         let origin = first_block * BLOCK_TOKENS;
 
-        let space = scratch(space, units + (2 * units + blocks.len()) * ROWS);
+        let space = space.take::<Lanes>(units + (2 * units + blocks.len()) * ROWS);
         space[..units + 2 * units * ROWS].fill([0.0; LANES]);
         let (query, space) = space.split_at_mut(units);
         let (queries, space) = space.as_chunks_mut::<ROWS>().0.split_at_mut(units);
@@ -192,26 +199,41 @@ impl Attention<'_> {
             let page = shape.page(blocks[block.min(blocks.len() - 1)], self.layer, kv_head);
             &pages[page][side * units..][..units]
         };
-        for (step, scores) in scores.iter_mut().enumerate() {
-            let ahead = Lookahead::at(stop(step + 1).as_ptr().cast());
-            *scores = multiply_tile(simd, stop(step), queries, ahead);
+        for (first, scores) in (0..).step_by(PANELS).zip(scores.chunks_mut(PANELS)) {
+            let keys: [_; PANELS] = from_fn(|n| stop(first + n.min(scores.len() - 1)));
+            let ahead = Lookahead::at(from_fn(|n| {
+                stop(first + n + LOOKAHEAD_STOPS).as_ptr().cast()
+            }));
+            for (to, found) in scores
+                .iter_mut()
+                .zip(multiply_tile(simd, keys, queries, ahead))
+            {
+                *to = found;
+            }
         }
-        let mut totals = [0.0; ROWS];
-        for (row, total) in totals.iter_mut().enumerate() {
+        for row in 0..ROWS {
             let seen = seen(row).start - origin..seen(row).end - origin;
-            *total = exponentiate(scores, row, seen, (size as f32).sqrt().recip());
+            for hidden in (0..seen.start).chain(seen.end..scores.len() * LANES) {
+                scores[hidden / LANES][row][hidden % LANES] = f32::NEG_INFINITY;
+            }
         }
-        for (block, weights) in scores.iter().enumerate() {
+        let mut softmax = Softmax::new(scores, (size as f32).sqrt().recip());
+        for (block, weights) in scores.iter_mut().enumerate() {
+            softmax.exponentiate(weights);
             let step = blocks.len() + block;
-            let mut ahead = Lookahead::at(stop(step + 1).as_ptr().cast());
+            let (values, later) = (stop(step), stop(step + LOOKAHEAD_STOPS));
             // What lies past the end is stale, and zero times a stale NaN would not be zero.
             let filled = end - origin - block * BLOCK_TOKENS;
-            for (values, mixed) in stop(step).iter().zip(&mut *mixed) {
-                mix(simd, values, filled, weights, mixed, &mut ahead);
+            for first in (0..units).step_by(PANELS) {
+                // Past the last unit it is repeated, with the same result.
+                let own: [_; PANELS] = from_fn(|n| (first + n).min(units - 1));
+                let ahead = Lookahead::at(own.map(|unit| later[unit].as_ptr().cast()));
+                mix(simd, values, own, filled, weights, mixed, ahead);
             }
         }
 
-        for (row, total) in totals.into_iter().enumerate() {
+        for (row, totals) in softmax.totals.iter().enumerate() {
+            let total: f32 = totals.iter().sum();
             let at = ((tile.out_row + token(row)) * self.heads + head(row)) * size;
             // SAFETY: each pair of token and head is a query of exactly one task.
             let out = unsafe { out.part(at..at + size) };
@@ -224,55 +246,86 @@ impl Attention<'_> {
     }
 }
 
+/// Adds some units of one block's values, weighted, to those units of `mixed`.
 #[inline(always)]
-fn mix<S: Simd, L: KvLine, const ROWS: usize>(
+fn mix<S: Simd, L: KvLine, const ROWS: usize, const PANELS: usize>(
     simd: S,
-    values: &[L; BLOCK_TOKENS],
+    values: &[[L; BLOCK_TOKENS]],
+    units: [usize; PANELS],
     filled: usize,
     weights: &[Lanes; ROWS],
-    mixed: &mut [Lanes; ROWS],
-    ahead: &mut Lookahead,
+    mixed: &mut [[Lanes; ROWS]],
+    mut ahead: Lookahead<PANELS>,
 ) {
-    let mut held = [simd.splat(0.0); ROWS];
-    for row in 0..ROWS {
-        held[row] = simd.load(&mixed[row]);
-    }
-    if filled >= BLOCK_TOKENS {
-        values.accumulate(simd, std::slice::from_ref(weights), &mut held, ahead);
-    } else {
-        for (slot, line) in values[..filled].iter().enumerate() {
-            accumulate_line(simd, line, weights, slot, &mut held);
+    let values = units.map(|unit| &values[unit]);
+    let mut held = [[simd.splat(0.0); PANELS]; ROWS];
+    for panel in 0..PANELS {
+        for row in 0..ROWS {
+            held[row][panel] = simd.load(&mixed[units[panel]][row]);
         }
     }
-    for row in 0..ROWS {
-        mixed[row] = simd.store(held[row]);
+    if filled >= BLOCK_TOKENS {
+        Unit::accumulate(
+            simd,
+            values,
+            std::slice::from_ref(weights),
+            &mut held,
+            &mut ahead,
+        );
+    } else {
+        for slot in 0..filled {
+            accumulate_line(simd, values, weights, slot, &mut held);
+        }
+    }
+    for panel in 0..PANELS {
+        for row in 0..ROWS {
+            mixed[units[panel]][row] = simd.store(held[row][panel]);
+        }
     }
 }
 
-/// Turns one row's scores into softmax weights, short of dividing by the total that it returns.
-#[inline(always)]
-fn exponentiate<const ROWS: usize>(
-    scores: &mut [[Lanes; ROWS]],
-    row: usize,
-    seen: Range<usize>,
+/// The softmax of each row of a tile, short of dividing by the total.
+struct Softmax<const ROWS: usize> {
+    peaks: [f32; ROWS],
     scale: f32,
-) -> f32 {
-    for hidden in (0..seen.start).chain(seen.end..scores.len() * LANES) {
-        scores[hidden / LANES][row][hidden % LANES] = f32::NEG_INFINITY;
-    }
-    let mut peaks = [f32::NEG_INFINITY; LANES];
-    for block in &*scores {
-        for (peak, score) in peaks.iter_mut().zip(block[row]) {
-            *peak = larger(*peak, score);
+    /// Of the weights so far, by lane.
+    totals: [Lanes; ROWS],
+}
+
+impl<const ROWS: usize> Softmax<ROWS> {
+    #[inline(always)]
+    fn new(scores: &[[Lanes; ROWS]], scale: f32) -> Self {
+        let mut peaks = [[f32::NEG_INFINITY; LANES]; ROWS];
+        for block in scores {
+            for (peak, score) in peaks
+                .as_flattened_mut()
+                .iter_mut()
+                .zip(block.as_flattened())
+            {
+                *peak = larger(*peak, *score);
+            }
+        }
+        Self {
+            peaks: peaks.map(|lanes| lanes.into_iter().fold(f32::NEG_INFINITY, larger)),
+            scale,
+            totals: [[0.0; LANES]; ROWS],
         }
     }
-    let peak = peaks.into_iter().fold(f32::NEG_INFINITY, larger);
-    let mut totals = [0.0; LANES];
-    for block in scores {
-        for (total, score) in totals.iter_mut().zip(&mut block[row]) {
-            *score = exp((*score - peak) * scale);
+
+    /// Turns the scores of the next block into weights.
+    #[inline(always)]
+    fn exponentiate(&mut self, block: &mut [Lanes; ROWS]) {
+        for (scores, peak) in block.iter_mut().zip(self.peaks) {
+            scores.iter_mut().for_each(|score| *score -= peak);
+        }
+        for (total, score) in self
+            .totals
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(block.as_flattened_mut())
+        {
+            *score = exp(*score * self.scale);
             *total += *score;
         }
     }
-    totals.iter().sum()
 }

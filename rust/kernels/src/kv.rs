@@ -7,9 +7,9 @@
 
 use std::ops::Range;
 
-use crate::formats::{F16Line, Line};
+use crate::formats::floats::{F16Line, Line};
 use crate::memory::Buffer;
-use crate::simd::{LANES, Lanes};
+use crate::simd::{LANES, Lanes, Simd};
 use crate::{Error, require};
 
 pub const BLOCK_TOKENS: usize = LANES;
@@ -122,36 +122,58 @@ impl Kv {
 
 /// A line that KV can be kept in.
 pub(crate) trait KvLine: Line {
-    /// Replaces one lane, in a way that keeps a finite value finite.
-    fn set(&mut self, lane: usize, value: f32);
+    /// Narrows values in a way that keeps a finite one finite.
+    fn saturated(simd: impl Simd, values: Lanes) -> Self;
+    /// Copies lane `from` of `other` into lane `to`.
+    fn copy_lane(&mut self, to: usize, other: &Self, from: usize);
 }
 
 impl KvLine for Lanes {
     #[inline(always)]
-    fn set(&mut self, lane: usize, value: f32) {
-        self[lane] = value;
+    fn saturated(_simd: impl Simd, values: Lanes) -> Self {
+        values
+    }
+
+    #[inline(always)]
+    fn copy_lane(&mut self, to: usize, other: &Self, from: usize) {
+        self[to] = other[from];
     }
 }
 
 impl KvLine for F16Line {
     #[inline(always)]
-    fn set(&mut self, lane: usize, value: f32) {
+    fn saturated(simd: impl Simd, mut values: Lanes) -> Self {
         let limit = half::f16::MAX.to_f32_const();
-        self[lane] = half::f16::from_f32(value.clamp(-limit, limit));
+        for value in &mut values {
+            *value = value.clamp(-limit, limit);
+        }
+        simd.narrow_f16(simd.load(&values))
+    }
+
+    #[inline(always)]
+    fn copy_lane(&mut self, to: usize, other: &Self, from: usize) {
+        self[to] = other[from];
     }
 }
 
+/// Writes one position. `key` and `value` are padded with zeros, which replace what a block that
+/// was written from outside may hold there: the keys' padding is summed into scores.
 #[inline(always)]
-pub(crate) fn write<L: KvLine>(page: &mut [[L; LANES]], slot: usize, key: &[f32], value: &[f32]) {
+pub(crate) fn write<L: KvLine>(
+    simd: impl Simd,
+    page: &mut [[L; LANES]],
+    slot: usize,
+    key: &[Lanes],
+    value: &[Lanes],
+) {
     let (keys, values) = page.split_at_mut(page.len() / 2);
-    // Padding is summed into scores, and a block that was written from outside may hold anything.
-    let padded = key.iter().chain(std::iter::repeat(&0.0));
-    for (line, key) in keys.as_flattened_mut().iter_mut().zip(padded) {
-        line.set(slot, *key);
-    }
-    for (unit, values) in values.iter_mut().zip(value.chunks(LANES)) {
-        for (lane, value) in values.iter().enumerate() {
-            unit[slot].set(lane, *value);
+    for (unit, key) in keys.iter_mut().zip(key) {
+        let key = L::saturated(simd, *key);
+        for (dimension, line) in unit.iter_mut().enumerate() {
+            line.copy_lane(slot, &key, dimension);
         }
+    }
+    for (unit, value) in values.iter_mut().zip(value) {
+        unit[slot] = L::saturated(simd, *value);
     }
 }

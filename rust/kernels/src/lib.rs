@@ -11,13 +11,17 @@ mod llama;
 mod math;
 mod matrix;
 mod memory;
+mod pack;
 mod pool;
+mod precision;
 mod simd;
 
 pub use kv::{BLOCK_TOKENS, Job, Kv, KvShape};
 pub use llama::{Layer, Llama, Projection, Shape};
-pub use matrix::{Matrix, Part, Precision, Source};
+pub use matrix::Matrix;
+pub use pack::{Part, Source};
 pub use pool::Cpu;
+pub use precision::Precision;
 pub use simd::Isa;
 
 #[derive(Debug, thiserror::Error)]

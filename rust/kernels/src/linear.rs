@@ -1,26 +1,28 @@
 //! Rows of activations times a packed matrix.
 //!
-//! Up to six rows make one *tile*, which streams through the weights at the speed of memory. More
+//! A few rows make one *tile*, which streams through the weights at the speed of memory. More
 //! rows make several tiles, which take turns on a cached panel of weights while the next arrives.
 
+use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
 use crate::formats::Unit;
-use crate::matrix::{Matrix, for_precision};
-use crate::memory::{Disjoint, scratch};
+use crate::matrix::Matrix;
+use crate::memory::{Disjoint, Scratch};
 use crate::pool::{Cpu, Turn};
-use crate::simd::{LANES, Lanes, Lookahead, Simd, TILE_ROWS, for_height, vectorised};
+use crate::precision::for_precision;
+use crate::simd::{Isa, LANES, Lanes, Lookahead, Simd, for_tile, vectorised};
 use crate::{Error, require};
 
 /// Larger batches are split, which bounds the scratch memory and keeps activations in cache.
-pub(crate) const MAX_ROWS: usize = 40 * TILE_ROWS;
+pub(crate) const MAX_ROWS: usize = 240;
 /// How far ahead of a lone tile its weights are requested.
 const LOOKAHEAD_BYTES: usize = 3072;
 
 thread_local! {
-    static ENCODED: RefCell<(Vec<Lanes>, Vec<f32>)> = RefCell::default();
-    static ROW_SCRATCH: RefCell<Vec<Lanes>> = RefCell::default();
+    static ENCODED: RefCell<(Scratch, Scratch)> = RefCell::default();
+    static ROW_SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
 pub(crate) enum Output<'a> {
@@ -62,21 +64,24 @@ impl Matrix {
         if rows == 0 {
             return;
         }
-        let tiles = Tiles::of(rows);
-        let sink = Sink {
-            out: Disjoint::new(out),
-            outputs: self.outputs(),
-            bias,
-            add,
-        };
-        ENCODED.with_borrow_mut(|(chunks, scales)| {
-            for_precision!(self.precision(), |U| {
-                let chunks = scratch(chunks, rows * self.inputs().div_ceil(U::INPUTS) * U::CHUNKS);
-                let scales = scratch(scales, rows);
-                encode::<U>(turn, tiles, self.inputs(), fill, chunks, scales);
-                multiply::<U>(turn, self.panels.items(), tiles, chunks, scales, &sink);
-            })
-        });
+        let (tiles, out) = (Tiles::of(rows, turn.isa), Disjoint::new(out));
+        for band in &self.bands {
+            let sink = Sink {
+                out: &out,
+                stride: self.outputs(),
+                outputs: band.outputs.clone(),
+                bias,
+                add,
+            };
+            ENCODED.with_borrow_mut(|(chunks, scales)| {
+                for_precision!(band.precision, |U| {
+                    let chunks = chunks.take(rows * self.inputs().div_ceil(U::INPUTS) * U::CHUNKS);
+                    let scales = scales.take(rows);
+                    encode::<U>(turn, tiles, self.inputs(), fill, chunks, scales);
+                    multiply::<U>(turn, band.panels.items(), tiles, chunks, scales, &sink);
+                })
+            });
+        }
     }
 }
 
@@ -88,10 +93,10 @@ pub(crate) struct Tiles {
 }
 
 impl Tiles {
-    pub fn of(rows: usize) -> Self {
+    pub fn of(rows: usize, isa: Isa) -> Self {
         Self {
             rows,
-            count: rows.div_ceil(TILE_ROWS),
+            count: rows.div_ceil(isa.tile_shape().0),
         }
     }
 
@@ -116,13 +121,13 @@ fn encode<U: Unit>(
     let (chunks, scales) = (Disjoint::new(chunks), Disjoint::new(scales));
     turn.run(tiles.rows, |row| {
         ROW_SCRATCH.with_borrow_mut(|values| {
-            let values = scratch(values, inputs.next_multiple_of(U::INPUTS) / LANES);
+            let values = values.take::<Lanes>(inputs.next_multiple_of(U::INPUTS) / LANES);
             let (used, padding) = values.as_flattened_mut().split_at_mut(inputs);
             fill(row, used);
             padding.fill(0.0);
             // SAFETY: each task has a row of its own.
             let scale = unsafe { scales.part(row..row + 1) };
-            scale[0] = vectorised!(isa, |_| U::encode(values));
+            scale[0] = vectorised!(isa, |simd| U::encode(simd, values));
             let tile = tiles.holding(row);
             for (index, chunk) in values[..row_chunks].iter().enumerate() {
                 let at = tile.start * row_chunks + index * tile.len() + (row - tile.start);
@@ -133,9 +138,12 @@ fn encode<U: Unit>(
     });
 }
 
+/// Where the sums of one band go.
 struct Sink<'a> {
-    out: Disjoint<'a, f32>,
-    outputs: usize,
+    out: &'a Disjoint<'a, f32>,
+    /// The length of a row of `out`.
+    stride: usize,
+    outputs: Range<usize>,
     bias: Option<&'a [f32]>,
     add: bool,
 }
@@ -145,11 +153,11 @@ impl Sink<'_> {
     /// No other thread may be writing this panel.
     #[inline(always)]
     unsafe fn write(&self, panel: usize, first_row: usize, sums: &[Lanes], scales: &[f32]) {
-        let first = panel * LANES;
-        let width = LANES.min(self.outputs - first);
+        let first = self.outputs.start + panel * LANES;
+        let width = LANES.min(self.outputs.end - first);
         let bias = self.bias.map(|all| &all[first..][..width]);
         for (row, (sums, &scale)) in (first_row..).zip(sums.iter().zip(scales)) {
-            let at = row * self.outputs + first;
+            let at = row * self.stride + first;
             // SAFETY: these columns belong to the caller's panel alone.
             let out = unsafe { self.out.part(at..at + width) };
             let mut values = *sums;
@@ -176,46 +184,64 @@ fn multiply<U: Unit>(
     scales: &[f32],
     sink: &Sink,
 ) {
-    let (isa, panels) = (turn.isa, sink.outputs.div_ceil(LANES));
-    let units = weights.len() / panels;
-    turn.run(panels, |panel| {
-        let weights = &weights[panel * units..][..units];
-        let addresses = weights.as_ptr_range();
+    let (isa, panels) = (turn.isa, sink.outputs.len().div_ceil(LANES));
+    let (units, tasks) = (weights.len() / panels, panels.div_ceil(isa.tile_shape().1));
+    turn.run(tasks, |task| {
         for tile in 0..tiles.count {
-            let ahead = match tiles.count {
-                1 => Lookahead::at(addresses.start.wrapping_byte_add(LOOKAHEAD_BYTES).cast()),
-                _ => Lookahead::share(
-                    addresses.end.cast(),
-                    size_of_val(weights),
-                    tile,
-                    tiles.count,
-                ),
-            };
             let rows = tiles.rows_of(tile);
             let chunks = &chunks[rows.start * units * U::CHUNKS..];
-            for_height!(rows.len(), |ROWS| vectorised!(isa, |simd| {
-                let sums = multiply_tile::<_, U, ROWS>(simd, weights, chunks.as_chunks().0, ahead);
-                // SAFETY: each task has a panel of its own.
-                unsafe { sink.write(panel, rows.start, &sums, &scales[rows.start..]) };
-            }));
+            for_tile!(isa, rows.len(), |simd, ROWS, PANELS| {
+                // A tile's panels lie far apart, so that each is followed in memory by the next
+                // task's. The last may be missing, and then the first stands in for it.
+                let own: [_; PANELS] =
+                    from_fn(|n| Some(task + n * tasks).filter(|&at| at < panels));
+                let weights = own.map(|panel| &weights[panel.unwrap_or(task) * units..][..units]);
+                let ahead = lookahead(weights, tile, tiles.count);
+                let sums =
+                    multiply_tile::<_, U, ROWS, PANELS>(simd, weights, chunks.as_chunks().0, ahead);
+                for (panel, sums) in own.into_iter().flatten().zip(&sums) {
+                    // SAFETY: each task has panels of its own.
+                    unsafe { sink.write(panel, rows.start, sums, &scales[rows.start..]) };
+                }
+            });
         }
     });
 }
 
+/// A lone tile requests its own weights. Several tiles share the requests for the next task's.
 #[inline(always)]
-pub(crate) fn multiply_tile<S: Simd, U: Unit, const ROWS: usize>(
+fn lookahead<U, const PANELS: usize>(
+    weights: [&[U]; PANELS],
+    tile: usize,
+    tiles: usize,
+) -> Lookahead<PANELS> {
+    let bytes = size_of_val(weights[0]);
+    let distance = if tiles == 1 { LOOKAHEAD_BYTES } else { bytes };
+    let starts = weights.map(|panel| panel.as_ptr().wrapping_byte_add(distance).cast());
+    Lookahead::share(starts, bytes, tile, tiles)
+}
+
+/// For each panel, the sums of each row.
+#[inline(always)]
+pub(crate) fn multiply_tile<S: Simd, U: Unit, const ROWS: usize, const PANELS: usize>(
     simd: S,
-    weights: &[U],
+    weights: [&[U]; PANELS],
     chunks: &[[Lanes; ROWS]],
-    mut ahead: Lookahead,
-) -> [Lanes; ROWS] {
-    let mut held = [simd.splat(0.0); ROWS];
-    for (unit, chunks) in weights.iter().zip(chunks.chunks_exact(U::CHUNKS)) {
-        unit.accumulate(simd, chunks, &mut held, &mut ahead);
+    mut ahead: Lookahead<PANELS>,
+) -> [[Lanes; ROWS]; PANELS] {
+    let mut held = [[simd.splat(0.0); PANELS]; ROWS];
+    for (index, chunks) in (0..weights[0].len()).zip(chunks.chunks_exact(U::CHUNKS)) {
+        let mut units = [&weights[0][index]; PANELS];
+        for panel in 1..PANELS {
+            units[panel] = &weights[panel][index];
+        }
+        U::accumulate(simd, units, chunks, &mut held, &mut ahead);
     }
-    let mut sums = [[0.0; LANES]; ROWS];
-    for row in 0..ROWS {
-        sums[row] = simd.store(held[row]);
+    let mut sums = [[[0.0; LANES]; ROWS]; PANELS];
+    for panel in 0..PANELS {
+        for row in 0..ROWS {
+            sums[panel][row] = simd.store(held[row][panel]);
+        }
     }
     sums
 }

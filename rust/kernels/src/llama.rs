@@ -6,10 +6,10 @@ use crate::attention::Attention;
 use crate::kv::{Job, Kv, KvShape};
 use crate::linear::{MAX_ROWS, Output};
 use crate::math::{rms_norm, swiglu};
-use crate::matrix::{Matrix, Precision};
-use crate::memory::scratch;
+use crate::matrix::Matrix;
+use crate::memory::Scratch;
 use crate::pool::{Cpu, Turn};
-use crate::simd::{TILE_ROWS, vectorised};
+use crate::simd::vectorised;
 use crate::{Error, require};
 
 /// A linear layer, with its bias if it has one.
@@ -54,6 +54,8 @@ pub struct Shape {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosines and sines.
     pub rope_gain: f32,
+    /// Whether KV is kept in float16 instead of float32.
+    pub half_kv: bool,
 }
 
 /// A loaded model.
@@ -63,10 +65,10 @@ pub struct Llama {
     layers: Vec<Layer>,
     norm: Vec<f32>,
     head: Arc<Matrix>,
-    hidden: Vec<f32>,
+    hidden: Scratch,
     /// The outputs of `qkv`, then of `gate_up`.
-    projected: Vec<f32>,
-    attended: Vec<f32>,
+    projected: Scratch,
+    attended: Scratch,
 }
 
 impl Llama {
@@ -130,8 +132,7 @@ impl Llama {
             layers: self.layers.len(),
             heads: self.shape.kv_heads,
             head_size: 2 * self.shape.frequencies.len(),
-            // 16-bit KV adds far less error than 8-bit weights do.
-            half: self.head.precision() == Precision::Int8,
+            half: self.shape.half_kv,
         }
     }
 
@@ -158,7 +159,7 @@ impl Llama {
             logits.len() == wanted_rows(jobs) * vocab,
             "the result has the wrong size",
         )?;
-        for batch in batches(jobs) {
+        for batch in batches(jobs, cpu.isa.tile_shape().0) {
             let (these, rest) = logits.split_at_mut(wanted_rows(&batch) * vocab);
             self.pass(&mut cpu.take_turn(), kv, &batch, these)?;
             logits = rest;
@@ -180,14 +181,13 @@ impl Llama {
         };
         let tokens: Vec<u32> = jobs.iter().flat_map(|job| job.tokens).copied().collect();
         let turns = self.shape.turns(jobs);
-        let mut hidden = scratch(&mut self.hidden, tokens.len() * width);
+        let mut hidden = self.hidden.take(tokens.len() * width);
         self.embedding.look_up(&tokens, hidden)?;
 
         for (index, layer) in self.layers.iter().enumerate() {
-            let projected = scratch(
-                &mut self.projected,
-                tokens.len() * layer.qkv.weights.outputs(),
-            );
+            let projected = self
+                .projected
+                .take(tokens.len() * layer.qkv.weights.outputs());
             let fill = |row, to: &mut [f32]| normed(hidden, &layer.attention_norm, row, to);
             layer.qkv.apply(turn, fill, Output::Replace(projected));
 
@@ -197,7 +197,7 @@ impl Llama {
                 hidden = keep_wanted(hidden, jobs, width);
             }
             let (rows, inner) = (hidden.len() / width, layer.output.weights.inputs());
-            let attended = scratch(&mut self.attended, rows * inner);
+            let attended = self.attended.take(rows * inner);
             let attention = Attention {
                 layer: index,
                 heads: self.shape.heads,
@@ -216,7 +216,7 @@ impl Llama {
             layer.output.apply(turn, fill, Output::AddTo(hidden));
 
             let inner = layer.down.weights.inputs();
-            let projected = scratch(&mut self.projected, rows * 2 * inner);
+            let projected = self.projected.take(rows * 2 * inner);
             let fill = |row, to: &mut [f32]| normed(hidden, &layer.mlp_norm, row, to);
             layer.gate_up.apply(turn, fill, Output::Replace(projected));
             let fill = |row: usize, to: &mut [f32]| {
@@ -266,11 +266,11 @@ fn keep_wanted<'a>(hidden: &'a mut [f32], jobs: &[Job], width: usize) -> &'a mut
 }
 
 /// Cuts jobs into batches of about equal size, none above `MAX_ROWS` tokens.
-fn batches<'a>(jobs: &[Job<'a>]) -> Vec<Vec<Job<'a>>> {
+fn batches<'a>(jobs: &[Job<'a>], tile_rows: usize) -> Vec<Vec<Job<'a>>> {
     let total: usize = jobs.iter().map(|job| job.tokens.len()).sum();
     let size = total
         .div_ceil(total.div_ceil(MAX_ROWS).max(1))
-        .next_multiple_of(TILE_ROWS);
+        .next_multiple_of(tile_rows);
     let mut batches: Vec<Vec<Job>> = Vec::new();
     let mut room = 0;
     for mut job in jobs.iter().copied() {

@@ -3,7 +3,13 @@
 use crate::simd::{LANES, Lanes};
 
 /// Adding this leaves the nearest integer in a float's low bits.
-pub(crate) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+/// The nearest integer, in the low bits. Unlike a cast, this vectorises.
+#[inline(always)]
+pub(crate) fn nearest(value: f32) -> u32 {
+    (value + ROUNDER).to_bits()
+}
 
 /// e^x, within 2 units in the last place. Exactly 0 below -87, and saturates above 88.
 #[inline(always)]

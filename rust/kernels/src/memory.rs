@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::slice;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapOptions, MmapRaw};
 
 /// Small buffers are cut from mappings of this size, so that they too get huge pages.
@@ -101,10 +101,22 @@ impl<'a, T> Disjoint<'a, T> {
     }
 }
 
-/// The first `len` items of a scratch vector, with whatever they last held.
-pub(crate) fn scratch<T: Pod>(items: &mut Vec<T>, len: usize) -> &mut [T] {
-    if items.len() < len {
-        items.resize(len, T::zeroed());
+/// A vector that is reused from call to call, aligned to a cache line.
+#[derive(Default)]
+pub(crate) struct Scratch(Vec<CacheLine>);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; ALIGN_BYTES]);
+
+impl Scratch {
+    /// The first `len` items, with whatever they last held.
+    #[inline]
+    pub fn take<T: Pod>(&mut self, len: usize) -> &mut [T] {
+        let bytes = len * size_of::<T>();
+        if self.0.len() * ALIGN_BYTES < bytes {
+            (self.0).resize(bytes.div_ceil(ALIGN_BYTES), CacheLine::zeroed());
+        }
+        bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(&mut self.0)[..bytes])
     }
-    &mut items[..len]
 }

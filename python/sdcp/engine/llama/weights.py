@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from sdcp.engine.base import UnsupportedModel
 from sdcp.engine.llama.config import LlamaConfig, NotFused
-from sdcp.models.checkpoint import FLOATS, Checkpoint, Stored
+from sdcp.models.base import FLOATS, QUANTISED, Stored
+from sdcp.models.checkpoint import Checkpoint
 
 M = TypeVar("M")  # a loaded matrix
 V = TypeVar("V")  # a loaded vector
@@ -98,7 +99,7 @@ def load_weights(
 
     def find(name: str, *shape: int) -> Cut:
         tensor = checkpoint.tensors.get(name)
-        if tensor is None or tensor.dtype not in FLOATS.values():
+        if tensor is None or tensor.dtype not in (*FLOATS.values(), *QUANTISED):
             raise NotFused
         if tensor.shape != shape:
             raise UnsupportedModel(

@@ -12,13 +12,11 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
 
 from sdcp.errors import ModelError
-from sdcp.models.base import FLOATS, Stored, TokenizerParts
+from sdcp.models.base import FLOATS, QUANTISED, Stored, TokenizerParts
 from sdcp.models.gguf import architecture, vocabulary
 from sdcp.models.gguf.architecture import ROPE_FACTORS, Expected
 from sdcp.models.gguf.header import Header, Refused, TensorInfo, parse
 from sdcp.models.gguf_names import parts_of
-
-QUANTISED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}

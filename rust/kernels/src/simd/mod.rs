@@ -1,38 +1,100 @@
 //! The few vector operations that the kernels are written in, and the choice of instruction set.
+//!
+//! AVX2, AVX-512 and NEON round alike in every lane, so they give the same bits.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod lookahead;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+use bytemuck::{Pod, cast};
 use half::f16;
 
+pub(crate) use lookahead::Lookahead;
 pub(crate) use portable::Portable;
 
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
-
-/// The most rows in one tile: their sums and the operands fill AVX2's sixteen registers.
-pub(crate) const TILE_ROWS: usize = 6;
+pub(crate) type Words = [u32; LANES];
 
 pub(crate) trait Simd: Copy {
-    type Floats: Copy;
-    type Ints: Copy;
+    type Floats: Pod;
+    /// A 32-bit integer, or four bytes, in each lane.
+    type Ints: Pod;
     /// Two 16-bit integers in each lane.
     type Pairs: Copy;
 
-    fn load(self, values: &Lanes) -> Self::Floats;
-    fn store(self, values: Self::Floats) -> Lanes;
+    #[inline(always)]
+    fn load(self, values: &Lanes) -> Self::Floats {
+        cast(*values)
+    }
+    #[inline(always)]
+    fn store(self, values: Self::Floats) -> Lanes {
+        cast(values)
+    }
     fn splat(self, value: f32) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul_add(self, a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats;
     /// Word `i` holds lane `i` in its low half and lane `i + 8` in its high half.
     fn widen_bf16(self, words: &[u32; LANES / 2]) -> Self::Floats;
     fn widen_f16(self, values: &[f16; LANES]) -> Self::Floats;
-    fn widen_i8(self, pairs: &[[i8; 2]; LANES]) -> Self::Pairs;
-    fn zero_ints(self) -> Self::Ints;
-    /// Adds each lane's dot product with `pair` to `sum`.
-    fn dot_add(self, pairs: Self::Pairs, pair: [i16; 2], sum: Self::Ints) -> Self::Ints;
+    fn narrow_f16(self, values: Self::Floats) -> [f16; LANES];
+
+    #[inline(always)]
+    fn load_ints(self, words: &Words) -> Self::Ints {
+        cast(*words)
+    }
+    #[inline(always)]
+    fn store_ints(self, values: Self::Ints) -> Words {
+        cast(values)
+    }
+    fn splat_int(self, value: i32) -> Self::Ints;
+    /// Shifts each word so that bit `from` becomes bit `to`, and keeps the bits of `mask`.
+    fn bits(self, words: &Words, from: usize, to: usize, mask: u32) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Replaces each byte, which is below 16, with its entry in `table`.
+    fn look_up(self, table: [i8; 16], bytes: Self::Ints) -> Self::Ints;
     fn to_floats(self, values: Self::Ints) -> Self::Floats;
+
+    fn widen_i8(self, pairs: &[[i8; 2]; LANES]) -> Self::Pairs;
+    /// Adds each lane's dot product with `pair` to `sum`.
+    fn dot_pairs(self, pairs: Self::Pairs, pair: [i16; 2], sum: Self::Ints) -> Self::Ints;
+
+    /// What a sum of `dot_signed` over these inputs must start from.
+    #[inline(always)]
+    fn start_signed(self, _inputs: &[i8]) -> i32 {
+        0
+    }
+    /// Adds the dot product of each lane's signed bytes with `inputs`, none of which is -128.
+    fn dot_signed(self, bytes: Self::Ints, inputs: [i8; 4], sum: Self::Ints) -> Self::Ints;
+
+    /// What a sum of `dot_small` over these inputs starts from, if `zero` is taken from each byte.
+    #[inline(always)]
+    fn start_small(self, inputs: &[i8], zero: i32) -> i32 {
+        -zero * sum_of(inputs)
+    }
+    /// As `dot_signed`, for bytes below 64. The sum is in a form of the instruction set's own, in
+    /// which the bytes' largest distance from `zero` times the number of inputs may be 512 at most.
+    #[inline(always)]
+    fn dot_small(self, bytes: Self::Ints, inputs: [i8; 4], sum: Self::Ints) -> Self::Ints {
+        self.dot_signed(bytes, inputs, sum)
+    }
+    /// The value of a sum of `dot_small`.
+    #[inline(always)]
+    fn finish_small(self, sum: Self::Ints) -> Self::Ints {
+        sum
+    }
+
     fn prefetch(self, address: *const u8);
+}
+
+#[inline(always)]
+pub(crate) fn sum_of(inputs: &[i8]) -> i32 {
+    inputs.iter().map(|&input| i32::from(input)).sum()
 }
 
 /// An instruction set that this CPU has.
@@ -41,16 +103,25 @@ pub enum Isa {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
 }
 
 impl Isa {
     /// The instruction sets that this CPU has, fastest first.
     pub fn available() -> Vec<Self> {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(proof) = avx2::Avx2::detect() {
-            return vec![Self::Avx2(proof), Self::Portable];
-        }
-        vec![Self::Portable]
+        let all = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Self::Neon),
+            Some(Self::Portable),
+        ];
+        all.into_iter().flatten().collect()
     }
 
     pub fn name(self) -> &'static str {
@@ -58,6 +129,24 @@ impl Isa {
             Self::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+        }
+    }
+
+    /// The most rows in one tile, and its panels: their sums and the operands fill the registers.
+    /// `for_tile!` compiles exactly these shapes.
+    pub(crate) fn tile_shape(self) -> (usize, usize) {
+        match self {
+            Self::Portable => (3, 1),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => (6, 1),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => (6, 2),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => (6, 1),
         }
     }
 }
@@ -67,68 +156,61 @@ macro_rules! vectorised {
     ($isa:expr, |$simd:pat_param| $body:expr) => {
         match $isa {
             $crate::simd::Isa::Portable => {
-                let $simd = $crate::simd::Portable;
-                $body
+                $crate::simd::enabled!($crate::simd::Portable, $simd, $body)
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx2(proof) => proof.enable(
-                #[inline(always)]
-                |$simd| $body,
-            ),
+            $crate::simd::Isa::Avx2(proof) => $crate::simd::enabled!(proof, $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx512(proof) => $crate::simd::enabled!(proof, $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Isa::Neon(proof) => $crate::simd::enabled!(proof, $simd, $body),
         }
     };
 }
-pub(crate) use vectorised;
 
-/// Compiles `$body` once for each tile height, with `$name` as a constant.
-macro_rules! for_height {
-    ($height:expr, |$name:ident| $body:expr) => {
-        for_height!($height, $name, $body, 1 2 3 4 5 6)
+/// As `vectorised!`, and once for each height of a tile, with its rows and panels as constants.
+macro_rules! for_tile {
+    ($isa:expr, $height:expr, |$simd:ident, $rows:ident, $panels:ident| $body:expr) => {
+        match $isa {
+            $crate::simd::Isa::Portable => {
+                for_tile!($crate::simd::Portable, $height, $simd, $rows, $panels, $body, 1; 1 2 3)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx2(proof) => {
+                for_tile!(proof, $height, $simd, $rows, $panels, $body, 1; 1 2 3 4 5 6)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx512(proof) => {
+                for_tile!(proof, $height, $simd, $rows, $panels, $body, 2; 1 2 3 4 5 6)
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Isa::Neon(proof) => {
+                for_tile!(proof, $height, $simd, $rows, $panels, $body, 1; 1 2 3 4 5 6)
+            }
+        }
     };
-    ($height:expr, $name:ident, $body:expr, $($each:literal)*) => {
+    (
+        $proof:expr, $height:expr, $simd:ident, $rows:ident, $panels:ident, $body:expr,
+        $width:literal; $($each:literal)*
+    ) => {
         match $height {
             $($each => {
-                const $name: usize = $each;
-                $body
+                const $rows: usize = $each;
+                const $panels: usize = $width;
+                $crate::simd::enabled!($proof, $simd, $body)
             })*
-            _ => unreachable!("a tile has 1 to TILE_ROWS rows"),
+            _ => unreachable!("a tile has the shape that its instruction set gives"),
         }
     };
 }
-pub(crate) use for_height;
 
-/// Asks for memory ahead of its use, one request for each cache line that a kernel consumes.
-#[derive(Clone, Copy)]
-pub(crate) struct Lookahead {
-    address: *const u8,
-    step_bytes: usize,
+macro_rules! enabled {
+    ($proof:expr, $simd:pat_param, $body:expr) => {
+        $proof.enable(
+            #[inline(always)]
+            |$simd| $body,
+        )
+    };
 }
 
-impl Lookahead {
-    pub const LINE_BYTES: usize = 64;
-
-    /// One of `shares` kernel calls that together fetch the `bytes` at `address`. Spreading the
-    /// requests keeps memory busy while later tiles work on what is already cached.
-    pub fn share(address: *const u8, bytes: usize, share: usize, shares: usize) -> Self {
-        Self {
-            address: address.wrapping_add(bytes * share / shares),
-            step_bytes: Self::LINE_BYTES.div_ceil(shares),
-        }
-    }
-
-    pub fn at(address: *const u8) -> Self {
-        Self::share(address, 0, 0, 1)
-    }
-
-    #[inline(always)]
-    pub fn advance(&mut self, simd: impl Simd) {
-        simd.prefetch(self.address);
-        self.address = self.address.wrapping_add(self.step_bytes);
-    }
-
-    /// Keeps pace with a kernel that has consumed half a cache line more.
-    #[inline(always)]
-    pub fn skip_half(&mut self) {
-        self.address = self.address.wrapping_add(self.step_bytes / 2);
-    }
-}
+pub(crate) use {enabled, for_tile, vectorised};

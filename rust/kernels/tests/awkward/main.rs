@@ -2,6 +2,7 @@
 //!
 //! `.ci/valgrind` runs these too, so inputs and outputs are allocations of their exact size.
 
+mod blocks;
 mod plain;
 
 use plain::{Linear, Model, Random};
@@ -13,6 +14,8 @@ const PRECISIONS: [Precision; 4] = [
     Precision::Bf16,
     Precision::Int8,
 ];
+
+const ROWS: [usize; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25, 241];
 
 fn variants() -> impl Iterator<Item = (Isa, Precision)> {
     (Isa::available().into_iter()).flat_map(|isa| PRECISIONS.map(|precision| (isa, precision)))
@@ -40,7 +43,7 @@ fn products_match_plain_loops() {
                 let threads = random.pick(&[1, 2, 5]);
                 let cpu = Cpu { isa, threads };
                 let linear = Linear::new(&mut random, cpu, precision, [outputs, inputs]);
-                let count = random.pick(&[0, 1, 2, 3, 4, 5, 6, 7, 13, 241]);
+                let count = random.pick(&ROWS);
                 let rows = random.values(count * inputs, 0.0, 1.0);
                 let mut found = vec![f32::NAN; count * outputs];
                 linear.matrix.apply(cpu, &rows, &mut found).unwrap();
@@ -51,6 +54,61 @@ fn products_match_plain_loops() {
             }
         }
     }
+}
+
+/// A checksum of the products' bits, which x86 and Arm must agree on.
+const BLOCK_PRODUCTS: u32 = 0;
+
+#[test]
+fn block_products_match_plain_loops() {
+    for isa in Isa::available() {
+        let (random, mut checksum) = (&mut Random(0), 0u32);
+        for (kind, outputs) in blocks::KINDS
+            .iter()
+            .flat_map(|&kind| [1, 15, 16, 17, 49].map(|outputs| (kind, outputs)))
+        {
+            let cpu = Cpu {
+                isa,
+                threads: random.pick(&[1, 2, 5]),
+            };
+            let inputs = kind.1 * random.pick(&[1, 2, 3]);
+            let below = (random.pick(&blocks::KINDS[..6]), random.pick(&[0, 0, 3]));
+            let (matrix, weights) = blocks::stacked(random, cpu, &[(kind, outputs), below], inputs);
+            let all: Vec<_> = (0..matrix.outputs() as u32).collect();
+            let mut held = vec![f32::NAN; weights.len()];
+            matrix.look_up(&all, &mut held).unwrap();
+            assert_eq!(held, weights, "{}", kind.0);
+
+            let count = random.pick(&ROWS);
+            let rows = blocks::activations(random, count * inputs);
+            let mut found = vec![f32::NAN; count * all.len()];
+            matrix.apply(cpu, &rows, &mut found).unwrap();
+            let dot = |a: &[f32], b: &[f32]| {
+                a.iter()
+                    .zip(b)
+                    .map(|(&a, &b)| f64::from(a) * f64::from(b))
+                    .sum()
+            };
+            let expected = rows
+                .chunks(inputs)
+                .flat_map(|row| weights.chunks(inputs).map(move |each| dot(row, each)));
+            let case = format!("{} {} {count} x {inputs} x {outputs}", isa.name(), kind.0);
+            assert_close(&found, &expected.collect::<Vec<_>>(), 2e-5, &case);
+            checksum = found.iter().fold(checksum, |sum, value| {
+                sum.wrapping_mul(31).wrapping_add(value.to_bits())
+            });
+        }
+        if isa.name() != "portable" {
+            assert_eq!(checksum, BLOCK_PRODUCTS, "{}", isa.name());
+        }
+    }
+}
+
+/// Under an emulator, a CPU that lacked a feature would leave its kernels untested without a word.
+#[test]
+fn the_instruction_set_that_the_run_is_for_is_available() {
+    let expected = std::env::var("SDCP_EXPECT_ISA").unwrap_or("portable".into());
+    assert!(Isa::available().iter().any(|isa| isa.name() == expected));
 }
 
 #[test]
@@ -68,7 +126,7 @@ fn check_passes(isa: Isa, precision: Precision, seed: u64) {
     let threads = random.pick(&[1, 2, 5]);
     let cpu = Cpu { isa, threads };
     let model = Model::new(random, cpu, precision);
-    let mut fused = model.fused();
+    let mut fused = model.fused(precision == Precision::Int8);
     let (vocab, shape) = (fused.vocab(), fused.kv_shape());
 
     // Now and then a job is longer than one batch.

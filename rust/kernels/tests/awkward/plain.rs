@@ -48,8 +48,9 @@ impl Linear {
             source: Source::Memory(bytes),
             stored: Precision::F32,
             outputs: bytes.len() / 4 / inputs,
+            paired_head: 0,
         });
-        let matrix = Matrix::pack(cpu, &parts, inputs, precision).unwrap();
+        let matrix = Matrix::pack(cpu, &parts, inputs, Some(precision)).unwrap();
         let (all, mut weights): (Vec<_>, _) = ((0..outputs as u32).collect(), given.clone());
         weights.fill(f32::NAN);
         matrix.look_up(&all, &mut weights).unwrap();
@@ -128,7 +129,7 @@ impl Model {
         }
     }
 
-    pub fn fused(&self) -> Llama {
+    pub fn fused(&self, half_kv: bool) -> Llama {
         let layer = |block: &Block| {
             let [attention_norm, query_norm, key_norm, mlp_norm] = block.norms.clone();
             let [qkv, output, gate_up, down] = block.linears.each_ref().map(|linear| Projection {
@@ -153,6 +154,7 @@ impl Model {
             epsilon: EPSILON,
             frequencies: self.frequencies.clone(),
             rope_gain: 1.0,
+            half_kv,
         };
         let (tied, layers) = (&self.embedding.matrix, self.blocks.iter().map(layer));
         let norm = self.norm.clone();
