@@ -19,6 +19,7 @@ test-full: test test-servers
 test-servers: .venv/built .venv/dev
 	.ci/browser
 	.ci/servers
+	.ci/converter
 	.ci/namespaces
 	.ci/kubernetes
 	.ci/valgrind

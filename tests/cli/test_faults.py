@@ -20,16 +20,22 @@ REQUESTS = {
 INSTANCES = 3
 
 
+def serve_undisturbed(shell, target, draft):
+    """Starts two verifiers and a drafter, and notes their answers when nothing fails."""
+    flags = ["--processes", "--verifiers", 2, "--engine", SLOW, "--set", "node.ttl_ms=1500"]
+    served = Served(shell, "--target", target, "--draft", draft, *flags).wait(INSTANCES)
+    served.shell = shell
+    served.undisturbed = {
+        name: served.complete(**body)["choices"][0]["text"] for name, body in REQUESTS.items()
+    }
+    assert len(set(served.undisturbed.values())) == 2
+    return served
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, target):
     with Shell(tmp_path_factory.mktemp("faults")) as shell:
-        flags = ["--processes", "--verifiers", 2, "--engine", SLOW, "--set", "node.ttl_ms=1500"]
-        served = Served(shell, "--target", target, "--draft", target, *flags).wait(INSTANCES)
-        served.shell = shell
-        served.undisturbed = {
-            name: served.complete(**body)["choices"][0]["text"] for name, body in REQUESTS.items()
-        }
-        assert len(set(served.undisturbed.values())) == 2
+        served = serve_undisturbed(shell, target, target)
         yield served
         pids = served.pids().values()
         served.process.send_signal(signal.SIGINT)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+from tests.support.tiny_tokenizer import save_llama_2_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -24,21 +25,8 @@ def folder(tmp_path):
     """A model with a tokenizer in the style of Llama 2, whose files can be spoilt."""
     folder = tmp_path / "model"
     folder.mkdir()
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    pieces += ["▁", "a", "b", "c", "▁a", "ab", "▁b"]
-    vocab = {piece: token for token, piece in enumerate(pieces)}
-    merges = [("▁", "a"), ("a", "b"), ("▁", "b")]
-    backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
-    backend.add_special_tokens(pieces[:3])
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    backend.save(str(folder / "tokenizer.json"))
+    save_llama_2_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 320}))
-    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
     save_file({"weight": np.arange(64, dtype=np.float32)}, folder / "model.safetensors")
     return folder
 

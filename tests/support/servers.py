@@ -16,7 +16,14 @@ from pathlib import Path
 from tests.support.pki import Authority
 
 HOST = "127.0.0.1"
-_TOOLS = Path(__file__).parents[2] / ".tools/bin"
+TOOLS = Path(__file__).parents[2] / ".tools"
+
+
+def installed(program):
+    path = shutil.which(program, path=f"{TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    if path is None:
+        raise FileNotFoundError(f"{program} is not installed: run .ci/servers")
+    return path
 
 
 def free_ports(count):
@@ -29,9 +36,7 @@ class Process:
     """`host` is one from `namespaces`, or None for this machine."""
 
     def __init__(self, folder, program, *arguments, host=None, environ=()):
-        path = shutil.which(program, path=f"{_TOOLS}{os.pathsep}{os.environ['PATH']}")
-        if path is None:
-            raise FileNotFoundError(f"{program} is not installed: run .ci/servers")
+        path = installed(program)
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._program, self._child = folder, program, None
         self._command = host.command(path, *arguments) if host else [path, *map(str, arguments)]

@@ -3,12 +3,21 @@
 They have the vocabulary of `tiny_tokenizer`, so they can draft for `tiny_model`, and it for them.
 """
 
+import json
 from pathlib import Path
 
 import gguf
 import numpy as np
+from safetensors.numpy import save_file
 
-from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, byte_symbols
+from sdcp.models import Checkpoint
+from tests.support.tiny_tokenizer import (
+    CHAT_TEMPLATE,
+    EOS,
+    SPECIAL_TOKENS,
+    byte_symbols,
+    save_tokenizer,
+)
 
 _TYPES = gguf.TokenType
 
@@ -76,7 +85,9 @@ def tiny_gguf(
 
     writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_per_part)
     for key, value in values.items():
-        if value is not None:
+        if type(value) is int and value >= 0:
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, array in arrays.items():
         if array is not None:
@@ -138,3 +149,14 @@ def _allow_empty_arrays(writer):
     writer._pack_val = lambda value, *more, **named: (
         empty if value == [] else pack(value, *more, **named)
     )
+
+
+def as_folder(path, folder):
+    """Saves a file of floats as a folder of safetensors, with the tiny tokenizer."""
+    checkpoint = Checkpoint(path)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(checkpoint.config))
+    weights = {name: tensor.floats() for name, tensor in checkpoint.tensors.items()}
+    save_file(weights, folder / "model.safetensors")
+    save_tokenizer(folder)
+    return folder

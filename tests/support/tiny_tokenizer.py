@@ -1,8 +1,9 @@
-"""A byte-level tokenizer with a chat template. Needs no torch."""
+"""A byte-level tokenizer with a chat template, and one like Llama 2's. Needs no torch."""
 
 import json
 
 import tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 # Ids 0 to 255 are the bytes.
 SPECIAL_TOKENS = ["<|end|>", "<|start|>", "<|pad|>"]
@@ -35,3 +36,21 @@ def save_tokenizer(folder):
         "chat_template": CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def save_llama_2_tokenizer(folder):
+    """It has 266 tokens."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", "a", "b", "c", "▁a", "ab", "▁b"]
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    merges = [("▁", "a"), ("a", "b"), ("▁", "b")]
+    backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    backend.add_special_tokens(pieces[:3])
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')

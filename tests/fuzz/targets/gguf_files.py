@@ -17,7 +17,7 @@ import numpy as np
 from sdcp.engine.llama.config import parse
 from sdcp.errors import ModelError, SdcpError
 from sdcp.models import Checkpoint, Tokenizer
-from sdcp.models.gguf import header
+from sdcp.models.gguf import header, reader  # noqa: F401 (imported later, it would lack coverage)
 from tests.support.tiny_gguf import sentencepiece, tiny_gguf
 
 TEXT = "ab a<s>b  <x>é1\n"

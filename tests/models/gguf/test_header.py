@@ -1,6 +1,8 @@
 import io
+import re
 import struct
-import tracemalloc
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -84,14 +86,16 @@ def test_the_limit_on_strings_is_for_all_arrays_together(monkeypatch):
 
 
 @pytest.mark.full
-def test_the_largest_header_that_is_allowed_stays_within_its_memory():
+def test_the_largest_header_that_is_allowed_stays_within_its_memory(tmp_path):
     # One wide character makes Python store each of a string's characters in four bytes.
-    string = text("\U0001f600".encode() + b"a" * 19)
-    count = header.MAX_STRINGS
-    stream = io.BytesIO(start(keys=1) + key("IIQ", ARRAY, STRING, count) + string * count)
-    tracemalloc.start()
-    try:
-        assert header.parse(stream.read).size > 0.95 * header.MAX_BYTES
-        assert tracemalloc.get_traced_memory()[1] < 450 << 20
-    finally:
-        tracemalloc.stop()
+    string, count = text("\U0001f600".encode() + b"a" * 19), header.MAX_STRINGS
+    path = tmp_path / "large.gguf"
+    path.write_bytes(start(keys=1) + key("IIQ", ARRAY, STRING, count) + string * count)
+    assert path.stat().st_size > 0.95 * header.MAX_BYTES
+    code = (
+        "import sys; from sdcp.models.gguf.header import parse; parse(sys.stdin.buffer.read);"
+        "print(open('/proc/self/status').read())"
+    )
+    with path.open("rb") as stream:
+        status = subprocess.check_output([sys.executable, "-c", code], stdin=stream, text=True)
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 512 << 10

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from sdcp import LLM, Params
 from sdcp.cluster.catalog import served_model
 from sdcp.config.settings import Settings
 from sdcp.models import Checkpoint, ModelError, Tokenizer, describe, locate
@@ -80,6 +81,12 @@ def test_a_router_fetches_only_the_header(hub, repo, tag, monkeypatch):
     assert locate(f"org/model:{tag}", weights=False).stat().st_size < 8 << 10
     with pytest.raises(ModelError, match="no complete cached copy, and HF_HUB_OFFLINE"):
         locate(f"org/model:{tag}")
+
+
+@pytest.mark.full
+def test_a_cluster_runs_on_tagged_names(repo):
+    with LLM("org/model:Q4_K_M", "org/model:Q8_0", Settings(always_speculate=True)) as llm:
+        assert llm.generate("Hello", Params(max_tokens=24, ignore_eos=True)).accepted > 0
 
 
 def test_a_header_that_the_first_version_kept_is_found(hub):

@@ -4,7 +4,6 @@ Where a key is absent, the value is llama.cpp's. A key or tensor that is not lis
 change the computation, so it is refused.
 """
 
-import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from sdcp.models.gguf.header import Metadata, Refused, shown
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama
 ROPE_FACTORS = "rope_freqs.weight"
+REALS = (1e-15, 1e15)  # any two of these multiply and divide without overflow in float32
 
 _MAX_LAYERS = 1 << 10
 _MAX_SIZE = (1 << 31) - 1
@@ -40,6 +40,7 @@ _FREE_KEYS = (
     "attention.layer_norm_epsilon",
     "attention.sliding_window",
     "rope.scaling.finetuned",
+    "use_parallel_residual",
     "vocab_size",
 )
 # The keys that are accepted with the one value that changes nothing.
@@ -50,7 +51,6 @@ _NEUTRAL_KEYS = {
     "pooling_type": 0,
     "rope.scaling.attn_factor": 1.0,
     "rope.scaling.yarn_ext_factor": 1.0,
-    "use_parallel_residual": False,
 }
 
 
@@ -153,10 +153,10 @@ class _Keys:
             raise Refused(f"has {self.prefix}{key} = {size}, which is not from 1 to {limit}")
         return size
 
-    def real(self, key: str, default: float | None = None, above: float = 0) -> float:
+    def real(self, key: str, default: float | None = None, above: float = REALS[0]) -> float:
         real = self.metadata.get(self.prefix + key, float, default)
-        if not above < real < math.inf:
-            raise Refused(f"has {self.prefix}{key} = {real}, which is not above {above} and finite")
+        if not above < real < REALS[1]:
+            raise Refused(f"has {self.prefix}{key} = {real}, not between {above} and {REALS[1]:g}")
         return real
 
 

@@ -29,7 +29,7 @@ _DEEPSEEK_CODER = (
     r"[\r\n]",
     r"\s?\p{L}+",
     r"\s?\p{P}+",
-    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff&&\\S]+",
     r"\p{N}",
 )
 

@@ -14,7 +14,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
 from sdcp.errors import ModelError
 from sdcp.models.base import FLOATS, QUANTISED, Stored, TokenizerParts
 from sdcp.models.gguf import architecture, vocabulary
-from sdcp.models.gguf.architecture import ROPE_FACTORS, Expected
+from sdcp.models.gguf.architecture import REALS, ROPE_FACTORS, Expected
 from sdcp.models.gguf.header import Header, Refused, TensorInfo, parse
 from sdcp.models.gguf_names import parts_of
 
@@ -49,8 +49,8 @@ class GgufReader:
             with _blaming(self._first):
                 wanted = Expected(ROPE_FACTORS, (config["head_dim"] // 2,))
                 factors = self._find(ROPE_FACTORS, wanted).floats().tolist()
-                if not all(0 < factor < math.inf for factor in factors):
-                    raise Refused(f"is damaged: not all of {ROPE_FACTORS} is positive and finite")
+                if not all(REALS[0] < factor < REALS[1] for factor in factors):
+                    raise Refused(f"is damaged: {ROPE_FACTORS} has a factor that is out of range")
             config["rope_parameters"] = config["rope_parameters"] | {"frequency_factors": factors}
         return config
 

@@ -22,7 +22,8 @@ _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does
 _FREE_KEYS = (
     *("model", "pre", "tokens", "token_type", "scores", "merges"),
     *("add_bos_token", "add_eos_token", "add_space_prefix"),
-    *("add_sep_token", "clean_spaces", "remove_extra_whitespaces", "normalizer.nfc"),
+    *("add_padding_token", "add_sep_token", "add_unknown_token"),
+    *("clean_spaces", "remove_extra_whitespaces", "normalizer.nfc"),
 )
 _WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)  # cut out before merging
 _TEXT = (TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE)
