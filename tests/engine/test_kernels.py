@@ -76,6 +76,13 @@ def test_parts_of_a_file_are_stacked(cpu, tmp_path):
         kernels.Matrix.read(cpu, parts, 10, "float32")
 
 
+@pytest.mark.skipif("avx512" not in kernels.instruction_sets(), reason="the others pack alike")
+def test_weights_packed_for_another_instruction_set_are_refused():
+    matrix = packed(kernels.Cpu(1, "avx512"), normal(4, 6), "float32")
+    with pytest.raises(ValueError, match="another instruction set"):
+        matrix.apply(kernels.Cpu(1, "avx2"), normal(1, 6))
+
+
 def test_bad_arguments_are_refused(cpu):
     matrix = packed(cpu, normal(4, 6), "float32")
     for call, cause in [

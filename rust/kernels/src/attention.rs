@@ -204,6 +204,7 @@ impl Attention<'_> {
             let ahead = Lookahead::at(from_fn(|n| {
                 stop(first + n + LOOKAHEAD_STOPS).as_ptr().cast()
             }));
+            let keys = (0..units).map(|unit| keys.map(|page| &page[unit]));
             for (to, found) in scores
                 .iter_mut()
                 .zip(multiply_tile(simd, keys, queries, ahead))

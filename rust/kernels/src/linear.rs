@@ -1,9 +1,8 @@
 //! Rows of activations times a packed matrix.
 //!
 //! A few rows make one *tile*, which streams through the weights at the speed of memory. More
-//! rows make several tiles, which take turns on a cached panel of weights while the next arrives.
+//! rows make several tiles, which take turns on a cached strip of weights while the next arrives.
 
-use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -17,7 +16,7 @@ use crate::{Error, require};
 
 /// Larger batches are split, which bounds the scratch memory and keeps activations in cache.
 pub(crate) const MAX_ROWS: usize = 240;
-/// How far ahead of a lone tile its weights are requested.
+/// How far ahead of a lone tile its weights are requested, for each of its panels.
 const LOOKAHEAD_BYTES: usize = 3072;
 
 thread_local! {
@@ -36,6 +35,7 @@ impl Matrix {
         let (inputs, outputs) = (self.inputs(), self.outputs());
         let fits = rows.len() * outputs == out.len() * inputs && rows.len().is_multiple_of(inputs);
         require(fits, "the rows do not fit the matrix")?;
+        self.check(cpu)?;
         let mut turn = cpu.take_turn();
         for (rows, out) in rows
             .chunks(MAX_ROWS * inputs)
@@ -78,7 +78,7 @@ impl Matrix {
                     let chunks = chunks.take(rows * self.inputs().div_ceil(U::INPUTS) * U::CHUNKS);
                     let scales = scales.take(rows);
                     encode::<U>(turn, tiles, self.inputs(), fill, chunks, scales);
-                    multiply::<U>(turn, band.panels.items(), tiles, chunks, scales, &sink);
+                    multiply::<U>(turn, band.strips.items(), tiles, chunks, scales, &sink);
                 })
             });
         }
@@ -185,21 +185,32 @@ fn multiply<U: Unit>(
     sink: &Sink,
 ) {
     let (isa, panels) = (turn.isa, sink.outputs.len().div_ceil(LANES));
-    let (units, tasks) = (weights.len() / panels, panels.div_ceil(isa.tile_shape().1));
-    turn.run(tasks, |task| {
+    let width = isa.tile_shape().1;
+    let strips = panels.div_ceil(width);
+    let (strip_units, row_chunks) = (weights.len() / strips, chunks.len() / tiles.rows);
+    turn.run(strips, |number| {
+        let strip = &weights[number * strip_units..][..strip_units];
+        // A lone tile requests its own weights. Several share the requests for the next strip.
+        let bytes = size_of_val(strip);
+        let distance = if tiles.count == 1 {
+            LOOKAHEAD_BYTES * width
+        } else {
+            bytes
+        };
+        let later = strip.as_ptr().wrapping_byte_add(distance).cast();
         for tile in 0..tiles.count {
             let rows = tiles.rows_of(tile);
-            let chunks = &chunks[rows.start * units * U::CHUNKS..];
+            let chunks = &chunks[rows.start * row_chunks..];
             for_tile!(isa, rows.len(), |simd, ROWS, PANELS| {
-                // A tile's panels lie far apart, so that each is followed in memory by the next
-                // task's. The last may be missing, and then the first stands in for it.
-                let own: [_; PANELS] =
-                    from_fn(|n| Some(task + n * tasks).filter(|&at| at < panels));
-                let weights = own.map(|panel| &weights[panel.unwrap_or(task) * units..][..units]);
-                let ahead = lookahead(weights, tile, tiles.count);
+                let units = strip
+                    .as_chunks::<PANELS>()
+                    .0
+                    .iter()
+                    .map(<[U; PANELS]>::each_ref);
+                let ahead = Lookahead::share(later, bytes, tile, tiles.count);
                 let sums =
-                    multiply_tile::<_, U, ROWS, PANELS>(simd, weights, chunks.as_chunks().0, ahead);
-                for (panel, sums) in own.into_iter().flatten().zip(&sums) {
+                    multiply_tile::<_, U, ROWS, PANELS>(simd, units, chunks.as_chunks().0, ahead);
+                for (panel, sums) in (number * PANELS..panels).zip(&sums) {
                     // SAFETY: each task has panels of its own.
                     unsafe { sink.write(panel, rows.start, sums, &scales[rows.start..]) };
                 }
@@ -208,33 +219,16 @@ fn multiply<U: Unit>(
     });
 }
 
-/// A lone tile requests its own weights. Several tiles share the requests for the next task's.
-#[inline(always)]
-fn lookahead<U, const PANELS: usize>(
-    weights: [&[U]; PANELS],
-    tile: usize,
-    tiles: usize,
-) -> Lookahead<PANELS> {
-    let bytes = size_of_val(weights[0]);
-    let distance = if tiles == 1 { LOOKAHEAD_BYTES } else { bytes };
-    let starts = weights.map(|panel| panel.as_ptr().wrapping_byte_add(distance).cast());
-    Lookahead::share(starts, bytes, tile, tiles)
-}
-
 /// For each panel, the sums of each row.
 #[inline(always)]
-pub(crate) fn multiply_tile<S: Simd, U: Unit, const ROWS: usize, const PANELS: usize>(
+pub(crate) fn multiply_tile<'a, S: Simd, U: Unit, const ROWS: usize, const PANELS: usize>(
     simd: S,
-    weights: [&[U]; PANELS],
+    weights: impl Iterator<Item = [&'a U; PANELS]>,
     chunks: &[[Lanes; ROWS]],
     mut ahead: Lookahead<PANELS>,
 ) -> [[Lanes; ROWS]; PANELS] {
     let mut held = [[simd.splat(0.0); PANELS]; ROWS];
-    for (index, chunks) in (0..weights[0].len()).zip(chunks.chunks_exact(U::CHUNKS)) {
-        let mut units = [&weights[0][index]; PANELS];
-        for panel in 1..PANELS {
-            units[panel] = &weights[panel][index];
-        }
+    for (units, chunks) in weights.zip(chunks.chunks_exact(U::CHUNKS)) {
         U::accumulate(simd, units, chunks, &mut held, &mut ahead);
     }
     let mut sums = [[[0.0; LANES]; ROWS]; PANELS];

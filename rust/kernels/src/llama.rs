@@ -145,6 +145,12 @@ impl Llama {
         mut logits: &mut [f32],
     ) -> Result<(), Error> {
         let vocab = self.vocab();
+        let projections = self
+            .layers
+            .iter()
+            .flat_map(|layer| [&layer.qkv, &layer.output, &layer.gate_up, &layer.down]);
+        (projections.map(|each| &each.weights).chain([&self.head]))
+            .try_for_each(|matrix| matrix.check(cpu))?;
         require(
             kv.shape == self.kv_shape(),
             "the KV belongs to another model",

@@ -1,10 +1,11 @@
-//! Weights packed into *panels*: all the units of sixteen outputs, one after another.
+//! Packed weights. A *panel* is all the units of sixteen outputs. A *strip* is the panels that a
+//! tile takes at once, with their units interleaved: one stream from memory is faster than two.
 
 use std::ops::Range;
 
 use crate::formats::Unit;
 use crate::memory::Buffer;
-use crate::pack::{Part, panels};
+use crate::pack::{Part, strips};
 use crate::pool::Cpu;
 use crate::precision::{Precision, for_precision};
 use crate::simd::LANES;
@@ -13,13 +14,15 @@ use crate::{Error, require};
 /// The packed weights of one linear layer.
 pub struct Matrix {
     pub(crate) bands: Vec<Band>,
+    /// The panels in a strip, which depend on the instruction set.
+    strip_panels: usize,
     outputs: usize,
     inputs: usize,
 }
 
 /// A run of outputs with one precision. A file may store queries, keys and values differently.
 pub(crate) struct Band {
-    pub panels: Buffer,
+    pub strips: Buffer,
     pub precision: Precision,
     pub outputs: Range<usize>,
 }
@@ -57,9 +60,9 @@ impl Matrix {
             let outputs = first..first + parts.iter().map(|part| part.outputs).sum::<usize>();
             first = outputs.end;
             if !outputs.is_empty() {
-                let panels = panels(cpu, parts, inputs, precision)?;
+                let strips = strips(cpu, parts, inputs, precision)?;
                 bands.push(Band {
-                    panels,
+                    strips,
                     precision,
                     outputs,
                 });
@@ -67,9 +70,17 @@ impl Matrix {
         }
         Ok(Self {
             bands,
+            strip_panels: cpu.isa.tile_shape().1,
             outputs,
             inputs,
         })
+    }
+
+    pub(crate) fn check(&self, cpu: Cpu) -> Result<(), Error> {
+        require(
+            self.strip_panels == cpu.isa.tile_shape().1,
+            "the weights were packed for another instruction set",
+        )
     }
 
     pub fn outputs(&self) -> usize {
@@ -96,10 +107,13 @@ impl Matrix {
                 .partition_point(|band| band.outputs.end <= output as usize);
             let band = &self.bands[at];
             let output = output as usize - band.outputs.start;
+            let (panel, width) = (output / LANES, self.strip_panels);
             for_precision!(band.precision, |U| {
-                let units =
-                    &band.panels.items::<U>()[output / LANES * self.inputs.div_ceil(U::INPUTS)..];
-                for (unit, values) in units.iter().zip(row.chunks_mut(U::INPUTS)) {
+                let strip = panel / width * self.inputs.div_ceil(U::INPUTS) * width;
+                let units = band.strips.items::<U>()[strip + panel % width..]
+                    .iter()
+                    .step_by(width);
+                for (unit, values) in units.zip(row.chunks_mut(U::INPUTS)) {
                     unit.unpack(output % LANES, values);
                 }
             });

@@ -1,4 +1,4 @@
-//! Reads stored weights, and rearranges them into panels.
+//! Reads stored weights, and rearranges them into panels and strips.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -78,8 +78,8 @@ impl Part<'_> {
     }
 }
 
-/// The panels of `parts`, stacked. If `precision` has blocks, it is the one that they are stored in.
-pub(crate) fn panels(
+/// The strips of `parts`, stacked. If `precision` has blocks, it is the one that they are stored in.
+pub(crate) fn strips(
     cpu: Cpu,
     parts: &[Part],
     inputs: usize,
@@ -137,7 +137,7 @@ fn from_blocks<U: FromStored>(cpu: Cpu, parts: &[Part], inputs: usize) -> Result
     })
 }
 
-/// Makes zeroed panels, and has each of them filled.
+/// Has each panel filled, from zeros, and puts it in its strip.
 fn each_panel<U: Unit>(
     cpu: Cpu,
     parts: &[Part],
@@ -145,15 +145,22 @@ fn each_panel<U: Unit>(
     fill: impl Fn(usize, &mut [U]) -> io::Result<()> + Sync,
 ) -> Result<Buffer, Error> {
     let outputs: usize = parts.iter().map(|part| part.outputs).sum();
-    let (panels, units) = (outputs.div_ceil(LANES), inputs.div_ceil(U::INPUTS));
-    let mut buffer = Buffer::zeroed(panels * units * size_of::<U>())?;
+    let (units, width) = (inputs.div_ceil(U::INPUTS), cpu.isa.tile_shape().1);
+    let strips = outputs.div_ceil(LANES * width);
+    let mut buffer = Buffer::zeroed(strips * units * width * size_of::<U>())?;
     let packed = Disjoint::new(buffer.items_mut::<U>());
     let failure = OnceLock::new();
-    cpu.take_turn().run(panels, |panel| {
-        // SAFETY: each task has a panel of its own.
-        let units = unsafe { packed.part(panel * units..(panel + 1) * units) };
-        if let Err(error) = fill(panel, units) {
-            drop(failure.set(error));
+    cpu.take_turn().run(strips, |number| {
+        // SAFETY: each task has a strip of its own.
+        let strip = unsafe { packed.part(number * units * width..(number + 1) * units * width) };
+        for within in 0..width {
+            let mut panel = vec![U::zeroed(); units];
+            if let Err(error) = fill(number * width + within, &mut panel) {
+                drop(failure.set(error));
+            }
+            for (units, unit) in strip.chunks_exact_mut(width).zip(panel) {
+                units[within] = unit;
+            }
         }
     });
     failure

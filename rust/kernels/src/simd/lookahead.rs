@@ -13,24 +13,25 @@ pub(crate) struct Lookahead<const STREAMS: usize> {
 }
 
 impl<const STREAMS: usize> Lookahead<STREAMS> {
-    /// One of `shares` kernel calls that together fetch the `bytes` at each address. Spreading the
-    /// requests keeps memory busy while later tiles work on what is already cached.
+    /// One of `shares` kernel calls that together fetch the `bytes` at `address`, where the streams
+    /// are interleaved. Spreading the requests keeps memory busy while later tiles work on what is
+    /// already cached.
     #[inline(always)]
-    pub fn share(
-        addresses: [*const u8; STREAMS],
-        bytes: usize,
-        share: usize,
-        shares: usize,
-    ) -> Self {
+    pub fn share(address: *const u8, bytes: usize, share: usize, shares: usize) -> Self {
+        let (first, step_bytes) = (bytes * share / shares, LINE_BYTES.div_ceil(shares));
         Self {
-            addresses: addresses.map(|address| address.wrapping_add(bytes * share / shares)),
-            step_bytes: LINE_BYTES.div_ceil(shares),
+            addresses: std::array::from_fn(|n| address.wrapping_add(first + n * step_bytes)),
+            step_bytes: STREAMS * step_bytes,
         }
     }
 
+    /// Fetches each stream from an address of its own.
     #[inline(always)]
     pub fn at(addresses: [*const u8; STREAMS]) -> Self {
-        Self::share(addresses, 0, 0, 1)
+        Self {
+            addresses,
+            step_bytes: LINE_BYTES,
+        }
     }
 
     /// Makes the requests for one of the `steps` in which a kernel consumes `bytes` of each stream.
