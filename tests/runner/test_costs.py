@@ -36,3 +36,13 @@ def test_noise_and_an_early_outlier_wash_out():
         curve.observe(rows, roofline(rows) * rng.uniform(0.85, 1.15))
     assert curve.estimate(4) / curve.estimate(2) == pytest.approx(1.0, rel=0.1)
     assert curve.estimate(8) / curve.estimate(2) == pytest.approx(1.6, rel=0.1)
+
+
+def test_a_size_that_was_unlucky_never_looks_dearer_than_a_larger_one():
+    curve = CostCurve()
+    for rows in [2, 4, 5] * 10:
+        curve.observe(rows, roofline(rows))
+    for _ in range(3):
+        curve.observe(4, 2 * roofline(4))
+        curve.observe(5, roofline(5))
+    assert curve.estimate(4) == pytest.approx(curve.estimate(5))

@@ -1,6 +1,7 @@
 """How long a pass takes for a given number of rows, learnt from the passes themselves."""
 
 import bisect
+import math
 from dataclasses import dataclass
 
 _EXACT_ROWS = 32
@@ -74,7 +75,16 @@ class CostCurve:
         return shape
 
     def estimate(self, rows: int) -> float:
-        """The seconds for `rows`. Between known sizes: as the smaller, or the larger pro rata."""
+        """The seconds for `rows`, and never more than for a larger size.
+
+        A size that once looked dear by chance would otherwise be avoided, and so stay dear.
+        """
+        larger = self._sizes[bisect.bisect(self._sizes, rows) :]
+        ceiling = min((self._points[size].shape for size in larger), default=math.inf)
+        return min(self._interpolate(rows), self._level * ceiling)
+
+    def _interpolate(self, rows: int) -> float:
+        """Between known sizes: as the smaller, or the larger pro rata."""
         size = _bucket(rows)
         if size in self._points:
             return self._level * self._points[size].shape * rows / size
