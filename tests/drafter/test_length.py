@@ -29,3 +29,10 @@ def test_calibration_learns_only_from_tokens_that_were_judged():
         calibration.learn([0.05, 0.99, 0.5], drafted=[1, 2, 3], committed=[1, 9])
     assert calibration.chance(0.05) > 0.95 and calibration.chance(0.99) < 0.05
     assert calibration.chance(0.5) == unjudged
+
+
+def test_a_token_that_is_scored_already_costs_only_its_place_in_the_pass():
+    slow = Plan(0.6, 0.02, [0.1] * 5 + [0.2] * 11)
+    assert not slow.worth_more(3, reach=0.3) and slow.worth_more(3, reach=0.3, scored=True)
+    assert not slow.worth_more(5, reach=0.3, scored=True)
+    assert not slow.worth_more(16, reach=1.0, scored=True)

@@ -6,8 +6,10 @@ from random import Random
 import pytest
 
 from sdcp.drafter import selector as selector_module
+from sdcp.drafter.length import Plan
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.proposers.base import Context, DraftingFailed, Proposer, Setup
+from sdcp.drafter.proposers.model import ModelProposer
 from sdcp.drafter.selector import ProposerSelector
 from sdcp.drafter.session import MakeDraft
 from sdcp.runner.model_runner import ModelRunner
@@ -72,6 +74,29 @@ def test_repeated_text_is_copied_without_running_the_model():
     assert not scorer.passes
     tokens = Rig(scorer).open([*range(30)]).draft()
     assert tokens == scorer.greedy(range(30), len(tokens))
+
+
+class Counting(toy.ToyScorer):
+    """Mostly counts upwards, so earlier text predicts it. The toy's noise still shows wrong KV."""
+
+    def logits(self, tokens):
+        row = super().logits(tokens)
+        row[(tokens[-1] + 1) % self.vocab] += 7
+        return row
+
+
+@pytest.mark.parametrize("rule", [1, 2])
+def test_guesses_from_earlier_text_save_steps_and_change_no_token(rule, monkeypatch):
+    monkeypatch.setattr(selector_module, "PROPOSERS", [ModelProposer])
+    monkeypatch.setattr(Plan, "worth_more", lambda self, drafted, *_: drafted < 6)
+    scorers, drafts = {}, {}
+    for suffix in (False, True):
+        scorers[suffix], drafts[suffix] = Counting(), [[]]
+        rig = Rig(scorers[suffix], suffix=suffix).open([*range(32), 0], rule=rule)
+        for kept in [0, 6, 2, 0, 5, 1, 6, 3]:
+            drafts[suffix].append(rig.draft([*drafts[suffix][-1][:kept], kept]))
+    assert drafts[True] == drafts[False]
+    assert len(scorers[True].passes) < 0.6 * len(scorers[False].passes)
 
 
 def test_a_long_prompt_takes_several_turns_and_asks_for_each():

@@ -33,7 +33,7 @@ def test_after_a_failed_pass_each_is_scored_alone_and_only_the_cause_is_blamed()
         results |= done.results
         culprits += [done.culprit[0]] if done.culprit else []
     assert culprits == [bad] and list(results) == [good]
-    np.testing.assert_array_equal(results[good], scorer.logits([1, 2]))
+    np.testing.assert_array_equal(results[good], [scorer.logits([1, 2])])
 
 
 def test_an_engine_that_returns_no_logits_has_failed_its_pass():

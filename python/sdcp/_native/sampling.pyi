@@ -117,5 +117,8 @@ class SuffixIndex:
 
     def __new__(cls, tokens: Sequence[int]) -> SuffixIndex: ...
     def extend(self, tokens: Sequence[int]) -> None: ...
-    def continuation(self, limit: int) -> tuple[list[int], int]:
-        """Up to `limit` tokens that followed the longest earlier match, and that match's length."""
+    def continuation(self, limit: int, draft: Sequence[int] = ...) -> tuple[list[int], int]:
+        """Up to `limit` tokens that followed the longest earlier match, and that match's length.
+
+        The text is taken to go on with `draft`, whose own tokens are not searched.
+        """

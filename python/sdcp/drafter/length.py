@@ -54,6 +54,7 @@ class Plan:
         if not isinstance(draft_s, Sequence):
             draft_s = [m * draft_s for m in range(1, len(verify_s) + 1)]
         self._alpha = alpha
+        self._draft_s = draft_s
         self._verify_s = verify_s
         self._round_s = [draft + verify for draft, verify in zip(draft_s, verify_s, strict=True)]
         self.length, self._rate = best_length([alpha] * len(verify_s), self._round_s)
@@ -63,9 +64,14 @@ class Plan:
         """The tokens a second by which drafting beats a proposal that is free and wrong."""
         return self._rate - 1 / self._verify_s[0]
 
-    def worth_more(self, drafted: int, reach: float) -> bool:
-        """Whether to draft on. `reach` is the chance that all `drafted` tokens are accepted."""
+    def worth_more(self, drafted: int, reach: float, scored: bool = False) -> bool:
+        """Whether to draft on. `reach` is the chance that all `drafted` tokens are accepted.
+
+        If the logits of the next token have been `scored` already, it costs no step.
+        """
         spent_s = self._round_s[drafted - 1]
+        if scored and drafted < len(self._draft_s):
+            spent_s += self._draft_s[drafted] - self._draft_s[drafted - 1]
         gain = 0.0
         for seconds in self._round_s[drafted:]:
             reach *= self._alpha

@@ -78,9 +78,9 @@ class ModelRunner:
         return self._finish(step, outcome)
 
     def forward(self, wants: Wants) -> Pass[Logits]:
-        """Runs one pass on the calling thread, and gives the last row of logits for each want."""
+        """Runs one pass on the calling thread, and gives the rows of logits for each want."""
         step = self._queue.plan(wants)
-        return self._finish(step, self._execute(step, dict.fromkeys(step.sequences, _last_row)))
+        return self._finish(step, self._execute(step, dict.fromkeys(step.sequences, _unjudged)))
 
     def _execute(
         self, step: Step, judges: Mapping[Sequence, Callable[[Logits], T]]
@@ -117,5 +117,5 @@ def _served(step: Step, logits: Logits) -> list[tuple[Sequence, Logits]]:
     return [(sequence, logits[end - job.rows : end]) for sequence, job, end in parts if job.rows]
 
 
-def _last_row(logits: Logits) -> Logits:
-    return logits[len(logits) - 1]
+def _unjudged(logits: Logits) -> Logits:
+    return logits

@@ -254,8 +254,9 @@ impl SuffixIndex {
             .ok_or_else(too_many_tokens)
     }
 
-    fn continuation(&self, limit: usize) -> (Vec<u32>, usize) {
-        self.0.continuation(limit)
+    #[pyo3(signature = (limit, draft = Vec::new()))]
+    fn continuation(&self, limit: usize, draft: Vec<u32>) -> (Vec<u32>, usize) {
+        self.0.continuation(&draft, limit)
     }
 }
 

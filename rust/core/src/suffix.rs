@@ -63,17 +63,38 @@ impl SuffixIndex {
     }
 
     /// Up to `limit` tokens that followed the longest earlier match, and that match's length.
-    pub fn continuation(&self, limit: usize) -> (Vec<u32>, usize) {
-        if self.matched.longest == 0 {
+    /// The text is taken to go on with `draft`, whose own tokens are not searched.
+    pub fn continuation(&self, draft: &[u32], limit: usize) -> (Vec<u32>, usize) {
+        let (mut state, mut end, mut length) = (self.whole, self.matched.end, self.matched.longest);
+        // The whole text has no edges, so `follow` begins by shortening it.
+        for &token in draft {
+            (state, length) = self.follow(state, length, token);
+            end = self.states[state as usize].end;
+        }
+        if length == 0 {
             return (Vec::new(), 0);
         }
         // Reaching the end means that the text has a period, so the guess goes round again.
-        let following = self.tokens[self.matched.end as usize..].iter().cycle();
+        let following = self.tokens[end as usize..].iter().chain(draft).cycle();
         let tokens = following
             .take(limit.min(MAX_CONTINUATION))
             .copied()
             .collect();
-        (tokens, self.matched.longest as usize)
+        (tokens, length as usize)
+    }
+
+    /// The class and the length of the longest match, once a match in `state` has gained a token.
+    fn follow(&self, mut state: u32, mut length: u32, token: u32) -> (u32, u32) {
+        loop {
+            if let Some(&next) = self.edges.get(&(state, token)) {
+                return (next, length + 1);
+            }
+            if state == ROOT {
+                return (ROOT, 0);
+            }
+            state = self.states[state as usize].link;
+            length = self.states[state as usize].longest;
+        }
     }
 
     fn push(&mut self, token: u32) {

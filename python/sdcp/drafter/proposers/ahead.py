@@ -75,7 +75,7 @@ class Lookahead:
         if unranked:
             rows = decoder.step([work for work in unranked if decoder.has_room(work.sequence)])
             for work, lookahead in unranked.items():
-                lookahead._rank(rows.get(work))
+                lookahead._rank(rows[work][0] if work in rows else None)
             return
         works = [each._branch(each._outcomes) for each in lookaheads if each._outcomes]
         decoder.run([work for work in works if decoder.has_room(work.sequence)], interrupted)

@@ -1,16 +1,22 @@
-"""Runs the draft model for many sessions, a token each a step, until each draft should stop."""
+"""Runs the draft model for many sessions, step by step, until each draft should stop.
+
+The draft model speculates too. A step also scores what followed the same text before, and as far
+as the model then picks those very tokens, it has the logits of the next without another step.
+"""
 
 from collections import abc, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
-from sdcp._native.sampling import BadLogits
+from sdcp._native.sampling import BadLogits, SuffixIndex
 from sdcp.drafter.length import Calibration, Plan
 from sdcp.engine.base import Logits
 from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.scheduler import Sequence
 from sdcp.sampling.draft import Draft, DraftSampler
+
+_CHEAP_ROWS = 5  # a step with so many rows takes little longer than one with a single row
 
 
 @dataclass(eq=False)
@@ -24,6 +30,7 @@ class PartialDraft:
     confidences: list[float | None] = field(default_factory=list)  # None: the grammar forced it
     reaches: list[float] = field(default_factory=lambda: [1.0])  # chance that the first i stand
     rows: list[Logits] | None = None  # the logits of each token, if they are wanted
+    suffixes: SuffixIndex | None = None  # of the committed tokens, for guesses
     stuck: bool = False  # the model cannot give it another token
     error: Exception | None = None  # of a pass that failed with this draft alone in it
 
@@ -34,6 +41,9 @@ class PartialDraft:
         self.sequence.set_draft(list(draft.tokens))
         confidences, reaches = self.confidences[:length], self.reaches[: length + 1]
         return PartialDraft(sampler, self.sequence, plan, draft, confidences, reaches, rows)
+
+
+_Guesses = abc.Mapping[PartialDraft, list[int]]
 
 
 class Decoder:
@@ -53,41 +63,68 @@ class Decoder:
         """Drafts until each should stop. One whose prefill is not over is left without a token."""
         works = [work for work in works if self._goes_on(work)]
         while True:
-            going_on = []
-            for work, row in self.step(works).items():
-                try:
-                    confidence = work.sampler.pick(work.draft, row, self._random)
-                except BadLogits:
-                    work.stuck = True
-                    continue
-                if work.rows is not None:
-                    work.rows.append(row)
-                self._note(work, confidence)
-                if self._goes_on(work):
-                    going_on.append(work)
-            works = going_on
+            spare_rows = _CHEAP_ROWS // max(1, len(works)) - 1
+            guesses = {work: self._guess(work, spare_rows) for work in works}
+            scored = self.step(works, guesses)
+            for work, guess in guesses.items():
+                self._pick(work, scored.get(work, ()), guess)
+            works = [work for work in scored if not work.stuck and self._goes_on(work)]
             if not works or interrupted():
                 return
 
-    def step(self, works: abc.Sequence[PartialDraft]) -> dict[PartialDraft, Logits]:
-        """The next logits of each draft that gets so far in one pass."""
+    def step(
+        self, works: abc.Sequence[PartialDraft], guesses: _Guesses | None = None
+    ) -> dict[PartialDraft, Logits]:
+        """The next logits of each draft that gets so far in one pass, and those after its guess.
+
+        A guess is left in the sequence.
+        """
         by_sequence = {work.sequence: work for work in works}
-        done = self._runner.forward(dict.fromkeys(by_sequence, 1))
-        if done.results and done.tokens == len(done.results):
+        wants = dict.fromkeys(by_sequence, 1)
+        for work, guess in (guesses or {}).items():
+            work.sequence.set_draft(work.sequence.draft + guess)
+            wants[work.sequence] += len(guess)
+        done = self._runner.forward(wants)
+        if done.results and done.tokens == sum(map(len, done.results.values())):
             self._time(done.seconds)
         # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
         for sequence in done.starved:
             by_sequence[sequence].stuck = True
         if done.culprit is not None:
             by_sequence[done.culprit[0]].error = done.culprit[1]
-        return {by_sequence[sequence]: row for sequence, row in done.results.items()}
+        return {by_sequence[sequence]: rows for sequence, rows in done.results.items()}
 
     def has_room(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) + len(sequence.draft) <= self._runner.longest
 
+    def _guess(self, work: PartialDraft, most: int) -> list[int]:
+        """What followed the end of the text before: as many tokens as matched, and one more."""
+        sequence, left = work.sequence, work.sampler.limit - len(work.draft.tokens) - 1
+        most = min(most, left, self._runner.longest - len(sequence.tokens) - len(sequence.draft))
+        if work.suffixes is None or most <= 0:
+            return []
+        guess, matched = work.suffixes.continuation(most, sequence.draft)
+        return guess[: matched + 1]
+
+    def _pick(self, work: PartialDraft, rows: abc.Iterable[Logits], guess: list[int]) -> None:
+        """Takes a token from each row while the guess holds, and puts them in the guess's place."""
+        tokens, sequence = work.draft.tokens, work.sequence
+        kept, first = sequence.draft[: len(sequence.draft) - len(guess)], len(tokens)
+        for row, guessed in zip(rows, [*guess, None], strict=False):
+            try:
+                confidence = work.sampler.pick(work.draft, row, self._random)
+            except BadLogits:
+                work.stuck = True
+                break
+            if work.rows is not None:
+                work.rows.append(row)
+            self._note(work, confidence)
+            if tokens[-1] != guessed or not self._wants_more(work, scored=True):
+                break
+        sequence.set_draft(kept + tokens[first:])
+
     def _note(self, work: PartialDraft, confidence: float | None) -> None:
         chance = 1 if confidence is None else self.confidence[work.sampler.rule].chance(confidence)
-        work.sequence.extend_draft(work.draft.tokens[-1])
         work.confidences.append(confidence)
         work.reaches.append(work.reaches[-1] * chance)
 
@@ -96,12 +133,13 @@ class Decoder:
         sampler, tokens = work.sampler, work.draft.tokens
         while (token := sampler.forced(tokens)) is not None and token < self._runner.vocab:
             sampler.certain([token], work.draft)
+            work.sequence.extend_draft(token)
             self._note(work, None)
-        return not tokens or (
-            tokens[-1] not in sampler.contract["stop"]
-            and self.has_room(work.sequence)
-            and work.plan.worth_more(len(work.confidences), work.reaches[-1])
-        )
+        return not tokens or (self.has_room(work.sequence) and self._wants_more(work))
+
+    def _wants_more(self, work: PartialDraft, scored: bool = False) -> bool:
+        stopped = work.draft.tokens[-1] in work.sampler.contract["stop"]
+        return not stopped and work.plan.worth_more(len(work.confidences), work.reaches[-1], scored)
 
     def _time(self, seconds: float) -> None:
         """Smooths `step_s`. A step that waited for a verifier on shared cores counts in part."""

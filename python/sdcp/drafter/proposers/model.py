@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
+from sdcp._native.sampling import SuffixIndex
 from sdcp.drafter.length import Forecast
 from sdcp.drafter.proposers.ahead import Lookahead
 from sdcp.drafter.proposers.base import Context, DraftingFailed, Proposals, Proposer, Setup
@@ -18,6 +19,7 @@ from sdcp.service.metrics import Reading
 @dataclass(slots=True)
 class _State:
     sequence: Sequence
+    suffixes: SuffixIndex | None
     forecast: Forecast = field(default_factory=Forecast)
     work: PartialDraft | None = None  # this round's, once the model has been chosen for it
     ready: PartialDraft | None = None  # drafted ahead for this round
@@ -41,7 +43,9 @@ class ModelProposer(Proposer):
 
     def open(self, session: Context) -> None:
         scope = session.sampler.contract.get("scope")
-        self._states[session.id] = _State(self._runner.open(self._known(session.tokens), scope))
+        tokens = self._known(session.tokens)
+        suffixes = SuffixIndex(tokens) if self._setup.options.suffix else None
+        self._states[session.id] = _State(self._runner.open(tokens, scope), suffixes)
 
     def commit(self, session: Context, tokens: list[int]) -> None:
         state, lookahead = self._states[session.id], self._lookaheads.pop(session.id, None)
@@ -51,7 +55,9 @@ class ModelProposer(Proposer):
         state.forecast.learn(tokens)
         state.work = None
         state.ready = lookahead.draft_for(session.sampler, tokens) if lookahead else None
-        state.sequence.commit(self._known(tokens))
+        state.sequence.commit(known := self._known(tokens))
+        if state.suffixes is not None:
+            state.suffixes.extend(known)
         if session.loaded_blocks:
             state.sequence.load(session.loaded_blocks)
 
@@ -108,7 +114,8 @@ class ModelProposer(Proposer):
             # Logits processors follow the output as it grows, and cannot follow a guess.
             looks_ahead = self._setup.options.ahead and not sampler.chain
             rows: list[Logits] | None = [] if looks_ahead else None
-            state.work = PartialDraft(sampler, state.sequence, state.forecast.plan, rows=rows)
+            plan, suffixes = state.forecast.plan, state.suffixes
+            state.work = PartialDraft(sampler, state.sequence, plan, rows=rows, suffixes=suffixes)
         return state.work
 
     def _known(self, tokens: list[int]) -> list[int]:
