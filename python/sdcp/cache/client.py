@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +21,8 @@ _SCOPE_LEASE_MS = 1_000
 _MEASURED_BYTES = 128 << 10  # below this, a put's time is mostly the round trip
 _SMOOTHING = 0.2
 
+Appender = Callable[[Sequence[Append]], Awaitable[list[str | CacheError]]]
+
 
 class GrpcCache:
     """The `Cache` that talks to the daemon over a Unix socket. Make one with `connect`."""
@@ -33,6 +35,9 @@ class GrpcCache:
         self._numbers = itertools.count()
         self._closed = False
         self.uri = ""
+        # Of a daemon on this event loop. Every round waits for an append, and the trip through
+        # gRPC takes longer than the sync.
+        self.appender: Appender | None = None
         self._mbps: float | None = None
 
     @classmethod
@@ -130,6 +135,12 @@ class GrpcCache:
     async def append(self, appends: Sequence[Append]) -> list[str | CacheError]:
         if not appends:
             return []
+        if self.appender is not None:
+            try:
+                async with asyncio.timeout(self._call_timeout_s):
+                    return await self.appender(appends)
+            except TimeoutError:
+                return [rpc.unanswered(self._call_timeout_s)] * len(appends)
         refs, records, etags = zip(*appends, strict=True)
         call = pb.Call(append=pb.Appends(refs=refs, records=records, etags=etags))
         try:

@@ -67,9 +67,7 @@ class Connection:
 
     def _time_out(self, future: asyncio.Future[pb.Reply]) -> None:
         if not future.done():
-            future.set_exception(
-                Unavailable(f"the cache daemon did not answer in {self._timeout_s:g} s")
-            )
+            future.set_exception(rpc.unanswered(self._timeout_s))
 
     def _lost(self) -> Unavailable:
         return Unavailable(f"the connection to the cache daemon at {self._path} ended")

@@ -66,6 +66,10 @@ def address(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
+def unanswered(timeout_s: float) -> Unavailable:
+    return Unavailable(f"the cache daemon did not answer in {timeout_s:g} s")
+
+
 def to_failure(error: CacheError) -> pb.Failure:
     kinds = (kind for kind, base in _KINDS.items() if isinstance(error, base))
     detail = str(error).encode(errors="replace").decode()

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from typing import Any, Self, TypeVar
 
 from sdcp.aio import Tasks
+from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cluster import engines
 from sdcp.cluster.catalog import Catalog, Progress, gather
 from sdcp.cluster.layout import Slot, lay_out
@@ -116,11 +117,14 @@ class LocalCluster:
         """Starts each role. The router stops `first`, or it would fail over from the others."""
         self.drafters, self.verifiers = [], []
         first.push_async_callback(self._watches.close)
+        daemon = None
         for slot in self.slots:
             if slot.member.card is not None:
                 self._progress(f"loading {slot.member.card.name}")
             own = await running.enter_async_context(AsyncExitStack())
-            match await start_role(slot.member, own, slot.reserved):
+            match await start_role(slot.member, own, slot.reserved, daemon):
+                case CacheDaemon() as started:
+                    daemon = started
                 case Router() as router:
                     self.router = router
                     first.push_async_callback(router.close)

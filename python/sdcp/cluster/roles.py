@@ -7,6 +7,7 @@ from collections.abc import Collection
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry
@@ -53,9 +54,15 @@ class Member:
 
 
 async def start_role(
-    member: Member, stack: AsyncExitStack, reserved: socket.socket | None = None
+    member: Member,
+    stack: AsyncExitStack,
+    reserved: socket.socket | None = None,
+    daemon: CacheDaemon | None = None,
 ) -> Service:
-    """Starts a role, and returns once it serves. Closing `stack` stops it, even if this raises."""
+    """Starts a role, and returns once it serves. Closing `stack` stops it, even if this raises.
+
+    `daemon` is the host's cache daemon, if it runs on this event loop.
+    """
     settings = member.settings
     credentials = _credentials(member.role, settings.node)
     uri = credentials.identity.uri
@@ -70,7 +77,7 @@ async def start_role(
     client = Http2Client(credentials)
     stack.push_async_callback(client.close)
 
-    service = await _make(member, uri, client, stack)
+    service = await _make(member, uri, client, stack, daemon)
 
     # The service closes before its server: a router ends its sessions while it can still be heard.
     serving = await stack.enter_async_context(AsyncExitStack())
@@ -128,7 +135,9 @@ def _credentials(role: Role, node: NodeSettings) -> Credentials:
     return credentials
 
 
-async def _make(member: Member, uri: str, client: Http2Client, stack: AsyncExitStack) -> Service:
+async def _make(
+    member: Member, uri: str, client: Http2Client, stack: AsyncExitStack, daemon: CacheDaemon | None
+) -> Service:
     """Builds a role on what it needs: this host's cache daemon, an engine's thread, a model."""
     settings, node = member.settings, member.settings.node
     state = State.of_host(settings.state_dir)
@@ -143,6 +152,8 @@ async def _make(member: Member, uri: str, client: Http2Client, stack: AsyncExitS
     except Unavailable as error:
         raise SdcpError(f"{error}; start `sdcp cache` on this host") from None
     stack.push_async_callback(cache.close)
+    if daemon is not None:
+        cache.appender = partial(daemon.append, member.role)
     host = Host(uri, client, cache, settings.extensions)
     if member.role == "router":
         always = settings.always_speculate or settings.router.always_speculate

@@ -1,6 +1,7 @@
 import asyncio
 import sqlite3
 import threading
+from functools import partial
 
 import cbor2
 import pytest
@@ -122,6 +123,24 @@ async def test_a_slow_sync_delays_no_object_and_later_appends_share_one(home, mo
     release.set()
     await asyncio.gather(*calls)
     assert len(transactions) == 2
+
+
+@pytest.mark.parametrize("host_options", ["embedded"], indirect=True)
+async def test_an_append_within_the_process_keeps_permissions_and_the_deadline(home, monkeypatch):
+    ref, direct = home.ref("log"), {}
+    for role in ("verifier", "drafter"):
+        direct[role] = await home.connect(role, call_timeout_s=0.5)
+        direct[role].appender = partial(home.daemon.append, role)
+        await direct[role].close()  # so nothing can go through the socket
+    etag = await append(direct["verifier"], ref, commit(1), await home.router.create_log(ref))
+    assert await home.router.read_log(ref) == (commit(1), etag)
+    with pytest.raises(Denied):
+        await append(direct["drafter"], ref, commit(1, 2), etag)
+    release, transaction = threading.Event(), LogFile.transaction
+    monkeypatch.setattr(LogFile, "transaction", lambda log: release.wait(30) and transaction(log))
+    with pytest.raises(Unavailable, match="did not answer"):
+        await append(direct["verifier"], ref, commit(1, 2), etag)
+    release.set()
 
 
 @pytest.mark.parametrize("host_options", ["embedded"], indirect=True)

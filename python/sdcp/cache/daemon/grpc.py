@@ -1,7 +1,6 @@
 """The daemon's gRPC front end: a socket for each role, and a stream for each client."""
 
 import asyncio
-import logging
 import shutil
 import tempfile
 import time
@@ -14,15 +13,14 @@ import grpc
 
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import files, rpc
-from sdcp.cache.base import CacheError, Malformed, Unavailable
-from sdcp.cache.daemon.service import Service
+from sdcp.cache.base import Malformed, Unavailable
+from sdcp.cache.daemon.service import Service, as_cache_error
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Role
 
 _MAX_CLIENTS = 256
 _STOP_GRACE_S = 1.0
 _Context: TypeAlias = "grpc.aio.ServicerContext[pb.Calls, pb.Replies]"
-_logger = logging.getLogger(__name__)
 
 
 class GrpcServer:
@@ -110,11 +108,8 @@ class _Stream:
     async def _answer(self, call: pb.Call) -> None:
         try:
             reply = await self._perform(call)
-        except CacheError as error:
-            reply = pb.Reply(failure=rpc.to_failure(error))
         except Exception as error:
-            _logger.exception("a cache call failed")
-            reply = pb.Reply(failure=rpc.to_failure(Unavailable(f"the cache failed: {error!r}")))
+            reply = pb.Reply(failure=rpc.to_failure(as_cache_error(error)))
         reply.id = call.id
         self._outbox.add(reply)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from sdcp.aio import Tasks
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import folders, rpc
-from sdcp.cache.base import Missing, Unavailable
+from sdcp.cache.base import Append, CacheError, Missing, Unavailable
 from sdcp.cache.daemon.grpc import GrpcServer
 from sdcp.cache.daemon.http import Resources
 from sdcp.cache.daemon.logs import Logs
@@ -18,7 +19,7 @@ from sdcp.cache.daemon.lru_budget import LruBudget
 from sdcp.cache.daemon.memory import MemoryStore
 from sdcp.cache.daemon.objects import Objects
 from sdcp.cache.daemon.peers import Peers
-from sdcp.cache.daemon.service import Service
+from sdcp.cache.daemon.service import Service, as_cache_error
 from sdcp.cache.logstore.embedded import EmbeddedLogs
 from sdcp.cache.logstore.etcd.logs import EtcdLogs
 from sdcp.cache.options import CacheOptions as CacheOptions
@@ -27,7 +28,7 @@ from sdcp.cache.refs import Resolver
 from sdcp.cache.tiers.base import TierStats
 from sdcp.cache.tiers.stack import open_tiers
 from sdcp.errors import SdcpError
-from sdcp.transport.base import Client, Request, Response
+from sdcp.transport.base import Client, Request, Response, Role
 from sdcp.transport.uris import normalise
 
 LOG_FILE = "commit-log.sqlite"
@@ -102,6 +103,14 @@ class CacheDaemon:
     async def handle(self, request: Request) -> Response:
         self._service.last_call_at = time.monotonic()
         return await self._resources.handle(request)
+
+    async def append(self, role: Role, appends: Sequence[Append]) -> list[str | CacheError]:
+        """Appends for a role in this process, with the permissions that its socket would give."""
+        self._service.last_call_at = time.monotonic()
+        try:
+            return await self._service.logs.append(role, appends)
+        except Exception as error:
+            return [as_cache_error(error)] * len(appends)
 
     async def drain(self) -> None:
         """Tells this host's roles to give up their sessions, and waits until calls stop coming."""

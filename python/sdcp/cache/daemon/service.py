@@ -1,15 +1,26 @@
 """What the daemon's gRPC and HTTP front ends share."""
 
+import logging
 import math
 from contextlib import suppress
 
-from sdcp.cache.base import Missing
+from sdcp.cache.base import CacheError, Missing, Unavailable
 from sdcp.cache.daemon import permissions
 from sdcp.cache.daemon.logs import Logs
 from sdcp.cache.daemon.objects import Objects
 from sdcp.cache.daemon.peers import Peers
 from sdcp.cache.refs import LOG, Ref, Resolver
 from sdcp.transport.base import Role
+
+_logger = logging.getLogger(__name__)
+
+
+def as_cache_error(error: Exception) -> CacheError:
+    """What a role is told of a failed call. An unexpected failure is logged."""
+    if isinstance(error, CacheError):
+        return error
+    _logger.error("a cache call failed", exc_info=error)
+    return Unavailable(f"the cache failed: {error!r}")
 
 
 class Service:
