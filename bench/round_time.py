@@ -41,8 +41,8 @@ def measure(server: served.Server, prompt: list[int], tokens: int) -> Mark:
         if rounds == 2 or (len(marks) == 1 and count >= marks[0].committed + tokens):
             now_s, metrics = time.perf_counter(), server.metrics()
             drafted = metrics["sdcp_spec_decode_num_draft_tokens_total", "verifier"]
-            busy_s = (metrics["sdcp_engine_busy_seconds", role] for role in ("verifier", "drafter"))
-            marks.append(Mark(rounds, count, drafted, now_s, *busy_s))
+            forward_s = (metrics["sdcp_forward_seconds", role] for role in ("verifier", "drafter"))
+            marks.append(Mark(rounds, count, drafted, now_s, *forward_s))
 
     server.complete(prompt, tokens + 2 * _LONGEST_ROUND, mark, ignore_eos=True)
     return Mark._make(after - before for before, after in zip(*marks, strict=True))

@@ -34,6 +34,7 @@ class ModelRunner:
         self._thread = thread
         self._now = thread.now
         self._queue = WaitQueue(self.scheduler)
+        self._forward_s = 0.0
 
     def readings(self) -> list[Reading]:
         kv = self.scheduler
@@ -41,6 +42,7 @@ class ModelRunner:
             Reading("kv_blocks_used", "KV blocks that sessions hold.", kv.used_blocks),
             Reading("kv_blocks", "KV blocks in the budget.", kv.blocks),
             Reading("kv_preemptions", "Times that a session lost its KV.", kv.preemptions),
+            Reading("forward_seconds", "Time spent in forward passes.", self._forward_s),
         ]
 
     async def warm_up(self) -> list[tuple[int, float]]:
@@ -99,6 +101,7 @@ class ModelRunner:
     def _finish(self, step: Step, outcome: Pass[T] | Exception) -> Pass[T]:
         """Records a pass. After a failure nothing was drawn, so its wants can be made again."""
         if not isinstance(outcome, Exception):
+            self._forward_s += outcome.seconds
             self.scheduler.done(step)
             self._queue.forget(outcome.results)
             return outcome
