@@ -126,6 +126,21 @@ def test_6_9_a_lost_verifier_is_replaced_at_the_last_commit_of_the_log():
     }
 
 
+@pytest.mark.parametrize("opened", [False, True])
+def test_a_session_is_bound_to_a_precision_only_once_a_verifier_has_opened_it(opened):
+    scenario = Scenario()
+    first = scenario.verifier("a", x_precision="stored")
+    other = scenario.verifier("b", x_precision="int8")
+    session = scenario.create(first)
+    session.on_placed(first, None)
+    if opened:
+        session.on_opened()
+    session.on_lost("it is gone")
+    session.on_failover(scenario.now)
+    session.on_fenced(History(session.start_digest, 2, 0, []))
+    assert session.successor(scenario.now) is (first if opened else other)
+
+
 def test_6_9_an_answer_that_comes_after_the_loss_does_not_revive_the_epoch():
     play = Scenario()
     session = play.create(verifier := play.verifier())

@@ -405,6 +405,8 @@ class Session:
     def on_fenced(self, history: History) -> Effects:
         """Catches up with the commit log as it stood at the fence. Raises BadOutput."""
         self.round = history.round
+        if not self.admitted and not history.tokens:  # nothing rests on the verifier that was tried
+            self._precision = self.request.target.variant.precision
         self._precision = history.precision or self._precision
         self.transcript.take_history(self.id, history)
         return [Wake.READERS]
