@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from sdcp._native import kernels
+
+pytest.importorskip("gguf")  # a machine that runs only the CUDA tests may lack it
+
 from tests.support import gguf_blocks
 from tests.support.gguf_blocks import block_sizes, dequantised, random_rows
 

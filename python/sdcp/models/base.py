@@ -68,9 +68,6 @@ class Reader(Protocol):
     def config_sha256(self) -> str: ...
 
     @property
-    def file_type(self) -> str | None: ...
-
-    @property
     def weight_files(self) -> list[Path]: ...
 
     @property

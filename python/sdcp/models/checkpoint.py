@@ -79,11 +79,6 @@ class Checkpoint:
                 sizes[tensor.dtype] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0] if sizes else "float32"
 
-    @property
-    def file_type(self) -> str | None:
-        """What a GGUF file calls its mix of tensor types, such as Q4_K_M. It is only a label."""
-        return self._reader.file_type
-
     def digest(self) -> bytes:
         """The digest that names the weights (section 4.1). The first call for a file hashes it."""
         self.check(weights=True)

@@ -35,8 +35,6 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class FolderReader:
     """The `Reader` of a folder."""
 
-    file_type = None
-
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

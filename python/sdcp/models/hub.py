@@ -80,7 +80,7 @@ def _download(repo: str, tag: str, weights: bool) -> Path:
     try:
         listing = hub.model_info(repo, timeout=_LISTING_TIMEOUT_S)
     except Exception:
-        if found := gguf.cached_by_others(repo, tag, weights):
+        if found := gguf.any_cached(repo, tag, weights):
             return found
         raise
     offered = {file.rfilename for file in listing.siblings or ()}

@@ -100,7 +100,6 @@ def test_a_float_file_has_its_folders_tensors_tokenizer_and_logits(converted, na
 @pytest.mark.parametrize(("name", "kind"), [(n, k) for n in QUANTISED for k in QUANTISED[n]])
 def test_a_quantised_file_has_the_logits_of_its_weights_in_float32(converted, tmp_path, name, kind):
     file = llama_cpp.quantise(converted / f"{name}.gguf", kind)
-    assert Checkpoint(file).file_type == kind
     exact = reference_logits(dequantised(file, converted / name, tmp_path / "exact"), TOKENS)
     # Activations in 8 bits move these logits by 2%. Weights in 4 bits move them by 20%.
     assert np.std(logits(file) - exact) < (1e-4 if "F16" in kind else 0.03) * np.std(exact)

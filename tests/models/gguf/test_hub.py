@@ -124,6 +124,13 @@ def test_offline_a_file_that_another_program_cached_is_used(repo, monkeypatch):
     assert locate("org/model:Q4_K_M") == Path(path)
 
 
+def test_offline_our_own_download_is_found_without_its_header(repo, monkeypatch):
+    path = locate("org/model:Q4_K_M")
+    shutil.rmtree(constants.HF_ASSETS_CACHE)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate("org/model:Q4_K_M") == path
+
+
 @pytest.mark.parametrize(
     ("tag", "cause"),
     [

@@ -147,12 +147,12 @@ def test_tensors_that_do_not_fit_are_refused_by_name(path, family, name, array, 
 
 
 def test_a_cut_file_is_refused_but_its_header_is_enough_for_a_router(path):
-    tiny_gguf(path, metadata={"general.file_type": 15})
+    tiny_gguf(path)
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(ModelError, match=r"cut short: it has \d+ bytes, and blk\.1\.ffn_down"):
         locate(path)
     checkpoint = Checkpoint(locate(path, weights=False))
-    assert (checkpoint.vocab, checkpoint.context, checkpoint.file_type) == (259, 256, "Q4_K_M")
+    assert (checkpoint.vocab, checkpoint.context) == (259, 256)
 
 
 @pytest.mark.parametrize(

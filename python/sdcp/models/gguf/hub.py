@@ -5,6 +5,7 @@ are downloaded. It is kept among the hub client's assets as a GGUF file that end
 name has the commit and the file that the tag stood for, so that later starts need no network.
 """
 
+import os
 import re
 from collections.abc import Set
 from contextlib import suppress
@@ -35,16 +36,18 @@ def cached(repo: str, tag: str, weights: bool) -> Path | None:
     return None
 
 
-def cached_by_others(repo: str, tag: str, weights: bool) -> Path | None:
-    """The choice among the files that other programs have put in the hub's cache.
+def any_cached(repo: str, tag: str, weights: bool) -> Path | None:
+    """The choice among the files in the hub's cache, whoever put them there; the latest first.
 
     The hub itself may have a better one, so this is for when it cannot be asked.
     """
     folder = Path(constants.HF_HUB_CACHE, "--".join(("models", *repo.split("/"))))
-    with suppress(OSError, ModelError):
-        snapshot = folder / "snapshots" / (folder / "refs/main").read_text().strip()
+    snapshots = sorted(folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+    for snapshot in snapshots:  # not by `refs/main`, which a download of one commit does not write
         files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
-        return _whole(snapshot / choose(files, tag), weights)
+        with suppress(ModelError):
+            if path := _whole(snapshot / choose(files, tag), weights):
+                return path
     return None
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from sdcp.errors import ModelError
 from sdcp.models.base import FLOATS, QUANTISED, Stored, TokenizerParts
@@ -19,7 +19,6 @@ from sdcp.models.gguf.header import Header, Refused, TensorInfo, parse
 from sdcp.models.gguf_names import parts_of
 
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
-_FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 
 
 class GgufReader:
@@ -57,11 +56,6 @@ class GgufReader:
     @cached_property
     def config_sha256(self) -> str:
         return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
-
-    @property
-    def file_type(self) -> str | None:
-        with _blaming(self._first):
-            return _FILE_TYPES.get(self._header.metadata.get("general.file_type", int, -1))
 
     @property
     def weight_files(self) -> list[Path]:
