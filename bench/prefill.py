@@ -37,7 +37,7 @@ def report(field: contenders.Contenders, prompts: Sequence[Prompt], tokens: int)
     field.report(f"prefill of {length}, tokens/s", prefill)
     turns = [[run.steady() for run in turn] for turn in zip(*runs.values(), strict=True)]
     timed = [turn for turn in turns if all(run.decoded for run in turn)]
-    if len(timed) < len(turns):
+    if tokens > 1 and len(timed) < len(turns):
         print(f"left out: {len(turns) - len(timed)} prompts, with an answer too short to time")
     if timed:
         decoding = {name: [turn[i].tokens_per_s for turn in timed] for i, name in enumerate(runs)}

@@ -27,6 +27,8 @@ from sdcp.models import Checkpoint, Tokenizer, locate
 
 _LONGEST_PROMPT = 200  # longer ones would make this a benchmark of prefill
 _USELESS = "sdcp, useless drafter"
+_MARK_AT = 3  # just after a chat template's first role
+_FIRST_MARK = 1000  # an ordinary token in any real vocabulary
 
 
 def spoil(model: Path, folder: Path) -> None:
@@ -50,9 +52,17 @@ def with_useless_drafter(target: str, draft: Path) -> Iterator[served.Server]:
 
 
 def throughput(batch: Sequence[Prompt], tokens: int, generate: Generate) -> float:
-    """All tokens over the time to the last one, prefill included."""
+    """All tokens over the time to the last one, prefill included.
+
+    Each prompt gets a token of its own near the start, or sdcp's running streams would share the
+    KV of the chat template, which no setting turns off.
+    """
+    prompts = [
+        [*prompt.tokens[:_MARK_AT], mark, *prompt.tokens[_MARK_AT:]]
+        for mark, prompt in enumerate(batch, _FIRST_MARK)
+    ]
     with ThreadPoolExecutor(len(batch)) as pool:
-        runs = list(pool.map(lambda prompt: generate(prompt.tokens, tokens), batch))
+        runs = list(pool.map(lambda prompt: generate(prompt, tokens), prompts))
     return sum(run.tokens for run in runs) / max(run.total_s for run in runs)
 
 

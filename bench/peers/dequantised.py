@@ -33,6 +33,6 @@ def load(file: Path) -> Any:
         values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         if family == "llama" and (count := heads.get(tensor.name.split(".")[-2])):
             # The file has each head's rotary pairs side by side, and transformers in two halves.
-            values = values.unflatten(0, (count, -1, 2)).transpose(1, 2).flatten(0, 2)
+            values = values.view(count, -1, 2, *values.shape[1:]).transpose(1, 2).flatten(0, 2)
         weights[tensor.name].data = values
     return model

@@ -53,8 +53,8 @@ def tune_alone(rate: Rate) -> str:
 
 
 def tune_drafting(rate: Rate, alone: str, drafts: Sequence[Path], sampled: bool) -> str:
-    """The fastest settings with a draft model, n-grams or both, one choice after another."""
-    rates: dict[str, float] = {}
+    """The fastest settings with a draft model, n-grams, both or neither, choice by choice."""
+    rates = {alone: rate(alone)}
 
     def best(candidates: Iterable[str]) -> str:
         tried = {f"{alone} {flags}": flags for flags in candidates}
