@@ -11,7 +11,7 @@ from bench.launch import listening
 from bench.measure import cores
 from bench.peers.tuning import fastest
 
-_ATTENTION = ("-fa on", "-fa off", "-fa on -ctk q8_0 -ctv q8_0")
+_ATTENTION = ("-fa on", "-fa off", "-fa on -ctk q8_0 -ctv q8_0", "-fa on --kv-unified")
 # The most tokens in a draft, and the probability below which it stops early.
 _LENGTHS = ((3, 0.0), (2, 0.0), (3, 0.4), (5, 0.4), (7, 0.6))
 # Drafts copied from earlier text. The defaults wait for matches of 12 to 24 tokens.
