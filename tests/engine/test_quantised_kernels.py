@@ -38,10 +38,12 @@ def read(cpu, tmp_path):
     return read
 
 
-def rounded(rows):
+def rounded(rows, kind):
     """Activations as the kernels take them: eight bits, with a scale for each 32."""
     blocks = rows.reshape(len(rows), -1, 32)
     scales = abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
+    if block_sizes(kind)[0] > 32:
+        scales = np.exp2(np.ceil(np.log2(scales.astype(np.float64))))
     return (np.rint(blocks * (1 / scales)) * scales.astype(np.float64)).reshape(rows.shape)
 
 
@@ -53,8 +55,9 @@ def test_weights_keep_their_values_and_products_ignore_the_other_rows(cpu, read,
         np.testing.assert_array_equal(matrix.look_up(range(outputs)), weights)
         rows = np.random.default_rng(0).standard_normal((max(ROWS), weights.shape[1]), np.float32)
         everything = matrix.apply(cpu, rows)
+        expected = rounded(rows, kind) @ weights.T
         tolerance = 2e-6 * weights.shape[1] ** 0.5
-        np.testing.assert_allclose(everything, rounded(rows) @ weights.T, atol=tolerance, rtol=1e-6)
+        np.testing.assert_allclose(everything, expected, atol=tolerance, rtol=1e-6)
         for first in (len(rows) - count for count in ROWS):
             np.testing.assert_array_equal(matrix.apply(cpu, rows[first:]), everything[first:])
 
@@ -67,7 +70,7 @@ def test_sums_do_not_overflow_at_the_extremes(cpu, read, kind):
     if kind == "Q6_K":  # its scales would be 0 where its codes are lowest
         stored[:, 192:208] = 0x80
     weights = dequantised(kind, stored)
-    rows = np.outer([1, -1e25, 0], np.ones(weights.shape[1])).astype(np.float32)
+    rows = np.outer([127, -127 * 2.0**70, 0], np.ones(weights.shape[1])).astype(np.float32)
     products = read((kind, stored)).apply(cpu, rows)
     np.testing.assert_allclose(products, rows.astype(np.float64) @ weights.T, rtol=1e-5)
 
@@ -95,7 +98,8 @@ def test_types_are_stacked_and_no_dtype_rounds_a_block_again(cpu, read, dtype):
     assert np.array_equal(matrix.look_up(range(43, 48)), floats) == (dtype == "stored")
     rows = np.random.default_rng(1).standard_normal((7, 256), np.float32)
     products = matrix.apply(cpu, rows)
-    np.testing.assert_allclose(products[:, :43], rounded(rows) @ expected.T, atol=1e-4)
+    by_part = [rounded(rows, kind) @ dequantised(kind, stored).T for kind, stored in parts]
+    np.testing.assert_allclose(products[:, :43], np.hstack(by_part), atol=1e-4)
     np.testing.assert_allclose(products[:, 43:], rows @ floats.T.astype(float), atol=0.5)
 
 

@@ -149,6 +149,19 @@ struct Sink<'a> {
 }
 
 impl Sink<'_> {
+    /// Requests a tile's outputs, which a large batch has pushed out of the cache.
+    #[inline(always)]
+    fn prefetch(&self, simd: impl Simd, panels: Range<usize>, rows: Range<usize>) {
+        for row in rows {
+            for panel in panels.clone() {
+                simd.prefetch(
+                    self.out
+                        .address(row * self.stride + self.outputs.start + panel * LANES),
+                );
+            }
+        }
+    }
+
     /// # Safety
     /// No other thread may be writing this panel.
     #[inline(always)]
@@ -160,19 +173,33 @@ impl Sink<'_> {
             let at = row * self.stride + first;
             // SAFETY: these columns belong to the caller's panel alone.
             let out = unsafe { self.out.part(at..at + width) };
-            let mut values = *sums;
-            values.iter_mut().for_each(|value| *value *= scale);
-            for addends in [bias, self.add.then_some(&*out)].into_iter().flatten() {
-                values
-                    .iter_mut()
-                    .zip(addends)
-                    .for_each(|(value, addend)| *value += addend);
-            }
-            match out.as_chunks_mut().0 {
-                [whole] => *whole = values,
-                _ => out.copy_from_slice(&values[..width]),
+            // The same, but a length that the compiler knows makes it a few vector instructions.
+            match out.first_chunk_mut::<LANES>() {
+                Some(whole) => self.finish(whole, *sums, scale, bias),
+                None => self.finish(out, *sums, scale, bias),
             }
         }
+    }
+
+    #[inline(always)]
+    fn finish(&self, out: &mut [f32], mut values: Lanes, scale: f32, bias: Option<&[f32]>) {
+        let values = &mut values[..out.len()];
+        values.iter_mut().for_each(|value| *value *= scale);
+        if let Some(bias) = bias {
+            add(values, bias);
+        }
+        if self.add {
+            add(values, out);
+        }
+        out.copy_from_slice(values);
+    }
+}
+
+#[inline(always)]
+fn add(values: &mut [f32], addends: &[f32]) {
+    let addends = &addends[..values.len()];
+    for (value, addend) in values.iter_mut().zip(addends) {
+        *value += addend;
     }
 }
 
@@ -207,6 +234,11 @@ fn multiply<U: Unit>(
                     .0
                     .iter()
                     .map(<[U; PANELS]>::each_ref);
+                sink.prefetch(
+                    simd,
+                    number * PANELS..(number + 1) * PANELS,
+                    rows.start..rows.start + ROWS,
+                );
                 let ahead = Lookahead::share(later, bytes, tile, tiles.count);
                 let sums =
                     multiply_tile::<_, U, ROWS, PANELS>(simd, units, chunks.as_chunks().0, ahead);

@@ -3,12 +3,22 @@
 use crate::simd::{LANES, Lanes};
 
 /// Adding this leaves the nearest integer in a float's low bits.
-const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+pub(crate) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// The nearest integer, in the low bits. Unlike a cast, this vectorises.
 #[inline(always)]
 pub(crate) fn nearest(value: f32) -> u32 {
     (value + ROUNDER).to_bits()
+}
+
+/// The least power of two that a positive normal value does not exceed. A NaN stays one.
+#[inline(always)]
+pub(crate) fn power_of_two_above(value: f32) -> f32 {
+    const FRACTION: u32 = (1 << 23) - 1;
+    larger(
+        value,
+        f32::from_bits(value.to_bits().wrapping_add(FRACTION) & !FRACTION),
+    )
 }
 
 /// e^x, within 2 units in the last place. Exactly 0 below -87, and saturates above 88.

@@ -90,6 +90,12 @@ impl<'a, T> Disjoint<'a, T> {
         }
     }
 
+    /// For prefetching only: the item need not exist.
+    #[inline(always)]
+    pub fn address(&self, index: usize) -> *const u8 {
+        self.start.wrapping_add(index).cast()
+    }
+
     /// # Safety
     /// Parts that are alive at the same time must not overlap.
     #[allow(clippy::mut_from_ref)]

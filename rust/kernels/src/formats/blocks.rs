@@ -8,8 +8,8 @@ use bytemuck::{Pod, Zeroable, cast, cast_mut, cast_ref};
 use super::codes::{BLOCK_INPUTS, Codes, QUADS};
 use super::scales::{Form, Scales};
 use super::{Sums, Unit, unrolled};
-use crate::math::{larger, largest_magnitude, nearest};
-use crate::simd::{Lanes, Lookahead, Portable, Simd};
+use crate::math::{larger, largest_magnitude, nearest, power_of_two_above};
+use crate::simd::{Lanes, Lookahead, Portable, Simd, sum_of};
 
 /// A unit of `COUNT` blocks.
 #[derive(Clone, Copy)]
@@ -31,8 +31,9 @@ struct Activations {
     quads: [[i8; 4]; QUADS],
     /// What the sum of each scale's codes starts from.
     starts: [i32; 2],
+    /// If it is a power of two, as `Simd::start_scaled` has prepared it.
     scale: f32,
-    /// Of `quads`.
+    /// Of `quads`, times the scale.
     sum: f32,
     unused: [u32; 4],
 }
@@ -43,6 +44,11 @@ impl<C: Codes, F: Scales, const COUNT: usize> Blocks<C, F, COUNT> {
         Form::TwoScales => QUADS / 2,
         _ => QUADS,
     };
+
+    /// Whether the activations' scales are powers of two, which saves a multiplication and loses
+    /// half a bit. The types with several blocks were designed for one scale in 256, and can
+    /// afford that.
+    const POWERS_OF_TWO: bool = COUNT > 1;
 
     /// Adds one block of each panel to `sums`.
     #[inline(always)]
@@ -55,7 +61,6 @@ impl<C: Codes, F: Scales, const COUNT: usize> Blocks<C, F, COUNT> {
         ahead: &Lookahead<PANELS>,
     ) {
         let mut exact = [[simd.splat_int(0); PANELS]; ROWS];
-        let mut terms = [[simd.splat(0.0); PANELS]; ROWS];
         unrolled!(8, |quad| {
             ahead.keep_pace(simd, quad, QUADS, size_of::<Self>() / COUNT);
             let mut weights = [codes[0].quad(simd, quad); PANELS];
@@ -75,42 +80,53 @@ impl<C: Codes, F: Scales, const COUNT: usize> Blocks<C, F, COUNT> {
                     };
                 }
             }
-            if F::FORM == Form::TwoScales && quad + 1 == Self::RUN {
+            if (quad + 1).is_multiple_of(Self::RUN) {
                 for row in 0..ROWS {
                     for panel in 0..PANELS {
-                        let total = Self::total(simd, exact[row][panel]);
-                        terms[row][panel] = simd.mul(total, factors[panel][0]);
+                        let (inputs, factor) =
+                            (cast_ref(&rows[row]), factors[panel][quad / Self::RUN]);
+                        Self::add(
+                            simd,
+                            exact[row][panel],
+                            factor,
+                            inputs,
+                            &mut sums[row][panel],
+                        );
                     }
                 }
             }
         });
-        for panel in 0..PANELS {
-            let [first, mut second] = factors[panel];
-            if F::FORM == Form::ScaleAndMin && C::ZERO != 0 {
-                second = simd.mul_add(first, simd.splat(C::ZERO as f32), second);
-            }
-            for row in 0..ROWS {
-                let inputs: &Activations = cast_ref(&rows[row]);
-                let total = Self::total(simd, exact[row][panel]);
-                let term = match F::FORM {
-                    Form::Scale => simd.mul(total, first),
-                    Form::ScaleAndMin => {
-                        simd.mul_add(second, simd.splat(inputs.sum), simd.mul(total, first))
-                    }
-                    Form::TwoScales => simd.mul_add(total, second, terms[row][panel]),
-                };
-                sums[row][panel] = simd.mul_add(term, simd.splat(inputs.scale), sums[row][panel]);
+        if F::FORM == Form::ScaleAndMin {
+            for panel in 0..PANELS {
+                let [scale, mut min] = factors[panel];
+                if C::ZERO != 0 {
+                    min = simd.mul_add(scale, simd.splat(C::ZERO as f32), min);
+                }
+                for row in 0..ROWS {
+                    let inputs: &Activations = cast_ref(&rows[row]);
+                    sums[row][panel] = simd.mul_add(min, simd.splat(inputs.sum), sums[row][panel]);
+                }
             }
         }
     }
 
+    /// Adds an integer sum, times the scales of its weights and of its activations.
     #[inline(always)]
-    fn total<S: Simd>(simd: S, sum: S::Ints) -> S::Floats {
-        simd.to_floats(if C::SIGNED {
-            sum
-        } else {
-            simd.finish_small(sum)
-        })
+    fn add<S: Simd>(
+        simd: S,
+        mut exact: S::Ints,
+        factor: S::Floats,
+        inputs: &Activations,
+        sum: &mut S::Floats,
+    ) {
+        if !C::SIGNED {
+            exact = simd.finish_small(exact);
+        }
+        let scaled = match Self::POWERS_OF_TWO {
+            true => simd.scaled(exact, inputs.scale),
+            false => simd.mul(simd.to_floats(exact), simd.splat(inputs.scale)),
+        };
+        *sum = simd.mul_add(scaled, factor, *sum);
     }
 }
 
@@ -139,20 +155,26 @@ impl<C: Codes, F: Scales, const COUNT: usize> Unit for Blocks<C, F, COUNT> {
         for block in 0..row.len() / 2 {
             let values = [row[2 * block], row[2 * block + 1]];
             let encoded: &mut Activations = cast_mut(&mut row[block]);
-            encoded.scale = larger(largest_magnitude(&values) / 127.0, f32::MIN_POSITIVE);
-            let (inverse, mut codes) = (encoded.scale.recip(), [0i8; BLOCK_INPUTS]);
+            let mut scale = larger(largest_magnitude(&values) / 127.0, f32::MIN_POSITIVE);
+            if Self::POWERS_OF_TWO {
+                scale = power_of_two_above(scale);
+            }
+            let (inverse, mut codes) = (scale.recip(), [0i8; BLOCK_INPUTS]);
             for (code, value) in codes.iter_mut().zip(values.as_flattened()) {
                 *code = nearest(value * inverse) as i8;
             }
-            encoded.quads = cast(codes);
+            (encoded.quads, encoded.scale) = (cast(codes), scale);
             for (start, codes) in encoded.starts.iter_mut().zip(codes.chunks(4 * Self::RUN)) {
                 *start = match C::SIGNED {
                     true => simd.start_signed(codes),
                     false => simd.start_small(codes, C::ZERO),
                 };
+                if Self::POWERS_OF_TWO {
+                    (*start, encoded.scale) = simd.start_scaled(*start, scale);
+                }
             }
             if F::FORM == Form::ScaleAndMin {
-                encoded.sum = crate::simd::sum_of(&codes) as f32;
+                encoded.sum = sum_of(&codes) as f32 * scale;
             }
         }
         1.0

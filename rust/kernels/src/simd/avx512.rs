@@ -7,6 +7,7 @@ use bytemuck::cast;
 use half::f16;
 
 use super::{LANES, Simd, Words, sum_of};
+use crate::math::ROUNDER;
 
 /// Proof that the CPU has these features: only `detect` makes one.
 #[derive(Clone, Copy)]
@@ -157,6 +158,20 @@ impl Simd for Avx512 {
                 self.splat_int(cast(inputs)),
             ))
         }
+    }
+
+    /// The sum is made in the low bits of a float whose last place is worth `scale`. Taking that
+    /// float away then converts and scales it, on an adder, while the multipliers stay free.
+    #[inline(always)]
+    fn start_scaled(self, start: i32, scale: f32) -> (i32, f32) {
+        let base = scale * ROUNDER;
+        (start.wrapping_add_unsigned(base.to_bits()), base)
+    }
+
+    #[inline(always)]
+    fn scaled(self, sum: Self::Ints, base: f32) -> Self::Floats {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_sub_ps(cast(sum), self.splat(base)) }
     }
 
     #[inline(always)]

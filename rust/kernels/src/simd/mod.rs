@@ -89,6 +89,17 @@ pub(crate) trait Simd: Copy {
         sum
     }
 
+    /// Prepares a sum for scaling by a power of two: its new start, and the argument of `scaled`.
+    #[inline(always)]
+    fn start_scaled(self, start: i32, scale: f32) -> (i32, f32) {
+        (start, scale)
+    }
+    /// A sum below 2^22 times its power of two, which is exact.
+    #[inline(always)]
+    fn scaled(self, sum: Self::Ints, prepared: f32) -> Self::Floats {
+        self.mul(self.to_floats(sum), self.splat(prepared))
+    }
+
     fn prefetch(self, address: *const u8);
 }
 
