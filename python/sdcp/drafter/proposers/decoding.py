@@ -63,11 +63,13 @@ class Decoder:
         """Drafts until each should stop. One whose prefill is not over is left without a token."""
         works = [work for work in works if self._goes_on(work)]
         while True:
-            spare_rows = _CHEAP_ROWS // max(1, len(works)) - 1
-            guesses = {work: self._guess(work, spare_rows) for work in works}
+            guesses = self._guesses(works)
             scored = self.step(works, guesses)
             for work, guess in guesses.items():
-                self._pick(work, scored.get(work, ()), guess)
+                self._pick_along(work, scored.get(work, ()), guess)
+            for work, rows in scored.items():
+                if work not in guesses and self._pick(work, rows[0]):
+                    work.sequence.extend_draft(work.draft.tokens[-1])
             works = [work for work in scored if not work.stuck and self._goes_on(work)]
             if not works or interrupted():
                 return
@@ -97,31 +99,42 @@ class Decoder:
     def has_room(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) + len(sequence.draft) <= self._runner.longest
 
-    def _guess(self, work: PartialDraft, most: int) -> list[int]:
-        """What followed the end of the text before: as many tokens as matched, and one more."""
-        sequence, left = work.sequence, work.sampler.limit - len(work.draft.tokens) - 1
-        most = min(most, left, self._runner.longest - len(sequence.tokens) - len(sequence.draft))
-        if work.suffixes is None or most <= 0:
-            return []
-        guess, matched = work.suffixes.continuation(most, sequence.draft)
-        return guess[: matched + 1]
+    def _guesses(self, works: abc.Sequence[PartialDraft]) -> _Guesses:
+        """What followed the end of each text before: as many tokens as matched, and one more."""
+        guesses = {}
+        for work in works if 2 * len(works) <= _CHEAP_ROWS else ():
+            sequence = work.sequence
+            most = min(
+                _CHEAP_ROWS // len(works) - 1,
+                work.sampler.limit - len(work.draft.tokens) - 1,
+                self._runner.longest - len(sequence.tokens) - len(sequence.draft),
+            )
+            if work.suffixes is not None and most > 0:
+                guess, matched = work.suffixes.continuation(most, sequence.draft)
+                guesses[work] = guess[: matched + 1]
+        return guesses
 
-    def _pick(self, work: PartialDraft, rows: abc.Iterable[Logits], guess: list[int]) -> None:
+    def _pick_along(self, work: PartialDraft, rows: abc.Iterable[Logits], guess: list[int]) -> None:
         """Takes a token from each row while the guess holds, and puts them in the guess's place."""
         tokens, sequence = work.draft.tokens, work.sequence
         kept, first = sequence.draft[: len(sequence.draft) - len(guess)], len(tokens)
         for row, guessed in zip(rows, [*guess, None], strict=False):
-            try:
-                confidence = work.sampler.pick(work.draft, row, self._random)
-            except BadLogits:
-                work.stuck = True
-                break
-            if work.rows is not None:
-                work.rows.append(row)
-            self._note(work, confidence)
-            if tokens[-1] != guessed or not self._wants_more(work, scored=True):
+            holds = self._pick(work, row) and tokens[-1] == guessed
+            if not holds or not self._wants_more(work, scored=True):
                 break
         sequence.set_draft(kept + tokens[first:])
+
+    def _pick(self, work: PartialDraft, row: Logits) -> bool:
+        """Adds the model's choice to the draft. False if the logits allow none."""
+        try:
+            confidence = work.sampler.pick(work.draft, row, self._random)
+        except BadLogits:
+            work.stuck = True
+            return False
+        if work.rows is not None:
+            work.rows.append(row)
+        self._note(work, confidence)
+        return True
 
     def _note(self, work: PartialDraft, confidence: float | None) -> None:
         chance = 1 if confidence is None else self.confidence[work.sampler.rule].chance(confidence)
