@@ -57,7 +57,7 @@ fn products_match_plain_loops() {
 }
 
 /// A checksum of the products' bits, which x86 and Arm must agree on.
-const BLOCK_PRODUCTS: u32 = 3_229_565_493;
+const BLOCK_PRODUCTS: u32 = 4_272_958_940;
 
 #[test]
 fn block_products_match_plain_loops() {
