@@ -35,7 +35,7 @@ caught_by = Faults()
 
 def always_propose(patch, length):
     patch.setattr(DraftSession, "limit", property(length))
-    patch.setattr(Plan, "worth_more", lambda plan, drafted, _: drafted < len(plan._verify_s))
+    patch.setattr(Plan, "worth_more", lambda plan, drafted, *_: drafted < len(plan._verify_s))
 
 
 def edit_proposals(patch, edit):
