@@ -8,10 +8,11 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
-from tests.support.servers import TOOLS, installed
+from tests.support.servers import installed
 
-CONVERTER = TOOLS / "converter"
+CONVERTER = Path(__file__).parents[2] / "target/converter"
 # One process converts every folder, since importing torch takes longer than a tiny model does.
 # The converter knows a pre-tokenizer by a hash of a published model's tokens, so for a tiny
 # vocabulary it is told the name.
