@@ -15,7 +15,6 @@ from bench.fleet.simulated import ANSWER_TOKENS, DRAFT_COST, STREAMS, TARGET_COS
 from bench.measure import duration, hardware, print_table
 from bench.plan import agreement
 from bench.workload import run_main
-from sdcp.cache.logstore.log_file import MAX_LOGS
 from sdcp.cache.options import CacheOptions
 from sdcp.protocol.capacity import Costs, Curve, Forecast, forecast
 from sdcp.protocol.codes import DEFAULT_M_MAX
@@ -80,7 +79,7 @@ def main() -> None:
         [
             ["records a second", f"{count * each.records:,.0f}", f"etcd here: {etcd_per_s:,.0f}"],
             ["records retained", f"{count * each.record_bytes * retention_s / 1e9:,.1f} GB", ""],
-            ["logs retained", f"{requests * retention_s:,.0f}", f"embedded store: {MAX_LOGS:,}"],
+            ["logs retained", f"{requests * retention_s:,.0f}", "only resumable ones must be"],
             ["router cores for streams", f"{streaming:.1f}", "router: 1"],
             ["and for unbatched pushes, each as a report", f"{pushing:.1f}", ""],
             ["and for choosing among so many", f"{routing:.1f}", ""],

@@ -2,12 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+from sdcp.errors import SdcpError, one_line
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+
+
+class TaskDied(SdcpError):
+    """A task has failed without which its role cannot serve."""
 
 
 class Tasks:
@@ -15,6 +22,25 @@ class Tasks:
 
     def __init__(self) -> None:
         self._running: dict[asyncio.Task[Any], None] = {}
+        self._death: SdcpError | None = None
+        self._died = Signal()
+
+    def spawn_essential(self, name: str, work: Coroutine[Any, Any, object]) -> None:
+        """Spawns a task whose failure makes `watch` raise."""
+
+        def check(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled() and (error := task.exception()) is not None:
+                died = TaskDied(f"its {name} died of {type(error).__name__}: {one_line(error)}")
+                self._death = self._death or (error if isinstance(error, SdcpError) else died)
+                self._died.notify()
+
+        self.spawn(work).add_done_callback(check)
+
+    async def watch(self) -> NoReturn:
+        """Waits for an essential task to fail. Raises its SdcpError, or else TaskDied."""
+        while self._death is None:
+            await self._died.wait()
+        raise self._death
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
@@ -77,23 +103,34 @@ def _wake(waiter: asyncio.Future[None]) -> None:
 
 
 class BoundedExecutor:
-    """A thread pool that raises `refusal()` while `max_calls` calls are running or queued."""
+    """A thread pool whose callers take turns, by `party`.
+
+    While `max_calls` calls are running or queued it raises `refusal()`, except to a party that
+    has none of them.
+    """
 
     def __init__(
         self, name: str, threads: int, max_calls: int, refusal: Callable[[], Exception]
     ) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
-        self._room = max_calls
+        self._width = threads
+        self._max_calls = max_calls
         self._refusal = refusal
+        self._calls = Counter[Hashable]()
+        self._turns: dict[Hashable, asyncio.Semaphore] = {}
 
-    async def run(self, work: Callable[[], T]) -> T:
-        if not self._room:
+    async def run(self, work: Callable[[], T], party: Hashable = None) -> T:
+        if self._calls[party] and self._calls.total() >= self._max_calls:
             raise self._refusal()
-        self._room -= 1
+        self._calls[party] += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            # The pool's own queue is in order, so no party may put more in it than can run.
+            async with self._turns.setdefault(party, asyncio.Semaphore(self._width)):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         finally:
-            self._room += 1
+            self._calls[party] -= 1
+            if not self._calls[party]:
+                del self._calls[party], self._turns[party]
 
     def close(self) -> None:
         """Cancels the queued calls, and does not wait for the running ones."""

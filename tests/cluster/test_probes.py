@@ -31,11 +31,12 @@ async def test_readiness_follows_reports_and_draining(rig):
 
 
 async def test_a_daemon_without_its_log_store_is_live_but_not_ready(rig, monkeypatch):
-    async def read(_space):
+    async def probe():
         raise Unavailable("no member answers")
 
     daemon = rig.cache.role
-    monkeypatch.setattr(daemon._service.logs.store, "read", read)
+    monkeypatch.setattr(daemon._service.logs.store, "probe", probe)
+    await until(lambda: daemon.health.trouble)
     assert (await live(daemon), await ready(daemon)) == (None, "no member answers")
 
 

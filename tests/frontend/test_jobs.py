@@ -9,15 +9,18 @@ import pytest
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.events import Finish
 from sdcp.frontend.jobs import Jobs, ShuttingDown
+from sdcp.frontend.keys import Key
 from sdcp.frontend.params import Params
 from sdcp.frontend.prepare import Preparer
 from sdcp.frontend.request import Request
+from sdcp.frontend.tenants import Caller, Tenant
 from sdcp.models import Tokenizer
 from sdcp.router.request import UnknownSession
 from tests.support.rig import Rig
 from tests.support.tiny_tokenizer import TOKENIZER_SIZE, save_tokenizer
 from tests.support.toy import ToyScorer, rounded
 
+ONE, TWO = (Caller(Tenant(Key(name, name), 0)) for name in ("one", "two"))
 REQUEST = Request([[4, 5], [6]], Params(max_tokens=9, ignore_eos=True, temperature=1, seed=3), n=2)
 
 
@@ -42,13 +45,13 @@ async def ignore(*_):
 
 @pytest.fixture
 async def front(tmp_path):
-    """The jobs of a router with two keys, and `REQUEST` as prepared for it."""
+    """The jobs of a router, and `REQUEST` as prepared for it."""
     save_tokenizer(tmp_path)
     async with Rig(tmp_path) as rig:
         router = (await rig.router()).role
         await rig.verifier(ToyScorer(vocab=TOKENIZER_SIZE))
         preparer = Preparer(router, [ServedModel(rig.target, Tokenizer.load(tmp_path))], 4)
-        yield Jobs(preparer, ["one", "two"]), await preparer.prepare(lambda: REQUEST)
+        yield Jobs(preparer), await preparer.prepare(lambda: REQUEST)
         preparer.close()
 
 
@@ -59,21 +62,21 @@ async def test_every_choice_ends_with_a_finish_and_a_prompt_counts_once(front):
     async def take(index, _delta, events):
         last[index] = events[-1:]
 
-    async with jobs.start(prepared, 0) as job:
-        assert (jobs.find(job.id, 0), jobs.find(job.id, 1)) == (job, None)
+    async with jobs.start(prepared, ONE) as job:
+        assert (jobs.find(job.id, ONE), jobs.find(job.id, TWO)) == (job, None)
         await job.run(take, 0)
     assert last == {index: [Finish("length")] for index in range(4)}
-    assert job.usage() == (3, 0, 36) and jobs.find(job.id, 0) is None
+    assert job.usage() == (3, 0, 36) and jobs.find(job.id, ONE) is None
 
 
 async def test_its_caller_adopts_a_resumable_job_and_gets_the_same_output(front):
     jobs, prepared = front
-    async with jobs.start(prepared, 0, encode_note) as first:
+    async with jobs.start(prepared, ONE, encode_note) as first:
         await first.run(ignore, 0)
     with pytest.raises(UnknownSession):
-        async with jobs.adopt(first.id, 1, decode_note):
+        async with jobs.adopt(first.id, TWO, decode_note):
             pass
-    async with jobs.adopt(first.id, 0, decode_note) as (second, note):
+    async with jobs.adopt(first.id, ONE, decode_note) as (second, note):
         assert [len(delta.token_ids) async for delta in second.completions[2].skip(5)] == [5]
         await second.run(ignore, 0)
     assert note.others == [completion.id for completion in first.completions[1:]]
@@ -83,12 +86,12 @@ async def test_its_caller_adopts_a_resumable_job_and_gets_the_same_output(front)
 
 async def test_an_abort_ends_the_running_jobs_and_refuses_new_ones(front):
     jobs, prepared = front
-    async with jobs.start(prepared, None) as job:
+    async with jobs.start(prepared, ONE) as job:
         jobs.abort()
         with pytest.raises(ShuttingDown):
             await job.run(ignore, 0)
     with pytest.raises(ShuttingDown):
-        async with jobs.start(prepared, None):
+        async with jobs.start(prepared, ONE):
             pass
 
 
@@ -101,5 +104,5 @@ async def test_all_choices_get_one_precision(rig, tmp_path, note):
     preparer = Preparer(router, [ServedModel(rig.target, Tokenizer.load(tmp_path))], 4)
     with closing(preparer):
         prepared = await preparer.prepare(lambda: REQUEST)
-        async with Jobs(preparer, []).start(prepared, None, note) as job:
+        async with Jobs(preparer).start(prepared, ONE, note) as job:
             assert len({each.generation.session.verifier for each in job.completions}) == 1

@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 
 import sdcp
 import sdcp.engine.base
+from sdcp.api.http.access import Refusals
 from sdcp.api.options import ApiOptions
 from sdcp.api.server import application
 from sdcp.cli.commands import app as command_line
@@ -146,9 +147,13 @@ async def routes(folder):
             allowed = (await rig.cache.role.handle(request)).headers.get("allow", "")
             lines += (f"route cache {method} /{path}" for method in re.findall(r"\w+", allowed))
 
-        app = application(Jobs(Preparer(nodes["router"].role, [], 1), ()), ApiOptions(), True)
-        (inner,) = (each for each in vars(app).values() if hasattr(each, "routes"))
-        for route in inner.routes:
+        router = nodes["router"].role
+        app = application(
+            Jobs(Preparer(router, [], 1)), ApiOptions(), True, Refusals(router.metrics)
+        )
+        while not hasattr(app, "routes"):
+            app = app.app
+        for route in app.routes:
             path = re.sub(r"{.*?}", "{}", route.path)
             lines += (f"route api {method} {path}" for method in route.methods)
     return lines

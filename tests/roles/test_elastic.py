@@ -95,7 +95,7 @@ async def test_no_session_is_blamed_for_a_lost_engine(rig):
         await until(lambda: engine.refused)
         await rig.verifier(ToyScorer())
         with pytest.raises(EngineLost, match="rank 1 is gone"):
-            await first.role.watch_engine()
+            await first.role.watch()
         assert engine.refused == 1
         await first.kill()
 

@@ -14,10 +14,10 @@ from tests.support.toy import ToyScorer
 async def test_a_pass_looks_at_only_the_head_of_a_long_line_of_prompts(rig, monkeypatch):
     sessions, looks, plan = 150, {}, Scheduler.plan
 
-    def counted(scheduler, wants):
+    def counted(scheduler, wants, *limits):
         wants = list(wants)
         looks.setdefault(scheduler, []).append(len(wants))
-        return plan(scheduler, wants)
+        return plan(scheduler, wants, *limits)
 
     monkeypatch.setattr(Scheduler, "plan", counted)
     target, draft = ToyScorer(), ToyScorer()

@@ -121,7 +121,7 @@ def test_6_9_a_lost_verifier_is_replaced_at_the_last_commit_of_the_log():
         "round": 3,
         "committed": 3,
         "digest": wire.chain_extend(session.start_digest, [7, 7, 9]),
-        "committed_tokens": f"https://cache/sessions/{LABEL}/tokens-2-3",
+        "committed_tokens": f"https://cache/sessions/{LABEL}/tokens-2-3-be7463c6bc25a9bddc22eab4",
         "target_kv": "https://cache/page",
     }
 

@@ -62,6 +62,7 @@ class CacheClient:
         self._store = store
         self._process = process
         self._role = process.identity.role
+        self._caller = permissions.Caller(*process.identity)
         self._witness = witness
 
     @property
@@ -89,10 +90,10 @@ class CacheClient:
 
         async def work():
             place, held, writer = self._find(ref)
-            permissions.check_write(self._role, place.name, writer)
+            permissions.check_write(self._caller, place, writer)
             if held not in (None, data) and not place.shared:
                 raise Conflict(f"{ref} exists with other content")
-            self._store.objects.setdefault(ref, (data, self._role))
+            self._store.objects.setdefault(ref, (data, self._caller))
 
         if "/sessions/" in ref:
             self._store.undeleted[ref] = self._process
@@ -101,7 +102,7 @@ class CacheClient:
     async def get(self, ref):
         async def work():
             place, held, writer = self._find(ref)
-            permissions.check_read(self._role, place.name, writer)
+            permissions.check_read(self._caller, place, writer)
             if held is None:
                 raise Missing(f"no object {ref}")
             return held
@@ -121,7 +122,7 @@ class CacheClient:
         async def work():
             place, _, writer = self._find(ref)
             assert place.name not in ("", LOG), "the checkers need every log"
-            permissions.check_delete(self._role, place.name, writer)
+            permissions.check_delete(self._caller, place, writer)
             self._store.objects.pop(ref, None)
 
         self._store.undeleted.pop(ref, None)
@@ -138,6 +139,19 @@ class CacheClient:
         return await self._call(
             f"read {ref}", lambda: store.logs.read(self._role, store.resolve(ref))
         )
+
+    async def release_log(self, ref):
+        store = self._store
+        await self._call(
+            f"release {ref}", lambda: store.logs.release(self._role, store.resolve(ref))
+        )
+
+    async def probe(self):
+        async def work():
+            if self._role == "router":
+                self._store.file.check_budget()
+
+        await self._call("probe", work)
 
     async def append(self, appends):
         async def work():

@@ -133,7 +133,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             began = self._now
             try:
                 outcome = future.set_result, function(*args)
-            except Exception as error:
+            except BaseException as error:
                 outcome = future.set_exception, error
             engine.free_at, self._now = self._now, began
             self.call_at(engine.free_at, _settle, future, *outcome)

@@ -10,12 +10,14 @@ REQUEST = {"max_tokens": 40, "sampling": {"seed": 1}, "options": {"logprobs": 3}
 
 
 def counted(folder, **options):
-    """The real engine, noting how many positions it has computed since it warmed up."""
+    """The real engine, noting how many positions it has computed for sessions."""
     scorer = load(folder, EngineOptions(**options))
     score, scorer.computed = scorer.score, 0
 
     def counting(jobs):
-        scorer.computed += sum(len(job.tokens) for job in jobs if job.sequence)
+        scorer.computed += sum(
+            len(job.tokens) for job in jobs if job.sequence and job[1:3] != (0, [0])
+        )
         return score(jobs)
 
     scorer.score = counting

@@ -51,6 +51,10 @@ STATUS = {
     "x_draft_limit": 8,
     "x_sessions": 3,
     "x_draining": True,
+    "x_trouble": "its engine is broken",
+    "x_kv_milli": 250,
+    "x_pass_us": 8000,
+    "x_token_us": 40,
 }
 _HEAD = {"session": SESSION, "epoch": 1}
 _PREFIX = {"round": 4, "committed": 11, "digest": HASH}
@@ -102,6 +106,7 @@ MESSAGES = {
         "x_features": ["sparse"],
         "x_policies": [POLICY],
         "x_self_decode": False,
+        "x_priority": -3,
         "x_options": OPTIONS,
     },
     "session-state": _HEAD | _PREFIX | {"state": 0, "x_vocab": 49152, "x_m_cap": 4, "x_state": 0},
@@ -115,6 +120,7 @@ MESSAGES = {
         "committed_tokens": _REF,
         "m_init": 4,
         "x_seq": 2,
+        "x_priority": 5,
         "x_vocab": 49152,
         "x_features": ["sparse"],
         "x_options": OPTIONS,

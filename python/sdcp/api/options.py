@@ -20,6 +20,8 @@ class ApiOptions:
     max_choices: PositiveInt = 128  # prompts times `n`, in one request
     body_timeout_s: PositiveFloat = 60.0
     drain_s: UpToAnHour = 5.0  # how long running requests may go on once the server is closing
+    keys_file: Path | None = None  # named keys with their limits; it is read again when it changes
+    reply_bytes: PositiveInt = 512 << 20  # of memory, for one request's output
 
     def __post_init__(self) -> None:
         if isinstance(self.api_keys, str):

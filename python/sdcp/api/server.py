@@ -8,15 +8,15 @@ import socket
 from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import Counter
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from sdcp.api import dashboard, status
+from sdcp.api.http.access import Access, Refusals
 from sdcp.api.http.auth import Auth
 from sdcp.api.http.body import Uploads
 from sdcp.api.http.connections import bounded_protocol
-from sdcp.api.http.responses import ApiError
+from sdcp.api.http.responses import ApiError, to_json
 from sdcp.api.http.server import HttpServer, tls_context
 from sdcp.api.openai import errors
 from sdcp.api.openai.routes import OpenAiRoutes
@@ -25,6 +25,7 @@ from sdcp.errors import SdcpError
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.jobs import Jobs
 from sdcp.frontend.prepare import Preparer
+from sdcp.frontend.tenants import Tenants
 from sdcp.router.service import Router
 
 log = logging.getLogger(__name__)
@@ -32,14 +33,13 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_S = 75  # longer than clients' and load balancers', so that they close first
 
 
-def application(jobs: Jobs, options: ApiOptions, loopback: bool) -> ASGIApp:
+def application(jobs: Jobs, options: ApiOptions, loopback: bool, refusals: Refusals) -> ASGIApp:
     """Each API's routes, the operators' and the dashboard, behind the check of API keys."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     OpenAiRoutes(app, Uploads(options), jobs)
-    status.add_routes(app, jobs)
+    status.add_routes(app, jobs, refusals)
     for path in dashboard.FILES:
         app.get(path)(dashboard.serve_file)
-    count = Counter("sdcp_http_errors", "Error replies.", ["status"], registry=jobs.router.metrics)
 
     @app.exception_handler(Exception)
     @app.exception_handler(HTTPException)
@@ -51,10 +51,11 @@ def application(jobs: Jobs, options: ApiOptions, loopback: bool) -> ASGIApp:
             response.headers.update(error.headers or {})
         else:
             response = errors.response(error)
-        count.labels(response.status_code).inc()
         return response
 
-    return Auth(app, options, loopback, {"/health", *dashboard.FILES}, errors.response)
+    open_paths = {"/health", *dashboard.FILES}
+    guarded = Auth(app, options, jobs.tenants, loopback, open_paths, errors.response)
+    return Access(guarded, refusals, jobs.router.host.tracer, errors.response)
 
 
 class ApiServer(HttpServer):
@@ -69,25 +70,37 @@ class ApiServer(HttpServer):
     ) -> None:
         if not models:
             raise SdcpError("the API needs at least one model to serve")
-        context = tls_context(options)  # bad files are an error before the app is made
+        self.tls = context = tls_context(options)  # bad files are an error before the app is made
         host, port = listen.getsockname()[:2]
         loopback = ipaddress.ip_address(host).is_loopback
         scheme = "http" if context is None else "https"
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-        if not loopback and not options.api_keys:
+        tenants = Tenants(router.metrics, router.max_sessions, options.api_keys, options.keys_file)
+        if not loopback and not tenants.need_keys:
             log.warning("%s has no API key: anyone who can reach it can use it", self.url)
         # Accepted sockets inherit this; asyncio sets it only on those made with IPPROTO_TCP.
         listen.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._jobs = Jobs(Preparer(router, models, options.max_choices), options.api_keys)
+        self._jobs = Jobs(
+            Preparer(router, models, options.max_choices, options.reply_bytes), tenants
+        )
+        self._refusals = Refusals(router.metrics)
         self._drain_s = options.drain_s
         super().__init__(
-            application(self._jobs, options, loopback),
+            application(self._jobs, options, loopback, self._refusals),
             listen,
             context,
-            http=bounded_protocol(options.body_timeout_s),
+            http=bounded_protocol(options.body_timeout_s, self._crowded, self._malformed),
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=math.ceil(options.drain_s) + 2,
         )
+
+    def _crowded(self) -> bytes:
+        error = ApiError(503, "the server has too many connections", "too_many_connections")
+        self._refusals.note("a connection", error)
+        return to_json(errors.document(error))
+
+    def _malformed(self) -> None:
+        self._refusals.note("a request", ApiError(400, "", "invalid_http"))
 
     async def close(self) -> None:
         """Refuses new connections, and gives running requests `drain_s` to finish."""

@@ -2,21 +2,28 @@
 
 import time
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
-from sdcp.api.http.responses import json_response
+from sdcp.api.http.access import Refusals
+from sdcp.api.http.responses import ApiError, json_response
 from sdcp.api.openai import errors
 from sdcp.api.scrape import scrape
 from sdcp.frontend.jobs import Jobs
 from sdcp.frontend.request import Json
+from sdcp.health import Cause
 from sdcp.router.registry import Instance
 from sdcp.router.request import NotReady
 
 VERSION = 1
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_CAUSES: dict[Cause, str] = {
+    "cache": "the log store is full or out of reach",
+    "certificate": "the router's certificate is not valid",
+    "api_certificate": "this port's certificate is not valid",
+}
 
 
-def add_routes(app: FastAPI, jobs: Jobs) -> None:
+def add_routes(app: FastAPI, jobs: Jobs, refusals: Refusals) -> None:
     started_at = time.monotonic()
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -25,19 +32,28 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         ready = [jobs.router.ready(model.target) for model in jobs.preparer.models.values()]
         if any(ready):
             return json_response({"status": "ok" if all(ready) else "degraded"})
-        # It names no model, since it needs no key.
-        return errors.response(NotReady("there is no verifier at the moment"))
+        # It names no model, host or file, since it needs no key.
+        causes = (why for cause, why in _CAUSES.items() if jobs.router.health.of(cause))
+        return errors.response(NotReady(next(causes, "there is no verifier at the moment")))
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        _check_monitor(request)
         return Response(await scrape(jobs.router), media_type=_METRICS_TYPE)
 
     @app.get("/sdcp/status")
-    async def status() -> Response:
-        return json_response(_describe(jobs, time.monotonic() - started_at))
+    async def status(request: Request) -> Response:
+        _check_monitor(request)
+        return json_response(_describe(jobs, refusals, time.monotonic() - started_at))
 
 
-def _describe(jobs: Jobs, uptime_s: float) -> Json:
+def _check_monitor(request: Request) -> None:
+    if not request.auth.tenant.key.monitor:
+        message = "this shows every key's usage, so it needs a key with monitor = true"
+        raise ApiError(403, message, "not_a_monitor")
+
+
+def _describe(jobs: Jobs, refusals: Refusals, uptime_s: float) -> Json:
     router, models = jobs.router, jobs.preparer.models.values()
     instances = sorted(
         router.registry.instances.values(), key=lambda i: (i.identity.role != "verifier", i.uri)
@@ -50,6 +66,7 @@ def _describe(jobs: Jobs, uptime_s: float) -> Json:
         "unix_s": time.time(),
         "uptime_s": round(uptime_s, 3),
         "sessions": len(router.generations),
+        "trouble": router.health.trouble,
         "models": [
             {
                 "name": model.target.name,
@@ -62,13 +79,17 @@ def _describe(jobs: Jobs, uptime_s: float) -> Json:
             _instance(instance, [target.name for target in targets if serves(instance, target)])
             for instance in instances
         ],
-        "counters": {**jobs.metrics.totals, "failovers": int(failovers)},
+        "counters": {**jobs.metrics.totals, **refusals.totals, "failovers": int(failovers)},
+        "latency_s": {
+            "first_token": jobs.metrics.recent_first_token.quantiles(),
+            "inter_token": jobs.metrics.recent_inter_token.quantiles(),
+        },
         "incidents": [incident._asdict() for incident in router.incidents.recent],
     }
 
 
 def _instance(instance: Instance, targets: list[str]) -> Json:
-    accept_milli = instance.status.get("accept_milli")
+    accept_milli, kv_milli = instance.status.get("accept_milli"), instance.status.get("x_kv_milli")
     return {
         "role": instance.identity.role,
         "uri": instance.uri,
@@ -82,4 +103,6 @@ def _instance(instance: Instance, targets: list[str]) -> Json:
         "queue": instance.status["queue"],
         "sessions": instance.sessions,
         "acceptance": None if accept_milli is None else accept_milli / 1000,
+        "kv_used": None if kv_milli is None else kv_milli / 1000,
+        "trouble": instance.fault,
     }

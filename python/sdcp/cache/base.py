@@ -39,7 +39,7 @@ class Stale(Conflict):
 
 
 class Full(Unavailable):
-    """There is no room, and nothing was written. A role sees only Unavailable."""
+    """There is no room, and nothing was written."""
 
 
 class Log(NamedTuple):
@@ -97,6 +97,12 @@ class Cache(Protocol):
         """Creates an empty log and returns its entity tag."""
 
     async def read_log(self, ref: str) -> Log: ...
+
+    async def release_log(self, ref: str) -> None:
+        """Says that nobody will resume a log, so that it may go before its retention ends."""
+
+    async def probe(self) -> None:
+        """Raises Unavailable if the daemon is away or, for a router, can take no new log."""
 
     async def append(self, appends: Sequence[Append]) -> list[str | CacheError]:
         """Appends one record to each log, with one sync for all. Gives new tags, or the failures.

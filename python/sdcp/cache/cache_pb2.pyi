@@ -33,7 +33,7 @@ class Welcome(_message.Message):
     def __init__(self, uri: _Optional[str] = ..., staging: _Optional[str] = ..., max_object_bytes: _Optional[int] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("id", "put", "locate", "delete", "create_log", "read_log", "append", "reclaim_bytes", "present")
+    __slots__ = ("id", "put", "locate", "delete", "create_log", "read_log", "append", "reclaim_bytes", "present", "release_log", "probe")
     ID_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     LOCATE_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,8 @@ class Call(_message.Message):
     APPEND_FIELD_NUMBER: _ClassVar[int]
     RECLAIM_BYTES_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_LOG_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     id: int
     put: Put
     locate: Locate
@@ -52,7 +54,9 @@ class Call(_message.Message):
     append: Appends
     reclaim_bytes: int
     present: Refs
-    def __init__(self, id: _Optional[int] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., locate: _Optional[_Union[Locate, _Mapping]] = ..., delete: _Optional[str] = ..., create_log: _Optional[str] = ..., read_log: _Optional[str] = ..., append: _Optional[_Union[Appends, _Mapping]] = ..., reclaim_bytes: _Optional[int] = ..., present: _Optional[_Union[Refs, _Mapping]] = ...) -> None: ...
+    release_log: str
+    probe: bool
+    def __init__(self, id: _Optional[int] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., locate: _Optional[_Union[Locate, _Mapping]] = ..., delete: _Optional[str] = ..., create_log: _Optional[str] = ..., read_log: _Optional[str] = ..., append: _Optional[_Union[Appends, _Mapping]] = ..., reclaim_bytes: _Optional[int] = ..., present: _Optional[_Union[Refs, _Mapping]] = ..., release_log: _Optional[str] = ..., probe: _Optional[bool] = ...) -> None: ...
 
 class Put(_message.Message):
     __slots__ = ("ref", "staged", "lease_ms")
@@ -121,10 +125,12 @@ class Failure(_message.Message):
         MISSING: _ClassVar[Failure.Kind]
         DENIED: _ClassVar[Failure.Kind]
         CONFLICT: _ClassVar[Failure.Kind]
+        FULL: _ClassVar[Failure.Kind]
     UNAVAILABLE: Failure.Kind
     MISSING: Failure.Kind
     DENIED: Failure.Kind
     CONFLICT: Failure.Kind
+    FULL: Failure.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     kind: Failure.Kind

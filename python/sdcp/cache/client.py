@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import files, rpc
-from sdcp.cache.base import Append, CacheError, Full, Log, Missing, Unavailable
+from sdcp.cache.base import Append, CacheError, Denied, Full, Log, Missing, Unavailable
 from sdcp.cache.connection import Connection
 from sdcp.transport.base import Role
 
@@ -31,9 +32,11 @@ class GrpcCache:
         self._path = path
         self._call_timeout_s = call_timeout_s
         self._connection: Connection | None = None
+        self._unprobed: Connection | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._numbers = itertools.count()
         self._closed = False
+        self._secret = secrets.token_hex(16)  # the same after a reconnection
         self.uri = ""
         # Of a daemon on this event loop. Every round waits for an append, and the trip through
         # gRPC takes longer than the sync.
@@ -132,6 +135,17 @@ class GrpcCache:
         reply = await self._call(pb.Call(read_log=ref))
         return Log(reply.records, reply.etags[0])
 
+    async def release_log(self, ref: str) -> None:
+        await self._call(pb.Call(release_log=ref))
+
+    async def probe(self) -> None:
+        connection, _ = await self._connected()
+        try:
+            if connection is not self._unprobed:
+                await connection.call(pb.Call(probe=True))
+        except Denied:  # by the first release, where more of them would hold up its draining
+            self._unprobed = connection
+
     async def append(self, appends: Sequence[Append]) -> list[str | CacheError]:
         if not appends:
             return []
@@ -161,7 +175,8 @@ class GrpcCache:
             raise Unavailable("the cache client is closed")
         connection = self._connection
         if connection is None or connection.broken:
-            connection = self._connection = Connection(self._path, self._call_timeout_s)
+            connection = Connection(self._path, self._call_timeout_s, self._secret)
+            self._connection = connection
             self._tasks.add(connection.task)
             connection.task.add_done_callback(self._tasks.discard)
         welcome = await connection.welcome()

@@ -18,8 +18,9 @@ _Stream: TypeAlias = "grpc.aio.StreamStreamCall[pb.Calls, pb.Replies]"
 class Connection:
     """Sends calls in batches and matches replies to them. Once broken, it must be replaced."""
 
-    def __init__(self, path: Path, timeout_s: float) -> None:
+    def __init__(self, path: Path, timeout_s: float, client: str) -> None:
         self._path = path
+        self._client = client
         self._timeout_s = timeout_s
         self._outbox = rpc.Outbox[pb.Call]()
         self._ids = itertools.count()
@@ -89,7 +90,7 @@ class Connection:
                         pb.Calls.SerializeToString,
                         pb.Replies.FromString,
                     )
-                    await self._exchange(exchange())
+                    await self._exchange(exchange(metadata=((rpc.CLIENT_KEY, self._client),)))
         except OSError:
             pass  # The socket's folder is not there, which callers hear as Unavailable.
         finally:

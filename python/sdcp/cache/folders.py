@@ -1,16 +1,15 @@
-"""Locks a daemon's folders. A folder whose lock is free was left by a daemon that has died."""
+"""Locked folders. One whose lock is free was left by a process that has died."""
 
 import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sdcp.errors import SdcpError
 
-_PREFIX = "sdcp-cache-"
 _ATTEMPTS = 8
 
 
@@ -22,44 +21,54 @@ def default_shm_dir() -> Path:
 def exclusive(folder: Path, lock_name: str) -> Iterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(folder / lock_name, "ab") as file:
-        if not _try_lock(file.fileno()):
+        if not try_lock(file.fileno()):
             raise SdcpError(f"another cache daemon is using {folder}")
         yield
 
 
-@contextmanager
-def shared_memory(shm_dir: Path) -> Iterator[Path]:
-    """Makes a private folder, removed on exit or, after a crash, when the next daemon starts."""
-    shm_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for folder in shm_dir.glob(f"{_PREFIX}*"):
-        with suppress(OSError), _opened(folder) as descriptor:
-            if os.fstat(descriptor).st_uid == os.geteuid() and _try_lock(descriptor):
-                shutil.rmtree(folder)
-    # Until a new folder is locked, another daemon's sweep can take it for a dead one's.
-    for _ in range(_ATTEMPTS):
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=shm_dir.absolute()))
-        with ExitStack() as stack:
-            try:
-                descriptor = stack.enter_context(_opened(folder))
-            except FileNotFoundError:
-                continue
-            if _try_lock(descriptor) and folder.exists():
-                stack.callback(shutil.rmtree, folder, ignore_errors=True)
-                yield folder
+class Temporary:
+    """A private folder, removed by `close` or, after a crash, by the next with the same prefix."""
+
+    def __init__(self, parent: Path, prefix: str) -> None:
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in parent.glob(f"{prefix}*"):
+            if (descriptor := _locked(folder)) is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+                os.close(descriptor)
+        # Until a new folder is locked, another's sweep can take it for a dead one's.
+        for _ in range(_ATTEMPTS):
+            self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent.absolute()))
+            if (descriptor := _locked(self.path)) is not None:
+                self._descriptor = descriptor
                 return
-    raise SdcpError(f"something keeps removing the cache's folder in {shm_dir}")
+        raise SdcpError(f"something keeps removing sdcp's folder in {parent}")
+
+    def remake(self) -> bool:
+        """Makes the folder again if it has been removed, and says so. Raises OSError."""
+        if os.fstat(self._descriptor).st_nlink and self.path.exists():
+            return False
+        self.path.mkdir(mode=0o700, parents=True)  # so never one that a stranger has put there
+        if (descriptor := _locked(self.path)) is not None:
+            os.close(self._descriptor)
+            self._descriptor = descriptor
+        return True
+
+    def close(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._descriptor)
 
 
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield descriptor
-    finally:
+def _locked(folder: Path) -> int | None:
+    """A descriptor that holds the lock of a folder, if that is this user's and was free."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if os.fstat(descriptor).st_uid == os.geteuid() and try_lock(descriptor) and folder.exists():
+            return descriptor
         os.close(descriptor)
+    return None
 
 
-def _try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from sdcp.cache import folders
 from sdcp.cache.daemon.lru_budget import PAGE_BYTES
 from sdcp.errors import SdcpError
-from sdcp.limits import NonNegativeInt, PositiveFloat, PositiveInt, Text
+from sdcp.limits import NonNegativeInt, PositiveFloat, PositiveInt, Text, between
 from sdcp.transport.patterns import UriPattern, UriSet
 from sdcp.transport.uris import normalise
 
@@ -51,6 +52,7 @@ class CacheOptions:
     etcd_timeout_s: PositiveFloat = 10
     etcd_compact: bool = True
     etcd_any_uri: bool = False  # a log's reference may name a cache that is not in `peers`
+    log_bytes: Annotated[int, between(1 << 16, 2**63 - 1)] = 1 << 30  # the log store's budget
 
     def __post_init__(self) -> None:
         try:

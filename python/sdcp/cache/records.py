@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from sdcp._native import wire
-from sdcp.cache.base import CacheError, Conflict, Log, Malformed
+from sdcp.cache.base import CacheError, Conflict, Full, Log, Malformed
 from sdcp.protocol.messages import Record
 
 MAX_LOG_BYTES = 32 << 20
+LOG_CHARGE_BYTES = 8 << 10  # counted for each log beside its records, to bound their number
+# As shares of a store's budget. The rest is the reserve, in which running sessions go on.
+EVICT_ABOVE = 0.8  # released logs are dropped, the oldest first
+REFUSE_ABOVE = 0.9  # of logs that are not released; no log is created
+PROBE_WRITE_S = 2.0  # a probe writes at most this often
 EMPTY_EPOCH = -1  # the highest epoch of a log without records
 
 _COMMIT_KEYS = frozenset(("epoch", "round", "emitted", "committed", "digest"))
@@ -31,7 +36,7 @@ class LogStore(Protocol):
     def __len__(self) -> int: ...
 
     async def create(self, space: str) -> str:
-        """Returns a new log's entity tag, never used before. Raises Stale if the log exists."""
+        """Returns a new log's entity tag, never used before. Raises Stale or Full."""
 
     async def read(self, space: str) -> Log: ...
 
@@ -40,10 +45,27 @@ class LogStore(Protocol):
 
     async def delete(self, space: str, etag: str | None = None) -> None: ...
 
+    async def release(self, space: str) -> None:
+        """Lets a log go when room is short. A crash may undo it."""
+
     async def expire(self, age_s: float) -> None:
-        """Drops the logs that have had no write for this long."""
+        """Drops the logs that have had no write for this long, and released ones to make room."""
+
+    async def probe(self) -> None:
+        """Raises Unavailable if no log could be created now."""
+
+    @property
+    def charged_bytes(self) -> int:
+        """How much of the budget its logs take."""
 
     async def close(self) -> None: ...
+
+
+def over_budget(budget_bytes: int) -> Full:
+    return Full(
+        f"the log store is full: running and resumable sessions take its {budget_bytes} bytes; "
+        "raise cache.log_bytes or lower cache.retention_s"
+    )
 
 
 def inspect(data: bytes, *, many: bool = False) -> list[RecordInfo]:

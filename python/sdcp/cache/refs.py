@@ -11,6 +11,7 @@ from sdcp.transport.uris import below
 
 LOG = "log"
 MAX_REF_CHARS = 1024
+PROBE_SPACE = "sessions/probe/"  # nothing is ever there: a read only shows that the store answers
 
 # No percent signs and no dot segments, so that an object has one spelling.
 # Nor a space within a space: roles tell whose an object is by the end of its reference.

@@ -10,13 +10,14 @@ from typing import Generic, TypeVar
 from urllib.parse import quote
 
 from sdcp.cache import cache_pb2 as pb
-from sdcp.cache.base import CacheError, Conflict, Denied, Missing, Unavailable
+from sdcp.cache.base import CacheError, Conflict, Denied, Full, Missing, Unavailable
 from sdcp.cache.records import MAX_LOG_BYTES
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Role
 
 SERVICE = "sdcp.cache.v1.Cache"
 METHOD = "Exchange"
+CLIENT_KEY = "sdcp-client"
 SOCKET_ROLES: tuple[Role, ...] = ("router", "verifier", "drafter")
 
 MAX_CALLS = 16384  # unanswered, on one stream
@@ -39,6 +40,7 @@ _KINDS: dict[pb.Failure.Kind, type[CacheError]] = {
     pb.Failure.MISSING: Missing,
     pb.Failure.DENIED: Denied,
     pb.Failure.CONFLICT: Conflict,
+    pb.Failure.FULL: Full,
 }
 
 

@@ -206,3 +206,14 @@ def issue(
 
     files = issue(folder, role, uri, out, days)
     output.note(f"wrote {files.cert} and {files.key}")
+
+
+@pki.command()
+def revoke(
+    folder: Authority,
+    certificates: Annotated[list[Path] | None, typer.Argument(metavar="[CERT]...")] = None,
+) -> None:
+    """Add certificates to DIR/ca.crl. With none, write the list as it is."""
+    from sdcp.transport.tls.pki import revoke
+
+    output.note(f"wrote {revoke(folder, certificates or [])}; give it to every role as node.crl")

@@ -60,7 +60,11 @@ def _fetch(url: str, settings: Settings) -> bytes:
     except (OSError, HTTPException, ValueError) as error:
         raise SdcpError(f"cannot reach a router at {url}: {error}") from None
     if response.status != 200:
-        causes = {401: "; give a valid --api-key", 503: "; it is still loading its models"}
+        causes = {
+            401: "; give a valid --api-key",
+            403: "; give a key with monitor = true",
+            503: "; it is still loading its models",
+        }
         raise SdcpError(f"{url} answered {response.status}{causes.get(response.status, '')}")
     return body
 
@@ -74,7 +78,7 @@ def _render(status: dict[str, Any]) -> str:
         targets = each.get("targets")  # an older router does not say
         if targets == [] or (targets and len(status["models"]) > 1 and targets != [model]):
             model += f" (for {', '.join(targets) or 'no target'})"
-        state = "up" if each["alive"] else "lost"
+        state = "lost" if not each["alive"] else "faulty" if each.get("trouble") else "up"
         untrusted = each["role"] == "drafter" and not each["trusted"]
         rows.append(
             [
@@ -88,4 +92,8 @@ def _render(status: dict[str, Any]) -> str:
                 model,
             ]
         )
-    return output.table(rows)
+    troubled = [status, *(each for each in status["instances"] if each["alive"])]
+    notes = [
+        [f"{t.get('uri', status['router'])}: {t['trouble']}"] for t in troubled if t.get("trouble")
+    ]
+    return output.table(rows) + "".join(output.table([note]) for note in notes)

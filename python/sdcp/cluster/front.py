@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 
 from sdcp.api.server import ApiServer
+from sdcp.cluster.certificates import Expiry
 from sdcp.config.settings import ApiSettings
 from sdcp.frontend.completion import ServedModel
 from sdcp.router.service import Router
@@ -22,6 +23,8 @@ async def serve_api(
     await api.start()
     try:
         log.info("serving %s at %s", ", ".join(model.target.name for model in models), api.url)
+        if api.tls is not None:
+            await router.health.follow("api_certificate", Expiry(api.tls.validity).trouble)
         await asyncio.Future()
     finally:
         await api.close()

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
-from sdcp.cluster import ports
+from sdcp.cluster import certificates, kv_budget, ports
 from sdcp.cluster.catalog import Catalog
 from sdcp.cluster.roles import Member
 from sdcp.cluster.state import VERSION, State, write_json
@@ -16,6 +16,7 @@ from sdcp.drafter.options import Source
 from sdcp.drafter.proposers.remote.address import is_url, shown
 from sdcp.errors import SdcpError
 from sdcp.router.registry import Peer
+from sdcp.transport.base import Identity
 from sdcp.transport.tls.pki import issue
 
 LOOPBACK = "127.0.0.1"
@@ -75,7 +76,7 @@ def lay_out(
     members += [verifier] * settings.verifiers
 
     slots = []
-    for member in members:
+    for member in _with_kv_budgets(members, settings.kv_memory_bytes):
         reserved = stack.enter_context(ports.reserve(LOOPBACK, 0))
         slots.append(Slot(member, f"https://{LOOPBACK}:{reserved.getsockname()[1]}", reserved))
     peers = (*settings.router.peers, *filter(None, (slot.model for slot in slots)))
@@ -93,8 +94,23 @@ def lay_out(
             router=replace(own.router, peers=peers),
             metrics=replace(own.metrics, port=None if first_port is None else first_port + index),
         )
-        slots[index] = replace(slot, member=replace(slot.member, settings=own))
+        slots[index] = replace(slot, member=replace(slot.member, settings=own, alone=True))
     return slots
+
+
+def _with_kv_budgets(members: Sequence[Member], configured: int | None) -> list[Member]:
+    engines = [(m.role, kv_budget.weight_bytes(m.card.folder)) for m in members if m.card]
+    budgets = iter(kv_budget.divide(configured, engines))
+    return [replace(m, kv_bytes=next(budgets)) if m.card else m for m in members]
+
+
+async def keep_renewed(state: State, slots: Sequence[Slot]) -> NoReturn:
+    issued = [
+        (Identity(slot.member.role, slot.uri), cert)
+        for slot in slots
+        if (cert := slot.member.settings.node.cert) is not None
+    ]
+    await certificates.keep_renewed(state.pki, issued)
 
 
 def write_roster(

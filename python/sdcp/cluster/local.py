@@ -10,13 +10,12 @@ from sdcp.aio import Tasks
 from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cluster import engines
 from sdcp.cluster.catalog import Catalog, Progress, gather
-from sdcp.cluster.layout import Slot, lay_out
-from sdcp.cluster.roles import reported, start_role
+from sdcp.cluster.layout import Slot, keep_renewed, lay_out
+from sdcp.cluster.roles import Service, reported, start_role
 from sdcp.cluster.state import State, claim
 from sdcp.config.settings import Settings
 from sdcp.drafter.options import Source
 from sdcp.drafter.service import Drafter
-from sdcp.engine.base import EngineLost
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import ServedModel
 from sdcp.router.service import Router
@@ -56,7 +55,8 @@ class LocalCluster:
         self._model = model
         self._stack = AsyncExitStack()
         self._watches = Tasks()
-        self._losses: list[EngineLost] = []
+        self._lost_verifiers = 0
+        self._loss: SdcpError | None = None  # the one after which nothing can be served
         self._all_lost = asyncio.Event()
 
     @property
@@ -90,7 +90,7 @@ class LocalCluster:
         await self._stack.aclose()
 
     async def unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
-        """Awaits the work, but cancels it and raises `EngineLost` if every verifier is lost."""
+        """Awaits the work, but cancels it and raises the cause once nothing can be served."""
         working, lost = asyncio.create_task(work), asyncio.create_task(self._all_lost.wait())
         try:
             done, _ = await asyncio.wait([working, lost], return_when=asyncio.FIRST_COMPLETED)
@@ -98,31 +98,37 @@ class LocalCluster:
             working.cancel()
             lost.cancel()
             await asyncio.wait([working])
-        if working not in done:
-            raise self._losses[-1]
+        if working not in done and self._loss is not None:
+            raise self._loss
         return working.result()
 
-    async def _watch(self, uri: str, verifier: Verifier, own: AsyncExitStack) -> None:
-        """Stops a verifier whose engine is lost, and leaves the other instances running."""
+    async def _watch(self, uri: str, service: Service, own: AsyncExitStack) -> None:
+        """Stops an instance that has failed for good, and leaves the others running."""
         try:
-            await verifier.watch_engine()
-        except EngineLost as error:
+            await service.watch()
+        except SdcpError as error:
             log.error("stopping %s: %s", uri, error)
             await own.aclose()
-            self._losses.append(error)
-            if len(self._losses) == len(self.verifiers):
+            self._lost_verifiers += isinstance(service, Verifier)
+            if isinstance(service, CacheDaemon | Router) or (
+                self._lost_verifiers == self.settings.verifiers
+            ):
+                self._loss = self._loss or error
                 self._all_lost.set()
 
     async def _start_roles(self, running: AsyncExitStack, first: AsyncExitStack) -> None:
         """Starts each role. The router stops `first`, or it would fail over from the others."""
         self.drafters, self.verifiers = [], []
         first.push_async_callback(self._watches.close)
+        self._watches.spawn(keep_renewed(self.state, self.slots))
         daemon = None
         for slot in self.slots:
             if slot.member.card is not None:
                 self._progress(f"loading {slot.member.card.name}")
             own = await running.enter_async_context(AsyncExitStack())
-            match await start_role(slot.member, own, slot.reserved, daemon):
+            service = await start_role(slot.member, own, slot.reserved, daemon)
+            self._watches.spawn(self._watch(slot.uri, service, own))
+            match service:
                 case CacheDaemon() as started:
                     daemon = started
                 case Router() as router:
@@ -132,4 +138,3 @@ class LocalCluster:
                     self.drafters.append(drafter)
                 case Verifier() as verifier:
                     self.verifiers.append(verifier)
-                    self._watches.spawn(self._watch(slot.uri, verifier, own))

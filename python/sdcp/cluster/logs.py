@@ -25,6 +25,7 @@ class Lines(logging.Formatter):
             "logger": record.name,
             "pid": record.process,
             "session": getattr(record, "session", None),
+            "request": getattr(record, "request", None),
             "message": record.getMessage(),
             "error": self.formatException(record.exc_info) if record.exc_info else None,
         }
@@ -32,8 +33,8 @@ class Lines(logging.Formatter):
             return json.dumps({name: value for name, value in entry.items() if value is not None})
         # A peer's words end up in messages, and must not forge a line or drive the terminal.
         message = "".join(c if c.isprintable() else " " for c in record.getMessage())
-        session = f" session={entry['session']}" if entry["session"] else ""
-        line = f"{entry['time']} {record.levelname:<7} {record.name}[{record.process}]{session}"
+        ids = "".join(f" {name}={entry[name]}" for name in ("session", "request") if entry[name])
+        line = f"{entry['time']} {record.levelname:<7} {record.name}[{record.process}]{ids}"
         return f"{line} {message}" + (f"\n{entry['error']}" if entry["error"] else "")
 
 

@@ -12,13 +12,15 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
+from sdcp.aio import Tasks
 from sdcp.cache.base import Unavailable
 from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cache.daemon.metrics import TierMetrics
-from sdcp.cluster import engines, ports
+from sdcp.cluster import engines, kv_budget, ports
+from sdcp.cluster.certificates import Expiry
 from sdcp.cluster.state import State
-from sdcp.config.settings import SUFFIX, EngineSettings, NodeSettings, Settings
+from sdcp.config.settings import SUFFIX, EngineSettings, NodeSettings, Settings, TraceSettings
 from sdcp.drafter.options import Source
 from sdcp.drafter.proposers.remote.address import is_url
 from sdcp.drafter.service import Drafter
@@ -30,7 +32,8 @@ from sdcp.router.service import Router
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, Readings
 from sdcp.service.status import Reporting
-from sdcp.transport.base import Role
+from sdcp.tracing import NO_TRACER, Tracer
+from sdcp.transport.base import Identity, Role
 from sdcp.transport.h2 import server
 from sdcp.transport.h2.client import Http2Client
 from sdcp.transport.tls.credentials import Credentials
@@ -51,6 +54,8 @@ class Member:
     card: ModelCard | None = None  # None: a role that has a model finds it by itself
     source: Source | None = None  # for a drafter without a model
     target_folder: Path | None = None  # where a drafter finds the target's tokenizer
+    kv_bytes: int = 0  # its engine's part of the host's budget; with 0 it claims one by itself
+    alone: bool = False  # the whole cluster is on this machine, and sdcp has started it
 
 
 async def start_role(
@@ -84,6 +89,8 @@ async def start_role(
     stack.push_async_callback(service.close)
     if isinstance(service, Verifier | Drafter):
         await service.start()
+    registry = _cache_metrics(service) if isinstance(service, CacheDaemon) else service.metrics
+    _watch_certificate(service, credentials, registry, stack)
     listener = ports.open_up(reserved)
     serving.push_async_callback(
         (await server.serve(service.handle, credentials, listener, settings.transport)).close
@@ -91,13 +98,25 @@ async def start_role(
     if metrics_port is not None:
         from sdcp.cluster import plain  # uvicorn is slow to import
 
-        registry = _cache_metrics(service) if isinstance(service, CacheDaemon) else service.metrics
         checks = {"/live": lambda: live(service), "/ready": lambda: ready(service)}
         await stack.enter_async_context(
             plain.metrics(registry, checks, ports.open_up(metrics_port))
         )
     log.info("%s serves at %s", member.role, uri)
     return service
+
+
+def _watch_certificate(
+    service: Service, credentials: Credentials, registry: CollectorRegistry, stack: AsyncExitStack
+) -> None:
+    def read() -> list[Reading]:
+        left_s = credentials.validity().left.total_seconds()
+        return [Reading("certificate_seconds_left", "Until its certificate expires.", left_s)]
+
+    registry.register(Readings(read))
+    tasks = Tasks()
+    tasks.spawn(service.health.follow("certificate", Expiry(credentials.validity).trouble))
+    stack.push_async_callback(tasks.close)
 
 
 async def reported(router: Router, uris: Collection[str]) -> None:
@@ -116,20 +135,21 @@ async def live(service: Service) -> str | None:
 async def ready(service: Service) -> str | None:
     """Why the instance should get no work, or None if it may."""
     if isinstance(service, CacheDaemon):
-        return await service.trouble()
+        return "it is draining" if service.draining else service.health.trouble
     if isinstance(service, Router):
-        known = service.registry.instances.values()
-        served = any(each.identity.role == "verifier" and not each.lost for each in known)
-        return None if served else "no verifier reports to this router"
+        return service.trouble()
     if service.reporter.draining:
         return "it is draining"
-    return await live(service) or (None if service.reporter.heard else "no router has heard it")
+    unheard = None if service.reporter.heard else "no router has heard it"
+    return await live(service) or service.health.trouble or unheard
 
 
 def _credentials(role: Role, node: NodeSettings) -> Credentials:
     if node.ca is None or node.cert is None:
         raise SdcpError(f"a {role} needs --ca and --cert; `sdcp pki` makes them")
-    credentials = Credentials(node.ca, node.cert, node.key or node.cert.with_suffix(".key"))
+    credentials = Credentials(
+        node.ca, node.cert, node.key or node.cert.with_suffix(".key"), node.crl
+    )
     if credentials.identity.role != role:
         raise SdcpError(f"{node.cert} is for a {credentials.identity.role}, not a {role}")
     return credentials
@@ -145,7 +165,7 @@ async def _make(
     if member.role == "cache":
         state.prepare()
         options = replace(settings.cache, uri=uri, folder=state.cache, socket_dir=socket_dir)
-        return await CacheDaemon.start(options, client, settings.extensions)
+        return await CacheDaemon.start(options, client, settings.extensions, member.alone)
 
     try:
         cache = await GrpcCache.connect(socket_dir, member.role, node.cache_wait_s)
@@ -154,7 +174,8 @@ async def _make(
     stack.push_async_callback(cache.close)
     if daemon is not None:
         cache.appender = partial(daemon.append, member.role)
-    host = Host(uri, client, cache, settings.extensions)
+    tracer = _tracer(settings.trace, Identity(member.role, uri), stack)
+    host = Host(uri, client, cache, settings.extensions, tracer=tracer)
     if member.role == "router":
         always = settings.always_speculate or settings.router.always_speculate
         router = Router(host, replace(settings.router, always_speculate=always))
@@ -170,10 +191,25 @@ async def _make(
         return Drafter(host, settings.drafter, source, executor, reporting, grammar_tokenizer)
 
     card = member.card or await asyncio.to_thread(describe, settings.target_model)
-    scorer = await _load(card, settings.engine, executor)
+    scorer = await _load(card, member, settings.engine, executor, stack)
     grammar_tokenizer = await _grammar_tokenizer(card.folder, host)
     card = replace(card, name=settings.target_name)
     return Verifier(host, settings.verifier, card, scorer, executor, reporting, grammar_tokenizer)
+
+
+def _tracer(settings: TraceSettings, identity: Identity, stack: AsyncExitStack) -> Tracer:
+    if settings.endpoint is None:
+        return NO_TRACER
+    try:
+        from sdcp.cluster.otlp import OtlpTracer
+    except ImportError:
+        raise SdcpError(
+            "trace.endpoint needs the otlp extra: "
+            "pip install opentelemetry-sdk opentelemetry-exporter-otlp-proto-http"
+        ) from None
+    tracer = OtlpTracer(identity, settings.endpoint, settings.share)
+    stack.push_async_callback(asyncio.to_thread, tracer.close)
+    return tracer
 
 
 def _cache_metrics(daemon: CacheDaemon) -> CollectorRegistry:
@@ -181,10 +217,11 @@ def _cache_metrics(daemon: CacheDaemon) -> CollectorRegistry:
         return [
             Reading(f"cache_{name}", f"The number of {name} in the cache.", value)
             for name, value in daemon.stats()._asdict().items()
-        ]
+        ] + [Reading("cache_log_bytes", "What the logs take of their budget.", daemon.log_bytes)]
 
     registry = CollectorRegistry()
     registry.register(Readings(read))
+    registry.register(daemon.health)
     registry.register(TierMetrics(daemon.tier_stats))
     return registry
 
@@ -199,7 +236,7 @@ async def _source(
     if is_url(settings.drafts[0]):
         return await _served(settings, host, stack), folder
     card = member.card or await asyncio.to_thread(describe, settings.drafts[0])
-    scorer = await _load(card, settings.draft_engine, executor)
+    scorer = await _load(card, member, settings.draft_engine, executor, stack)
     return Source(card.name, card.weights, card.tokenizer, scorer), folder or card.folder
 
 
@@ -225,7 +262,19 @@ async def _served(settings: Settings, host: Host, stack: AsyncExitStack) -> Sour
     return replace(Source.without_model(remote.name, tokenizer.digest), server=remote)
 
 
-async def _load(card: ModelCard, engine: EngineSettings, executor: Executor) -> Scorer:
+async def _load(
+    card: ModelCard,
+    member: Member,
+    engine: EngineSettings,
+    executor: Executor,
+    stack: AsyncExitStack,
+) -> Scorer:
     log.info("loading %s", card.name)
+    if not (kv_bytes := member.kv_bytes) and not engine.kv_tokens:
+        claims = State.of_host(member.settings.state_dir).kv_claims
+        weights = await asyncio.to_thread(kv_budget.weight_bytes, card.folder)
+        claim = kv_budget.claim(claims, member.settings.kv_memory_bytes, weights)
+        kv_bytes = stack.enter_context(claim)
+    engine = replace(engine, host_kv_bytes=kv_bytes)
     loop = asyncio.get_running_loop()
     return await loop.run_in_executor(executor, engines.load, card.folder, engine)

@@ -6,9 +6,10 @@ import os
 import socket
 from contextlib import AsyncExitStack
 
+from sdcp.aio import together
 from sdcp.cluster import plain
 from sdcp.cluster.catalog import gather
-from sdcp.cluster.layout import lay_out, write_roster
+from sdcp.cluster.layout import keep_renewed, lay_out, write_roster
 from sdcp.cluster.local import LocalCluster
 from sdcp.cluster.state import claim
 from sdcp.cluster.supervisor import supervise
@@ -45,4 +46,8 @@ async def _in_processes(settings: Settings, public: socket.socket, url: str) -> 
             catalog = await asyncio.to_thread(gather, settings, log.debug)
         slots = lay_out(settings, state, catalog, stack)
         log.info("the state folder is %s", state.folder)
-        await supervise(slots, public, lambda pids: write_roster(state, slots, catalog, pids, url))
+
+        def publish(pids: dict[str, int]) -> None:
+            write_roster(state, slots, catalog, pids, url)
+
+        await together([supervise(slots, public, publish), keep_renewed(state, slots)])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
+from sdcp.aio import together
 from sdcp.cluster.catalog import check_drafts, served_model
 from sdcp.cluster.roles import Member, reported, start_role
 from sdcp.config.settings import NO_DRAFT, Settings
@@ -15,7 +16,6 @@ from sdcp.errors import SdcpError
 from sdcp.router.service import Router
 from sdcp.transport.base import Role
 from sdcp.transport.h2.server import listen
-from sdcp.verifier.service import Verifier
 
 _M_ARENA_MAX = -8
 
@@ -42,7 +42,7 @@ async def run_member(
     reserved: socket.socket | None = None,
     started: Callable[[], None] = lambda: None,
 ) -> None:
-    """Runs a role other than the router until cancelled, then drains it. A lost engine ends it."""
+    """Runs a role other than the router until cancelled, then drains it. Raises if it fails."""
     if member.role == "cache":
         keep_heap_trimmed()
     async with AsyncExitStack() as stack:
@@ -50,7 +50,7 @@ async def run_member(
         assert not isinstance(service, Router)
         started()
         try:
-            await (service.watch_engine() if isinstance(service, Verifier) else asyncio.Future())
+            await service.watch()
         except asyncio.CancelledError:
             with suppress(TimeoutError):
                 await asyncio.wait_for(service.drain(), member.settings.node.drain_s)
@@ -76,7 +76,7 @@ async def run_router(
             assert isinstance(router, Router)
             started()
             await reported(router, awaited)
-        await front.serve_api(router, models, api, public)
+        await together([front.serve_api(router, models, api, public), router.watch()])
 
 
 def keep_heap_trimmed(period_s: float = 5.0) -> None:

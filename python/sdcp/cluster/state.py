@@ -5,10 +5,12 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from sdcp.cache.folders import Temporary
+from sdcp.cluster.certificates import renew_authority
 from sdcp.errors import SdcpError
 from sdcp.transport.tls.pki import init_ca
 
@@ -23,6 +25,7 @@ class State:
         self.pki = folder / "pki"
         self.cache = folder / "cache"
         self.sockets = folder / "sockets"
+        self.kv_claims = folder / "kv"
         self.roster = folder / "cluster.json"  # lists the running instances
 
     @classmethod
@@ -53,8 +56,8 @@ def claim(folder: Path | None) -> Iterator[State]:
     """Locks a state folder, and gives it a certificate authority. None gives a temporary one."""
     with ExitStack() as stack:
         if folder is None:
-            temporary = tempfile.TemporaryDirectory(prefix="sdcp-", ignore_cleanup_errors=True)
-            folder = Path(stack.enter_context(temporary))
+            temporary = Temporary(Path(tempfile.gettempdir()), "sdcp-temporary-")
+            folder = stack.enter_context(closing(temporary)).path
         state = State(Path(folder).absolute())
         state.prepare()
         try:
@@ -68,6 +71,7 @@ def claim(folder: Path | None) -> Iterator[State]:
         stack.callback(state.roster.unlink, missing_ok=True)
         if not (state.pki / "ca.crt").exists():
             init_ca(state.pki)
+        renew_authority(state.pki)
         yield state
 
 

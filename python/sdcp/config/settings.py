@@ -14,7 +14,16 @@ from sdcp.drafter.options import DrafterOptions
 from sdcp.drafter.proposers.remote.address import ServerOptions, shown
 from sdcp.engine.base import EngineOptions
 from sdcp.errors import SdcpError
-from sdcp.limits import Check, Digest, PositiveFloat, Text, UpToAnHour, between, must_be
+from sdcp.limits import (
+    Check,
+    Digest,
+    PositiveFloat,
+    PositiveInt,
+    Text,
+    UpToAnHour,
+    between,
+    must_be,
+)
 from sdcp.router.options import RouterOptions
 from sdcp.transport.h2.limits import Limits
 from sdcp.transport.patterns import UriPattern
@@ -27,7 +36,7 @@ NO_DRAFT = "none"
 
 # These fields are filled in by sdcp, and have no key. A draft model is never split.
 _DERIVED = {"cache.uri", "cache.folder", "cache.socket_dir", "router.always_speculate"}
-_DERIVED |= {"draft_engine.tensor_parallel"}
+_DERIVED |= {"draft_engine.tensor_parallel", "engine.host_kv_bytes", "draft_engine.host_kv_bytes"}
 _RENAMED = {"api.api_keys": "api.keys"}
 
 
@@ -39,6 +48,7 @@ ModelName = Annotated[Text, Check(_path_as_text, raw=True)]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 _DEVICE = must_be("auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
 _FACTORY = must_be("the form module:Class", re.compile(r"[\w.]+:\w+").fullmatch)
+_HTTP_URL = must_be("an http or https URL", re.compile(r"https?://[^\s/]+\S*").fullmatch)
 _ADDRESS = must_be("the form HOST:PORT", re.compile(r".*:[0-9]+").fullmatch)
 
 
@@ -104,6 +114,7 @@ class NodeSettings:
     cache_wait_s: PositiveFloat = 30.0
     frozen_s: PositiveFloat = 60.0  # a child of `serve` that is silent for this long is killed
     drain_s: UpToAnHour = 10.0  # for sessions to move away, once the instance is told to stop
+    crl: Path | None = None  # lists the certificates that are revoked
 
 
 @dataclass(frozen=True)
@@ -122,6 +133,14 @@ class LogSettings:
     format: Literal["text", "json"] = "text"
 
 
+@dataclass(frozen=True)
+class TraceSettings:
+    """Where OpenTelemetry spans go, if anywhere."""
+
+    endpoint: Annotated[Text, _HTTP_URL] | None = None
+    share: Annotated[float, between(0, 1)] = 1.0  # of the requests that come with no decision
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The whole configuration. Making one checks every value, and raises SdcpError at a bad one."""
@@ -136,6 +155,7 @@ class Settings:
     state_dir: Path | None = None
     extensions: bool = True
     always_speculate: bool = False
+    kv_memory_bytes: PositiveInt | None = None  # for all of a host's engines on the CPU
     engine: EngineSettings = field(default_factory=EngineSettings)
     draft_engine: DraftEngineSettings = field(default_factory=DraftEngineSettings)
     draft_server: ServerOptions = field(default_factory=ServerOptions)
@@ -148,6 +168,7 @@ class Settings:
     node: NodeSettings = field(default_factory=NodeSettings)
     metrics: MetricsSettings = field(default_factory=MetricsSettings)
     log: LogSettings = field(default_factory=LogSettings)
+    trace: TraceSettings = field(default_factory=TraceSettings)
 
     def __post_init__(self) -> None:
         if not isinstance(self.draft, tuple | list):

@@ -9,7 +9,7 @@ import bisect
 from collections.abc import Sequence
 
 from sdcp.protocol.goodput import Acceptance, best_length
-from sdcp.runner.scheduler import common_prefix
+from sdcp.runner.sequence import common_prefix
 
 PRIOR_ALPHA = 0.65
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from concurrent.futures import Executor
+from contextlib import suppress
 from random import Random
 
 from sdcp.drafter.drafting import Drafting
@@ -12,20 +13,22 @@ from sdcp.drafter.proposers.base import Context, Setup
 from sdcp.drafter.selector import ProposerSelector
 from sdcp.drafter.session import Diverged, DraftSession, End
 from sdcp.grammar.compiler import GrammarTokenizer
-from sdcp.protocol.codes import Feature, Rule, StatusRole
+from sdcp.protocol.codes import Action, Feature, Rule, StatusRole
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
-from sdcp.protocol.messages import Assignment, Status
+from sdcp.protocol.messages import Assignment, Event, Status
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
 from sdcp.runner.kv_transfer import KvExchange
 from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.role import EngineRole
+from sdcp.runner.self_check import SelfCheck
 from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.draft import DraftSampler
+from sdcp.sampling.logit_bias import share_bias
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading
 from sdcp.service.routes import Call, Route, Routes, base_uri
-from sdcp.service.status import WATCH_ROUTE, Reporting
+from sdcp.service.status import Reporting, watch_route
 from sdcp.transport.base import NoResponse
 
 log = logging.getLogger(__name__)
@@ -57,6 +60,8 @@ class Drafter(EngineRole):
             runner = ModelRunner(
                 source.scorer, thread, options.prefill_tokens, options.prefix_tokens
             )
+            self._check = SelfCheck(runner, host.now)
+        self._runner = runner
         self._kv = KvExchange(host, options, "draft_kv", source.model, runner)
         random, mbps = Random(host.entropy(32)), lambda: host.cache.mbps
         setup = Setup(source, options, runner, host.now, random, mbps, thread.wake_threadsafe)
@@ -75,14 +80,23 @@ class Drafter(EngineRole):
         if host.extensions:
             routes += [
                 Route("DELETE", "assignments/{}", ("router",), None, self._drop),
-                WATCH_ROUTE,
+                watch_route(host),
             ]
         self.handle = Routes(routes, self.metrics if host.extensions else None).handle
 
     async def start(self) -> None:
-        self._tasks.spawn(self._thread.run(self._drafting.turn))
-        self._tasks.spawn(self._expire_parked())
+        self._tasks.spawn_essential("engine", self._thread.run(self._turn))
+        self._tasks.spawn_essential("timer", self._expire_parked())
         await super().start()
+
+    async def _turn(self) -> None:
+        if (runner := self._runner) is None or (check := self._check) is None:
+            await self._drafting.turn()
+            return
+        failures = runner.failed_passes
+        await self._drafting.turn()
+        if runner.failed_passes != failures or check.is_due:
+            await check.run()
 
     def _counts(self) -> tuple[int, int]:
         return len(self._sessions), self._drafting.waiting
@@ -123,7 +137,7 @@ class Drafter(EngineRole):
         if not self._is_news(assignment):
             return
         self._cancel(session.id)
-        task = self._tasks.spawn(self._serve(session, context, output))
+        task = self._tasks.spawn(self._serve(session, context, output, call.peer.uri, call.trace))
         self._sessions[session.id] = (session, task)
 
     def _check_terms(self, assignment: Assignment) -> None:
@@ -160,6 +174,7 @@ class Drafter(EngineRole):
             raise Problem(Kind.BAD_CONTRACT, "the prompt is empty")
         check_tokens(prompt, vocab or 2**32, "the prompt", Kind.BAD_CONTRACT)
         check_options(options, vocab or 2**32)
+        share_bias(options)
         # A plain verifier cannot be told to stop waiting for us, so it gets guesses instead.
         longest = max(proposer.longest for proposer in self._proposers)
         if Feature.CONTROL in features and len(prompt) + committed >= longest:
@@ -183,24 +198,49 @@ class Drafter(EngineRole):
         chain = ProcessorChain(options, prompt, constraint)
         sparse_top = self._options.sparse_top if Feature.SPARSE_ROWS in features else 0
         sampler = DraftSampler(contract, prompt, chain, vocab, sparse_top)
-        return session, Context(id_, session.start_digest, verifier, prompt, sampler), output
+        priority = assignment.get("x_priority", 0)
+        return (
+            session,
+            Context(id_, session.start_digest, verifier, prompt, sampler, priority),
+            output,
+        )
 
-    async def _serve(self, session: DraftSession, context: Context, output: list[int]) -> None:
-        end = End(may_return=False)
+    async def _serve(
+        self, session: DraftSession, context: Context, output: list[int], router: str, trace: str
+    ) -> None:
+        label = base64url(session.id)
+        span = self._host.tracer.start("draft", trace, session=label, epoch=session.epoch)
+        end, first_round = End(may_return=False), session.round
         try:
             scope = session.contract.get("scope")
             self._drafting.open(context, await self._kv.fetch(scope, context.prompt + output))
             end = await self._driver.run(session)
         finally:
+            span.end(_has_failed(end), rounds=session.round - first_round)
             if self._sessions.get(session.id, (None,))[0] is session:
                 del self._sessions[session.id]
                 self._drafting.close(session.id, park=end.may_return)
                 if end.may_return:
                     self._parked[session.id] = self._host.now()
-        if (error := end.error) is not None:
-            closed = isinstance(error, Problem) and error.kind == Kind.SESSION_CLOSED
-            level = logging.INFO if end.may_return or closed else logging.WARNING
-            log.log(level, "dropped: %s", error, extra={"session": base64url(session.id)})
+        if end.error is not None:
+            level = logging.WARNING if _has_failed(end) else logging.INFO
+            log.log(level, "dropped: %s", end.error, extra={"session": label})
+        if _has_failed(end) and session.seq is not None:
+            await self._resign(router, session, str(end.error))
+
+    async def _resign(self, router: str, session: DraftSession, reason: str) -> None:
+        """Tells the router, or the session would wait until the verifier misses a proposal."""
+        event: Event = {
+            "session": session.id,
+            "epoch": session.epoch,
+            "kind": Action.SWITCH,
+            "committed": session.committed,
+            "digest": session.digest,
+            "x_seq": session.seq or 0,
+            "x_reason": reason[:500].encode(errors="replace").decode(),
+        }
+        with suppress(NoResponse, Problem):
+            await self._host.call("router", "POST", f"{router}/events", event, timeout_s=5.0)
 
     def _cancel(self, session: bytes) -> None:
         self._parked.pop(session, None)
@@ -225,3 +265,9 @@ class Drafter(EngineRole):
                 if too_many or self._host.now() - since > _PARKED_S:
                     del self._parked[session]
                     self._drafting.close(session)
+
+
+def _has_failed(end: End) -> bool:
+    """Whether a session was dropped while its verifier may still be waiting for this drafter."""
+    closed = isinstance(end.error, Problem) and end.error.kind == Kind.SESSION_CLOSED
+    return end.error is not None and not (end.may_return or closed)

@@ -19,6 +19,8 @@ class UnsupportedModel(SdcpError):
 class EngineLost(SdcpError):
     """A `Spread` scorer has lost one of its parts, and will never score again."""
 
+    raised = False  # a part raised an exception, rather than died or fell silent
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -35,6 +37,8 @@ class EngineOptions:
     device_logits: bool = True  # `score` returns `DeviceLogits`
     cuda_graphs: bool = False
     flex_attention: bool = False
+    # The engine's part of its host's budget, for KV on the CPU without `kv_tokens`. 0: none is set.
+    host_kv_bytes: NonNegativeInt = 0
 
 
 class _JobFields(NamedTuple):

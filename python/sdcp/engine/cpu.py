@@ -10,7 +10,7 @@ from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, UnsupportedModel
 from sdcp.engine.llama.config import parse
 from sdcp.engine.llama.weights import Cut, load_weights
-from sdcp.engine.paging import KvStore, PagedScorer, block_budget, describe_layout, free_host_bytes
+from sdcp.engine.paging import KvStore, PagedScorer, block_budget, describe_layout, host_kv_bytes
 from sdcp.models.base import QUANTISED
 from sdcp.models.checkpoint import Checkpoint
 
@@ -50,7 +50,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> Pa
     half_kv = options.dtype == "int8" or not types.isdisjoint(QUANTISED)
     try:
         model = kernels.Llama(config, load_weights(checkpoint, config, matrix, vector), half_kv)
-        blocks = block_budget(options, config.context, model.block_bytes, free_host_bytes())
+        blocks = block_budget(options, config.context, model.block_bytes, host_kv_bytes(options))
         kv = model.new_kv(blocks)
     except (OSError, ValueError) as error:
         raise UnsupportedModel(f"cannot load {checkpoint.folder}: {error}") from error

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.base import EngineOptions, Job, Logits
+from sdcp.memory import free_host_bytes
 from sdcp.models.checkpoint import Checkpoint
 
-# A drafter and a verifier often share a machine, and each takes this share of what is free.
+# Of a GPU's free memory, which may have other engines; or of a host's, if it has no budget.
 KV_MEMORY_SHARE = 0.35
 # More full contexts than any batch holds; it keeps a tiny model from reserving gigabytes.
 MAX_CONTEXTS = 1024
@@ -51,21 +51,15 @@ def blocks_for(positions: int) -> int:
     return -(-positions // BLOCK_TOKENS)
 
 
-def block_budget(options: EngineOptions, context: int, block_bytes: int, free_bytes: int) -> int:
+def block_budget(options: EngineOptions, context: int, block_bytes: int, kv_bytes: float) -> int:
     if options.kv_tokens:
         return blocks_for(options.kv_tokens)
-    affordable = int(free_bytes * KV_MEMORY_SHARE) // block_bytes
-    return max(1, min(affordable, MAX_CONTEXTS * blocks_for(context)))
+    return max(1, min(int(kv_bytes) // block_bytes, MAX_CONTEXTS * blocks_for(context)))
 
 
-def free_host_bytes() -> int:
-    """What the machine has free, or less if this process's container allows less."""
-    free = psutil.virtual_memory().available
-    try:
-        with open("/sys/fs/cgroup/memory.max") as limit:
-            return min(free, int(limit.read()) - psutil.Process().memory_info().rss)
-    except (OSError, ValueError):  # no container, or "max"
-        return free
+def host_kv_bytes(options: EngineOptions) -> float:
+    """The bytes of host memory that an engine's KV may take."""
+    return options.host_kv_bytes or KV_MEMORY_SHARE * free_host_bytes()
 
 
 class _Pool:

@@ -53,13 +53,16 @@ class Completion:
     shows neither.
     """
 
+    _keeps_logprobs = True  # else they are only in the deltas
+
     def __init__(self, generation: Generation, model: ServedModel, params: Params) -> None:
         request = generation.request
         self.generation = generation
         self.id = generation.id  # the session identifier, as in logs
         self.params = params
         self.token_ids: list[int] = []
-        self.logprobs: list[Logprob] | None = None if params.logprobs is None else []
+        kept = self._keeps_logprobs and params.logprobs is not None
+        self.logprobs: list[Logprob] | None = [] if kept else None
         self.finish_reason: FinishReason | None = None
         self.first_token_s: float | None = None
         self.decode_tokens_per_s: float | None = None  # None until a second delta has tokens
@@ -80,6 +83,7 @@ class Completion:
         choice: int = 0,
         scope: bytes = OPEN_SCOPE,
         note: bytes | None = None,
+        trace: str = "",
     ) -> Self:
         """Starts a session, with a seed for this `choice`. Raises what `Router.generate` does."""
         started_at = time.monotonic()
@@ -94,6 +98,8 @@ class Completion:
             params.speculation,
             scope,
             note,
+            params.priority,
+            trace,
         )
         completion = cls(await router.generate(request), model, params)
         completion._started_at = started_at
@@ -202,9 +208,10 @@ class Completion:
             names = [origins.name(origin) for origin in chunk.origins[:count]]
             tally = origins.tally(chunk.origins[:count])
             rejected = tally.drafted - tally.accepted
-        if chunk.logprobs is not None and self.logprobs is not None:
-            logprobs = [_read_logprob(entry) for entry in chunk.logprobs[:count]]
-            self.logprobs += logprobs
+        if chunk.logprobs is not None:
+            logprobs = [read_logprob(entry) for entry in chunk.logprobs[:count]]
+            if self.logprobs is not None:
+                self.logprobs += logprobs
         if count:
             self._time()
         return Delta(
@@ -220,6 +227,6 @@ class Completion:
             self.decode_tokens_per_s = later / (elapsed_s - self.first_token_s)
 
 
-def _read_logprob(entry: bytes) -> Logprob:
+def read_logprob(entry: bytes) -> Logprob:
     (token, logprob), *top = struct.iter_unpack("<If", entry)
     return Logprob(token, logprob, top)

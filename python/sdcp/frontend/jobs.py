@@ -1,7 +1,6 @@
 """Runs prepared requests: starts their choices, or takes them over from another router."""
 
 import asyncio
-import hashlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -11,19 +10,27 @@ from typing import Protocol, TypeVar
 
 from sdcp.aio import together
 from sdcp.errors import SdcpError
-from sdcp.frontend.completion import Completion, Delta
+from sdcp.frontend.completion import Completion, Delta, Logprob, read_logprob
 from sdcp.frontend.events import Event
 from sdcp.frontend.metrics import Meter, RequestMetrics
 from sdcp.frontend.output import OutputParser
 from sdcp.frontend.prepare import PreparedRequest, Preparer
 from sdcp.frontend.request import Request
+from sdcp.frontend.tenants import Caller, Tenant, Tenants
 from sdcp.frontend.tools.toolset import ToolSet
 from sdcp.router.generation import Generation
-from sdcp.router.request import OPEN_SCOPE, BadRequest, GenerationFailed, UnknownSession
+from sdcp.router.request import BadRequest, GenerationFailed, UnknownSession
 
 log = logging.getLogger(__name__)
 
 Take = Callable[[int, Delta, list[Event]], Awaitable[None]]  # a choice's index, and its output
+
+_STARTS_AT_ONCE = 16  # of one request's choices, so that others' come in between
+_LOGPROBS_AT_ONCE = 32
+
+
+class _Choice(Completion):
+    _keeps_logprobs = False  # the session has them already, in a tenth of the memory
 
 
 class ShuttingDown(SdcpError):
@@ -50,13 +57,23 @@ N = TypeVar("N", bound=Note)
 class Job:
     """A running request. Its choices are ordered by prompt, and its id is the first's session."""
 
-    def __init__(self, jobs: "Jobs", request: PreparedRequest, choices: list[Completion]) -> None:
+    def __init__(
+        self, jobs: "Jobs", request: PreparedRequest, choices: list[Completion], caller: Caller
+    ) -> None:
         self.id = choices[0].id
         self.request = request
         self.completions = choices
         tokenizer = request.model.tokenizer
         self.outputs = [OutputParser(request.tools, tokenizer, each.id) for each in choices]
         self._jobs = jobs
+        self._caller = caller
+
+    def logprobs(self, index: int) -> Iterator[list[Logprob]]:
+        """Those of a choice's tokens so far, a few at a time."""
+        completion = self.completions[index]
+        entries = completion.generation.beginning(len(completion.token_ids)).logprobs or []
+        for start in range(0, len(entries), _LOGPROBS_AT_ONCE):
+            yield [*map(read_logprob, entries[start : start + _LOGPROBS_AT_ONCE])]
 
     def usage(self) -> tuple[int, int, int]:
         """Prompt, cached and output tokens. A prompt counts once, however many choices it has."""
@@ -99,6 +116,7 @@ class Job:
         try:
             async for delta in completion:
                 meter.take(delta)
+                self._jobs.tenants.charge_output(self._caller.tenant, len(delta.token_ids))
                 await take(index, delta, output.parse(delta))
         except GenerationFailed:
             outcome = "failed"
@@ -114,26 +132,26 @@ class Job:
                 len(completion.generation.request.prompt),
                 len(completion.token_ids),
                 time.monotonic() - arrived_at,
-                extra={"session": completion.id},
+                extra={"session": completion.id, "request": self._caller.request_id or None},
             )
 
 
 class Jobs:
     """The jobs in progress. A job lasts as long as the `async with` that started or adopted it.
 
-    A `caller` is the index of an API key, or None. Callers share neither jobs nor cached prompts.
+    Tenants share neither jobs nor cached prompts.
     """
 
-    def __init__(self, preparer: Preparer, keys: Sequence[str]) -> None:
+    def __init__(self, preparer: Preparer, tenants: Tenants | None = None) -> None:
         self.preparer = preparer
         self.router = preparer.router
         self.metrics = RequestMetrics(self.router.metrics)
-        self._scopes = {None: OPEN_SCOPE} | dict(enumerate(map(_scope_of, keys)))
-        self._running: dict[tuple[str, int | None], Job] = {}
+        self.tenants = tenants or Tenants(self.router.metrics, self.router.max_sessions)
+        self._running: dict[tuple[str, Tenant], Job] = {}
         self.aborted = False
 
-    def find(self, job_id: str, caller: int | None) -> Job | None:
-        return self._running.get((job_id, caller))
+    def find(self, job_id: str, caller: Caller) -> Job | None:
+        return self._running.get((job_id, caller.tenant))
 
     def abort(self) -> None:
         """Ends every job, and any that starts later, with ShuttingDown."""
@@ -146,7 +164,7 @@ class Jobs:
     async def start(
         self,
         request: PreparedRequest,
-        caller: int | None,
+        caller: Caller,
         encode_note: Callable[[list[str]], bytes] | None = None,
     ) -> AsyncIterator[Job]:
         """Starts all the choices or none. With `encode_note`, given `others`, it is resumable.
@@ -154,13 +172,21 @@ class Jobs:
         One choice starts ahead of the rest, and settles the weights and precision for them all.
         """
         started: dict[int, Completion] = {}
-        model, scope = request.model, self._scopes[caller]
+        model, tenant, turns = request.model, caller.tenant, asyncio.Semaphore(_STARTS_AT_ONCE)
 
         async def start(index: int, note: bytes | None) -> None:
             prompt, choice = request.prompts[index // request.n], index % request.n
-            completion = await Completion.start(
-                self.router, model, prompt, request.params, choice, scope, note
-            )
+            async with turns:
+                completion = await _Choice.start(
+                    self.router,
+                    model,
+                    prompt,
+                    request.params,
+                    choice,
+                    tenant.scope,
+                    note,
+                    caller.trace,
+                )
             started[index] = stack.enter_context(completion)
 
         async def start_alike(indices: range, note: bytes | None) -> None:
@@ -171,57 +197,75 @@ class Jobs:
                 await together(start(index, note) for index in indices[1:])
 
         indices = range(len(request.prompts) * request.n)
+        prompt_tokens = sum(map(len, request.prompts))
         with ExitStack() as stack:
-            if encode_note is None:
-                await start_alike(indices, None)
-            else:  # the first choice starts last, since its note lists the others
-                await start_alike(indices[1:], b"")
-                await start(0, encode_note([started[index].id for index in indices[1:]]))
+            stack.enter_context(self.tenants.holding(tenant, len(indices)))
+            with self.tenants.starting(tenant, prompt_tokens):
+                if encode_note is None:
+                    await start_alike(indices, None)
+                else:  # the first choice starts last, since its note lists the others
+                    await start_alike(indices[1:], b"")
+                    await start(0, encode_note([started[index].id for index in indices[1:]]))
             with self._listed(request, [started[index] for index in indices], caller) as job:
-                self.metrics.admit(model.target.name, sum(map(len, request.prompts)))
+                self.metrics.admit(model.target.name, prompt_tokens)
                 yield job
 
     @asynccontextmanager
     async def adopt(
-        self, job_id: str, caller: int | None, decode_note: Callable[[bytes], N]
+        self,
+        job_id: str,
+        caller: Caller,
+        decode_note: Callable[[bytes], N],
+        check: Callable[[list[int]], None] = lambda lengths: None,
     ) -> AsyncIterator[tuple[Job, N]]:
-        """Takes over a resumable job, whichever router started it. Raises UnknownSession."""
+        """Takes over a resumable job, whichever router started it. Raises UnknownSession.
+
+        First `check` gets the length of each choice's output. If it raises, the job runs on.
+        """
         adopted: dict[str, Generation] = {}
+        scope = caller.tenant.scope
 
         async def adopt(session: str) -> None:
-            adopted[session] = await self.router.adopt(session, self._scopes[caller])
+            adopted[session] = await self.router.adopt(session, scope, caller.trace)
             stack.callback(adopted[session].cancel)
 
+        first, length = await self.router.look_up(job_id, scope)
+        if not first.note:
+            raise UnknownSession
+        note = decode_note(first.note)
+        lengths = {job_id: length} | dict.fromkeys(note.others, 0)
+
+        async def measure(session: str) -> None:
+            _, lengths[session] = await self.router.look_up(session, scope)
+
+        await together(map(measure, note.others))
+        check(list(lengths.values()))
         with ExitStack() as stack:
+            replaced = len(lengths) if self.find(job_id, caller) else 0
+            stack.enter_context(self.tenants.holding(caller.tenant, len(lengths), replaced))
             await adopt(job_id)
-            if not (stored := adopted[job_id].request.note):
-                raise UnknownSession
-            note = decode_note(stored)
             await together(map(adopt, note.others))
             generations = [adopted[session] for session in (job_id, *note.others)]
             asked, model = note.request(), self.preparer.model(generations[0].request.target.name)
             prompts = [generation.request.prompt for generation in generations[:: asked.n]]
             tools = ToolSet(asked.tools, asked.tool_choice)
             request = PreparedRequest(model, prompts, asked.params, asked.n, tools)
-            completions = [Completion.resume(each, model, asked.params) for each in generations]
+            completions: list[Completion] = [
+                _Choice.resume(each, model, asked.params) for each in generations
+            ]
             with self._listed(request, completions, caller) as job:
                 yield job, note
 
     @contextmanager
     def _listed(
-        self, request: PreparedRequest, completions: list[Completion], caller: int | None
+        self, request: PreparedRequest, completions: list[Completion], caller: Caller
     ) -> Iterator[Job]:
         if self.aborted:
             raise ShuttingDown
-        job = Job(self, request, completions)
-        self._running[job.id, caller] = job
+        job = Job(self, request, completions, caller)
+        self._running[job.id, caller.tenant] = job
         try:
             yield job
         finally:
             if self.find(job.id, caller) is job:  # else this router has adopted it since
-                del self._running[job.id, caller]
-
-
-def _scope_of(key: str) -> bytes:
-    """A key's cache scope, the same on every router. The hash is slow, as drafters see it."""
-    return hashlib.scrypt(key.encode(), salt=b"SDCP-SCOPE-1", n=1 << 12, r=8, p=1, dklen=16)
+                del self._running[job.id, caller.tenant]

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter as Counts
+from collections import deque
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -11,7 +12,24 @@ from sdcp.protocol.origins import Origin
 
 _TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _REQUEST_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_TOTALS = ("requests", "prompt_tokens", "output_tokens", *get_args(Origin), "rejected")
+_TOTALS = ("requests", "prompt_tokens", "output_tokens", *get_args(Origin), "rejected", "failed")
+_RECENT_S, _RECENT_SAMPLES = 60.0, 4096
+
+
+class Recent:
+    """The last minute's samples of a latency, for the status route."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, float]] = deque(maxlen=_RECENT_SAMPLES)
+
+    def observe(self, now: float, seconds: float) -> None:
+        self._samples.append((now, seconds))
+
+    def quantiles(self) -> dict[str, float] | None:
+        since = time.monotonic() - _RECENT_S
+        if not (found := sorted(seconds for at, seconds in self._samples if at > since)):
+            return None
+        return {f"p{rank}": round(found[len(found) * rank // 100], 6) for rank in (50, 95)}
 
 
 class RequestMetrics:
@@ -26,6 +44,7 @@ class RequestMetrics:
             return Histogram(name, meaning, ["model"], buckets=buckets, registry=registry)
 
         self.totals = Counts(dict.fromkeys(_TOTALS, 0))  # over all models, for the status route
+        self.recent_first_token, self.recent_inter_token = Recent(), Recent()
         self.requests = counter("requests", "Requests admitted.")
         self.choices = counter("choices", "Choices that have ended.", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens admitted.")
@@ -63,7 +82,9 @@ class Meter:
         metrics = self._metrics
         if self._last_at is None:
             metrics.first_token.labels(self._model).observe(now - self._arrived_at)
+            metrics.recent_first_token.observe(now, now - self._arrived_at)
         else:
+            metrics.recent_inter_token.observe(now, (now - self._last_at) / count)
             for _ in range(count):
                 self._inter_token.observe((now - self._last_at) / count)
         self._last_at = now
@@ -75,5 +96,6 @@ class Meter:
 
     def finish(self, outcome: str) -> None:
         self._metrics.choices.labels(self._model, outcome).inc()
+        self._metrics.totals["failed"] += outcome == "failed"
         if outcome in ("stop", "length"):
             self._metrics.duration.labels(self._model).observe(time.monotonic() - self._arrived_at)

@@ -47,6 +47,7 @@ class Params:
     response_format: Mapping[str, Any] | None = None  # see `format_rule`
     grammar: str | None = None  # in llguidance's Lark syntax
     speculation: Speculation = field(default_factory=Speculation)
+    priority: int = 0  # the lower goes first, as in vLLM
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -56,6 +57,7 @@ class Params:
         check_integer("top_k", self.top_k, -1)
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        check_integer("priority", self.priority, -(2**63), 2**63 - 1)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > _MAX_STOPS:
             raise BadParameter("stop", f"may list at most {_MAX_STOPS} strings")
@@ -122,6 +124,12 @@ class Params:
             sampling["seed"] = _derive_seed(self.seed % 2**64, choice)
         return sampling
 
+    @cached_property
+    def _bias(self) -> tuple[list[int], list[int]]:
+        """The tokens and their biases, in lists that all of a request's choices share."""
+        tokens = sorted(self.logit_bias)
+        return tokens, [_milli(self.logit_bias[token]) for token in tokens]
+
     def options(self) -> Options:
         """The options that need the protocol's extensions. Neutral values are left out."""
         options: Options = {}
@@ -130,8 +138,7 @@ class Params:
         if frequency := _milli(self.frequency_penalty):
             options["frequency_milli"] = frequency
         if self.logit_bias:
-            options["bias_tokens"] = sorted(self.logit_bias)
-            options["bias_milli"] = [_milli(self.logit_bias[t]) for t in options["bias_tokens"]]
+            options["bias_tokens"], options["bias_milli"] = self._bias
         if self.logprobs is not None:
             options["logprobs"] = self.logprobs
         if self.constraint is not None:

@@ -1,7 +1,8 @@
 """Checks and tokenizes requests, on other threads if that would stall the running streams."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ from sdcp.router.service import Router
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
 _LARGE_BYTES = 256 << 10
 _SLICE_CHARS = 64 << 10
+MAX_BIASES = 1 << 23  # entries of logit_bias times choices
+REPLY_BYTES = 512 << 20
+# What a choice holds in memory for each token, until its reply has been sent.
+_PROMPT_TOKEN_BYTES, _OUTPUT_TOKEN_BYTES = 16, 384
+_LOGPROBS_BYTES, _LOGPROB_BYTES = 64, 8
 
 
 class UnknownModel(BadRequest):
@@ -54,10 +60,17 @@ def _lane(max_calls: int, refusal: str) -> BoundedExecutor:
 class Preparer:
     """Prepares requests for the served models, and owns the threads that do so."""
 
-    def __init__(self, router: Router, models: Sequence[ServedModel], max_choices: int) -> None:
+    def __init__(
+        self,
+        router: Router,
+        models: Sequence[ServedModel],
+        max_choices: int,
+        reply_bytes: int = REPLY_BYTES,
+    ) -> None:
         self.models = {model.target.name: model for model in models}
         self.router = router
         self._max_choices = max_choices
+        self._reply_bytes = reply_bytes
         # Two, so that an ordinary prompt never waits behind a huge one.
         crowded = "too many long prompts are waiting to be tokenized"
         self._ordinary, self._large = _lane(1024, crowded), _lane(32, crowded)
@@ -83,18 +96,23 @@ class Preparer:
         reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
         return max(reported, default=target.context)
 
-    async def prepare(self, decode: Callable[[], Request], size_bytes: int = 0) -> PreparedRequest:
-        """Prepares what `decode` returns. A large request is decoded on another thread too."""
+    async def prepare(
+        self, decode: Callable[[], Request], size_bytes: int = 0, party: Hashable = None
+    ) -> PreparedRequest:
+        """Prepares what `decode` returns. A large request is decoded on another thread too.
+
+        Parties take turns on those threads.
+        """
         contexts = {name: self.context(model) for name, model in self.models.items()}
         # A template can make a long prompt of a few tools.
         if size_bytes <= _INLINE_BYTES and not (request := decode()).tools:
             prepared = self._prepare(request, contexts)
         else:
             lane = self._ordinary if size_bytes <= _LARGE_BYTES else self._large
-            prepared = await lane.run(lambda: self._prepare(decode(), contexts))
+            prepared = await lane.run(lambda: self._prepare(decode(), contexts), party)
         if prepared.params.constraint is not None:
             param = "tools" if prepared.tools.names else "grammar"
-            await self._grammars.run(lambda: prepared.params.vet(param))
+            await self._grammars.run(lambda: prepared.params.vet(param), party)
         return prepared
 
     def _prepare(self, request: Request, contexts: Mapping[str, int]) -> PreparedRequest:
@@ -112,7 +130,33 @@ class Preparer:
         prompts = [encode(prompt, tokenizer, tools.described) for prompt in request.prompts]
         if (longest := max(map(len, prompts))) >= context:
             raise PromptTooLong(request.prompts[0], str(longest), context)
+        params = self._within_budget(params, prompts, request.n, context)
         return PreparedRequest(model, prompts, params, request.n, tools)
+
+    def _within_budget(
+        self, params: Params, prompts: list[list[int]], n: int, context: int
+    ) -> Params:
+        """Limits an answer that has no limit to what fits, and refuses any other that may not."""
+        choices = n * len(prompts)
+        if len(params.logit_bias) * choices > MAX_BIASES:
+            most = MAX_BIASES // choices
+            raise BadParameter(
+                "logit_bias", f"may have at most {most} entries for {choices} choices"
+            )
+        token_bytes = _OUTPUT_TOKEN_BYTES
+        if params.logprobs is not None:
+            token_bytes += _LOGPROBS_BYTES + _LOGPROB_BYTES * (1 + params.logprobs)
+        left = self._reply_bytes - _PROMPT_TOKEN_BYTES * n * sum(map(len, prompts))
+        most = max(0, left) // (choices * token_bytes)
+        if min(params.max_tokens or context, context - min(map(len, prompts))) <= most:
+            return params
+        if params.max_tokens is None and most:
+            return replace(params, max_tokens=most)
+        raise BadParameter(
+            "max_tokens",
+            f"may be at most {most} for {choices} such choices, since a reply may take "
+            f"{self._reply_bytes} bytes of memory",
+        )
 
 
 def encode(prompt: Prompt, tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> list[int]:

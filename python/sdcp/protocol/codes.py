@@ -54,4 +54,5 @@ class Feature(StrEnum):
     PUSH = "push"  # POST x-outputs
     WATCH = "watch"  # GET x-watch
     METRICS = "metrics"  # GET x-metrics
+    PRIORITY = "priority"  # x_priority
     NO_MODEL = "no-model"  # a drafter whose rounds cost next to nothing

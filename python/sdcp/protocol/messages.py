@@ -86,6 +86,7 @@ class SessionOpen(TypedDict):
     x_policies: NotRequired[list[Policy]]
     x_self_decode: NotRequired[bool]
     x_options: NotRequired[Options]
+    x_priority: NotRequired[int]
 
 
 class SessionState(TypedDict):
@@ -121,6 +122,7 @@ class Assignment(TypedDict):
     x_vocab: NotRequired[int]
     x_features: NotRequired[list[str]]
     x_options: NotRequired[Options]
+    x_priority: NotRequired[int]
 
 
 class Status(TypedDict):
@@ -146,6 +148,10 @@ class Status(TypedDict):
     x_draft_limit: NotRequired[int]
     x_sessions: NotRequired[int]
     x_draining: NotRequired[bool]
+    x_trouble: NotRequired[str]
+    x_kv_milli: NotRequired[int]
+    x_pass_us: NotRequired[int]
+    x_token_us: NotRequired[int]
 
 
 class Proposal(TypedDict):

@@ -34,7 +34,7 @@ def build(
     entropy: Callable[[int], bytes],
     successors: Sequence[Instance] = (),
 ) -> Contract:
-    """The contract for a request that has passed `check_fit`. Raises BadRequest."""
+    """The contract for a request that has passed both checks below. Raises BadRequest."""
     wishes = request.speculation
     if wishes.drafters is not None:
         drafters = [found for name in wishes.drafters for found in _named(name, drafters)]
@@ -92,9 +92,19 @@ def check_update(contract: Contract, sampling: Sampling) -> None:
         raise BadRequest("the seed of a rule 192 session cannot be changed")
 
 
-def check_fit(request: Request, verifier: Instance) -> None:
+def check_prompt(request: Request) -> None:
+    """Refuses a prompt that could not even be hashed."""
     if not request.prompt:
         raise BadRequest("the prompt is empty")
+    for token in (min(request.prompt), max(request.prompt)):
+        if token < 0:
+            raise BadRequest(f"the prompt holds the negative token {token}")
+        if token >= 2**32:
+            last = request.target.vocab - 1
+            raise BadRequest(f"the prompt holds token {token}, but ids end at {last}")
+
+
+def check_fit(request: Request, verifier: Instance) -> None:
     if missing := request.options.keys() - honoured(verifier, request.options).keys():
         names = ", ".join(sorted({_OPTION_NAMES.get(key, key) for key in missing}))
         raise BadRequest(

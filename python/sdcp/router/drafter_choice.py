@@ -96,7 +96,7 @@ class DrafterAssignment:
             return self.choose(committed, now) is not None
         return (
             self.drafter.lost
-            or self.drafter.draining
+            or self.drafter.leaving
             or not self._pays()
             or self._is_stalled(progress_at, now)
             or (self._policy_check_at is not None and committed >= self._policy_check_at)
@@ -174,7 +174,7 @@ class DrafterAssignment:
 
 def _may_draft(drafter: Instance, contract: Contract) -> bool:
     return (
-        not drafter.draining
+        not drafter.avoided
         and contract["rule"] in drafter.rules
         and (contract["rule"] != Rule.SPECULATIVE or drafter.peer.trusted)
         and ("drafters" not in contract or drafter.model in contract["drafters"])

@@ -7,13 +7,13 @@ from typing import Any
 
 from sdcp._native import wire
 from sdcp.aio import Signal, Tasks, backoff
-from sdcp.cache.base import Append, CacheError, Conflict, Unavailable
+from sdcp.cache.base import Append, CacheError, Conflict, Full, Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.problems import Problem
-from sdcp.router.effects import Call, Effects, Note, Wake
+from sdcp.router.effects import Call, Effects, Note, Strike, Wake
 from sdcp.router.incidents import Incidents
 from sdcp.router.options import RouterOptions
-from sdcp.router.registry import Instance
+from sdcp.router.registry import Instance, Registry
 from sdcp.router.session import Session
 from sdcp.service.host import Host
 from sdcp.transport.base import NoResponse
@@ -28,6 +28,7 @@ class Cluster:
     host: Host
     options: RouterOptions
     incidents: Incidents
+    registry: Registry
     tasks: Tasks = field(default_factory=Tasks)
     changed: Signal = field(default_factory=Signal)  # an instance came or went
 
@@ -37,9 +38,15 @@ class Cluster:
             self.incidents.note_loss(instance, reason)
             self.changed.notify()
 
-    async def call(self, call: Call) -> Any:
+    def strike(self, instance: Instance, reason: str) -> None:
+        if rest_s := self.registry.strike(instance, reason, self.host.now()):
+            self.incidents.note_on(instance, "set_aside", f"for {rest_s:g} s, after: {reason}")
+
+    async def call(self, call: Call, trace: str = "") -> Any:
         role, method, url, message, reply, timeout_s = call
-        return await self.host.call(role, method, url, message, reply=reply, timeout_s=timeout_s)
+        return await self.host.call(
+            role, method, url, message, reply=reply, timeout_s=timeout_s, trace=trace
+        )
 
     async def send(self, call: Call) -> None:
         """Makes a call whose failure does no harm."""
@@ -56,6 +63,7 @@ class Driver:
         self.session = session
         self.progress = Signal()  # for Wake.READERS
         self.changed = Signal()  # for Wake.EPOCH
+        self.span = self.host.tracer.start("session", session.request.trace, session=session.label)
         self._objects: set[str] = set()
 
     def perform(self, effects: Effects) -> None:
@@ -64,6 +72,9 @@ class Driver:
                 (self.progress if effect is Wake.READERS else self.changed).notify()
             elif isinstance(effect, Note):
                 self.cluster.incidents.note(effect.kind, self.session.label, effect.detail)
+                self.span.event(effect.kind)
+            elif isinstance(effect, Strike):
+                self.cluster.strike(*effect)
             else:
                 self.cluster.tasks.spawn(self.cluster.send(effect))
 
@@ -74,6 +85,8 @@ class Driver:
             except Conflict:
                 if not attempt:  # else an earlier try made it
                     raise
+            except Full:
+                raise
             except Unavailable:
                 if self.host.now() > deadline or self.session.transcript.ended:
                     raise
@@ -119,6 +132,9 @@ class Driver:
                 await cache.delete(old)
                 self._objects.discard(old)
 
-    async def delete_objects(self) -> None:
-        deletions = map(self.host.cache.delete, sorted(self._objects))
-        await asyncio.gather(*deletions, return_exceptions=True)
+    async def clean_up(self, keep_log: bool) -> None:
+        """Deletes the objects. A log that need not be kept stays until its room is needed."""
+        calls = [*map(self.host.cache.delete, sorted(self._objects))]
+        if not keep_log:
+            calls.append(self.host.cache.release_log(self.session.log_ref))
+        await asyncio.gather(*calls, return_exceptions=True)

@@ -1,12 +1,25 @@
 """What a session asks its driver to do. Each is plain data."""
 
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sdcp.transport.base import Role
 
+if TYPE_CHECKING:
+    from sdcp.router.registry import Instance
+
 IncidentKind = Literal[
-    "reduce", "switch", "self_decode", "failover", "adopted", "instance_lost", "failed"
+    "reduce",
+    "switch",
+    "self_decode",
+    "failover",
+    "moved",
+    "adopted",
+    "instance_lost",
+    "failed",
+    "trouble",
+    "set_aside",
+    "recovered",
 ]
 
 
@@ -15,6 +28,13 @@ class Note(NamedTuple):
 
     kind: IncidentKind
     detail: str
+
+
+class Strike(NamedTuple):
+    """Holds a failed or refused session against an instance."""
+
+    instance: "Instance"
+    reason: str
 
 
 class Call(NamedTuple):
@@ -35,4 +55,4 @@ class Wake(Enum):
     EPOCH = auto()  # those that wait for the epoch to end, or for a change of drafter to fall due
 
 
-Effects = list[Note | Call | Wake]
+Effects = list[Note | Strike | Call | Wake]

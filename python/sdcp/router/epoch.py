@@ -63,7 +63,7 @@ class Epoch:
 
     async def _move(self) -> None:
         await self.release(suspend=True)
-        self._driver.perform(self._session.on_lost("it is draining"))
+        self._driver.perform(self._session.on_moved())
 
     async def _guard(self, work: Callable[[], Awaitable[object]]) -> None:
         """Runs an exchange with the verifier, and ends the epoch if that fails."""
@@ -81,7 +81,8 @@ class Epoch:
     async def _open(self) -> None:
         session = self._session
         try:
-            state = await self._cluster.call(session.on_opening(self._host.uri, self._host.now()))
+            opening = session.on_opening(self._host.uri, self._host.now())
+            state = await self._cluster.call(opening, self._driver.span.context)
         except Problem as problem:
             self._driver.perform(session.on_declined(problem))
             return
@@ -162,7 +163,7 @@ class Epoch:
         if state["committed"] != published:
             await driver.publish_tokens(session.epoch, state["committed"])
         try:
-            await self._cluster.call(to_drafter)
+            await self._cluster.call(to_drafter, driver.span.context)
         except Unreachable as error:
             self._cluster.lose(drafter, str(error))
         except (NoResponse, Problem) as error:

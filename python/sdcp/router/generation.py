@@ -89,7 +89,7 @@ class Generation(Driver):
 
     def cancel(self) -> None:
         """Stops generating, unless it has ended. A resumable request can still be adopted."""
-        self.perform(self.session.on_stopped("the request was cancelled"))
+        self.perform(self.session.on_cancelled())
 
     async def update_sampling(self, sampling: Sampling) -> int:
         """Replaces the whole profile, and returns the first round that it governs."""
@@ -148,9 +148,21 @@ class Generation(Driver):
             pass
         finally:
             self.perform(session.on_stopped("the router is stopping"))
+            self._end_span()
         with contextlib.suppress(CacheError, log.BrokenLog, Superseded):
             await self._free_peers()
-        await self.delete_objects()  # the cache keeps the logs for its retention period
+        await self.clean_up(self._owner_log is not None and self._owner_log.is_promised)
+
+    def _end_span(self) -> None:
+        session = self.session
+        self.span.end(
+            session.failed,
+            model=self.request.target.name,
+            prompt_tokens=len(self.request.prompt),
+            output_tokens=session.committed,
+            epoch=session.epoch,
+            outcome=session.transcript.finish or ("failed" if session.failed else "stopped"),
+        )
 
     async def _begin(self, first: Instance) -> None:
         deadline = self.host.now() + self.cluster.options.admission_s

@@ -1,9 +1,9 @@
-"""The router's record of escalations, failovers and lost instances."""
+"""The router's record of escalations, failovers, troubles and lost instances."""
 
 import logging
 import time
 from collections import deque
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter
 
@@ -12,7 +12,7 @@ from sdcp.router.registry import Instance
 
 log = logging.getLogger(__name__)
 
-_WARNINGS = ("failover", "instance_lost", "failed")
+_WARNINGS = ("failover", "instance_lost", "failed", "trouble", "set_aside")
 
 
 class Incident(NamedTuple):
@@ -34,19 +34,29 @@ class Incidents:
         self._failovers = Counter(
             "sdcp_failovers", "Sessions moved to a new epoch.", registry=metrics
         )
+        self._incidents = Counter("sdcp_incidents", "Incidents.", ["kind"], registry=metrics)
+        for kind in get_args(IncidentKind):
+            self._incidents.labels(kind)
         self._losses = Counter(
             "sdcp_instances_lost", "Instances that went away.", ["role"], registry=metrics
         )
 
     def note(self, kind: IncidentKind, session: str | None, detail: str) -> None:
-        self._count += 1
-        self.recent.append(Incident(self._count, time.time(), kind, session, detail))
-        if kind == "failover":
-            self._failovers.inc()
+        self.record(kind, session, detail)
         level = logging.WARNING if kind in _WARNINGS else logging.INFO
         log.log(level, "%s: %s", kind, detail, extra={"session": session})
 
+    def record(self, kind: IncidentKind, session: str | None, detail: str) -> None:
+        """As `note`, for what has been logged already."""
+        self._count += 1
+        self.recent.append(Incident(self._count, time.time(), kind, session, detail))
+        self._incidents.labels(kind).inc()
+        if kind == "failover":
+            self._failovers.inc()
+
+    def note_on(self, instance: Instance, kind: IncidentKind, detail: str) -> None:
+        self.note(kind, None, f"{instance.identity.role} {instance.uri}: {detail}")
+
     def note_loss(self, instance: Instance, reason: str) -> None:
         self._losses.labels(instance.identity.role).inc()
-        reason = reason.removeprefix(f"{instance.uri}: ")
-        self.note("instance_lost", None, f"{instance.identity.role} {instance.uri}: {reason}")
+        self.note_on(instance, "instance_lost", reason.removeprefix(f"{instance.uri}: "))

@@ -13,7 +13,7 @@ import cbor2
 
 from sdcp._native import wire
 from sdcp.aio import backoff
-from sdcp.cache.base import Append, CacheError, Conflict, Missing, Unavailable
+from sdcp.cache.base import Append, CacheError, Conflict, Full, Missing, Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.codes import Action
 from sdcp.protocol.messages import Contract
@@ -46,6 +46,8 @@ class SessionSpec(NamedTuple):
         stored = {key: getattr(request, key) for key in _REQUEST_KEYS}
         stored["target"] = {key: getattr(target, key) for key in _TARGET_KEYS}
         stored["speculation"] = {key: getattr(speculation, key) for key in _SPECULATION_KEYS}
+        if request.priority:
+            stored["priority"] = request.priority
         return cbor2.dumps({"request": stored, "contract": self.contract}, canonical=True)
 
     @classmethod
@@ -60,6 +62,7 @@ class SessionSpec(NamedTuple):
             wishes["ladder"] = tuple(map(Action, wishes["ladder"]))
         stored["stop_tokens"] = tuple(stored["stop_tokens"])
         fields = {key: stored[key] for key in _REQUEST_KEYS}
+        fields["priority"] = stored.get("priority", 0)
         request = Request(target, speculation=Speculation(**wishes), **fields)
         return cls(request, spec["contract"])
 
@@ -78,10 +81,15 @@ class OwnerLog:
         self._stored = 0  # bytes of the spec that the log holds
         self._epoch = 0
         self._etag: str | None = None  # None: the log must be read before the next append
+        self._known = not spec  # a client may know of the session, and so has been promised it
         self._held = True  # False while the session is being taken from another router
         # The last owner's policies, which it can add to until the moment that it loses the session.
         self.inherited: Updates = []
         self.verifier: str | None = None  # where the last owner had it, as of `look_up`
+
+    @property
+    def is_promised(self) -> bool:
+        return self._known
 
     async def look_up(self) -> SessionSpec:
         """Reads the log of an existing session. The next `record` takes it over."""
@@ -113,10 +121,11 @@ class OwnerLog:
                         await self._catch_up()
                     while await self._append(verifier, policies):
                         pass
+                    self._known = True
                     return
                 except (Conflict, Missing, Unavailable) as error:
                     self._etag = None
-                    if self._host.now() > deadline:
+                    if self._host.now() > deadline or (isinstance(error, Full) and not self._known):
                         raise
                     if isinstance(error, Unavailable):
                         await asyncio.sleep(next(pauses))

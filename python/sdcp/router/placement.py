@@ -12,6 +12,7 @@ from sdcp.protocol.messages import Contract, Options
 from sdcp.router.registry import Instance
 from sdcp.router.request import Request
 
+_UNLIMITED_ANSWER_TOKENS = 1024
 _STRIDE_TOKENS = 64
 _STRIDES_REMEMBERED = 512
 _STRIDES_INDEXED = 1 << 16
@@ -37,6 +38,17 @@ def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
         and honours(verifier, request)
         and needed <= verifier.status.get("x_context", needed)
     )
+
+
+def roomy(request: Request, verifiers: Sequence[Instance]) -> list[Instance]:
+    """Those whose context holds the request, or else those with the longest.
+
+    An answer without a limit is taken to need some room, and not all of the longest context.
+    """
+    contexts = [v.status.get("x_context", request.target.context) for v in verifiers]
+    answer = _UNLIMITED_ANSWER_TOKENS if request.max_tokens is None else request.max_tokens
+    needed = min(len(request.prompt) + max(1, answer), max(contexts))
+    return [v for v, context in zip(verifiers, contexts, strict=True) if context >= needed]
 
 
 class Affinity:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
 
@@ -20,6 +20,9 @@ _FORGET_S = 600.0
 _LONGEST_TTL_S = 3600.0
 _ALL_COMPARED = 64  # instances; among more, a choice is made from a sample of each kind
 _SAMPLE = 16
+_STRIKES = 3
+_STRIKES_FADE_S = 60.0
+_FIRST_REST_S, _LONGEST_REST_S = 5.0, 60.0
 _KIND_KEYS = ("x_tokenizer", "x_vocab", "x_context", "x_rules", "x_features", "x_draining")
 
 
@@ -31,6 +34,16 @@ class Peer:
     trusted: StrictBool = False  # a drafter that may take rule 2 sessions (section 9)
     model: Digest | None = None  # for an instance whose status does not carry it
     name: Text | None = None
+
+
+@dataclass
+class Strikes:
+    """The sessions in a row that an instance has refused or failed, and what has come of that."""
+
+    count: int = 0
+    last_at: float = -math.inf
+    reason: str | None = None  # set while it is set aside
+    until: float = 0.0
 
 
 @dataclass(eq=False)
@@ -45,6 +58,9 @@ class Instance:
     sessions: int = 0  # placed here by this router
     elsewhere: int = 0  # placed here by other routers, as of the last report
     assigned_at: float = -math.inf
+    joined_at: float = -math.inf  # or when its last trouble ended
+    unreachable_logs: str | None = None  # why it cannot get at this router's
+    strikes: Strikes = field(default_factory=Strikes)
 
     @property
     def uri(self) -> str:
@@ -80,9 +96,30 @@ class Instance:
         return self.status.get("x_draining", False)
 
     @property
+    def trouble(self) -> str | None:
+        """Why it cannot serve this router, by its own word."""
+        return self.status.get("x_trouble") or self.unreachable_logs
+
+    @property
+    def leaving(self) -> bool:
+        """Whether its sessions should move."""
+        return self.draining or self.trouble is not None
+
+    @property
+    def fault(self) -> str | None:
+        """Why a new session would probably fail there."""
+        return self.trouble or self.strikes.reason
+
+    @property
+    def avoided(self) -> bool:
+        """Whether it gets a session only if there is no other."""
+        return self.draining or self.fault is not None
+
+    @property
     def kind(self) -> str:
         """A key that is equal for instances that can take the same sessions."""
-        return repr((self.variant, self.name, self.peer.trusted, *map(self.status.get, _KIND_KEYS)))
+        terms = self.variant, self.name, self.peer.trusted, self.fault is None
+        return repr((*terms, *map(self.status.get, _KIND_KEYS)))
 
     def add_session(self, now: float) -> None:
         self.sessions, self.assigned_at = self.sessions + 1, now
@@ -126,8 +163,10 @@ class Registry:
         known = self.instances.get(identity.uri)
         if known is not None and not known.lost:
             if known.identity == identity and known.status.get("x_boot") == status.get("x_boot"):
-                kind = known.kind
+                kind, trouble = known.kind, known.trouble
                 known.status, known.expires_at = status, expires_at
+                if trouble and not known.trouble:
+                    self._welcome(known, now)
                 if known.kind != kind:
                     self._kinds.clear()
                 known.elsewhere = max(0, status.get("x_sessions", 0) - known.sessions)
@@ -138,8 +177,55 @@ class Registry:
         peer = self._peer(identity.uri)
         instance = self.instances[identity.uri] = Instance(identity, peer, status, expires_at)
         instance.elsewhere = status.get("x_sessions", 0)
-        self._kinds.clear()
+        self._welcome(instance, now)
         return instance
+
+    def _welcome(self, instance: Instance, now: float) -> None:
+        instance.joined_at, instance.strikes = now, Strikes()
+        self._kinds.clear()
+
+    def joined_since(self, then: float) -> list[Instance]:
+        """The sound verifiers that have joined or recovered since then."""
+        recent = (i for i in self.instances.values() if i.joined_at > then and not i.lost)
+        return [i for i in recent if i.identity.role == "verifier" and not i.avoided]
+
+    def set_unreachable_logs(self, verifier: Instance, why: str | None, now: float) -> None:
+        before, verifier.unreachable_logs = verifier.unreachable_logs, why
+        if before and not verifier.trouble:
+            self._welcome(verifier, now)
+        elif why and not before:
+            self._kinds.clear()
+
+    def strike(self, instance: Instance, reason: str, now: float) -> float | None:
+        """Counts a failed session. If that sets the instance aside, returns for how long.
+
+        One that fails again on its return is set aside at once, for twice as long.
+        """
+        strikes = instance.strikes
+        if instance.lost or instance.fault:
+            return None
+        if now - max(strikes.last_at, strikes.until) > _STRIKES_FADE_S:
+            strikes.count = 0
+        strikes.count, strikes.last_at = strikes.count + 1, now
+        if strikes.count < _STRIKES:
+            return None
+        rest_s = min(_FIRST_REST_S * (1 << min(strikes.count - _STRIKES, 8)), _LONGEST_REST_S)
+        strikes.reason, strikes.until = reason, now + rest_s
+        self._kinds.clear()
+        return rest_s
+
+    def absolve(self, instance: Instance) -> None:
+        """Forgets the strikes of an instance that has seen a session to its end."""
+        if instance.strikes.count:
+            instance.strikes.count, instance.strikes.until = 0, 0.0
+
+    def recall(self, now: float) -> list[Instance]:
+        """Ends the time aside of those that are due, and returns them."""
+        due = [i for i in self.instances.values() if i.strikes.reason and now >= i.strikes.until]
+        for instance in due:
+            instance.strikes.reason = None
+            self._kinds.clear()
+        return due
 
     def _peer(self, uri: str) -> Peer:
         """The instance's own entry, else that of the first pattern to match."""
@@ -214,7 +300,7 @@ class Registry:
         return instance.model == target.weights
 
     def verifiers(self, target: Target, now: float) -> list[Instance]:
-        """Those that serve the target, the least loaded first; draining ones only if all are."""
+        """Those that serve the target, the least loaded first; avoided ones only if all are."""
         return self._ranked(self._alive("verifier", now), target)
 
     def shortlist(self, target: Target, now: float, also: Iterable[str] = ()) -> list[Instance]:
@@ -225,5 +311,6 @@ class Registry:
 
     def _ranked(self, alive: Iterable[Instance], target: Target) -> list[Instance]:
         serving = [verifier for verifier in alive if self.serves(verifier, target)]
-        staying = [verifier for verifier in serving if not verifier.draining]
-        return sorted(staying or serving, key=lambda verifier: verifier.load_score)
+        sound = [verifier for verifier in serving if verifier.fault is None]
+        staying = [verifier for verifier in sound if not verifier.draining]
+        return sorted(staying or sound or serving, key=lambda verifier: verifier.load_score)

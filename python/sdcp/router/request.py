@@ -24,6 +24,14 @@ class NotReady(SdcpError):
     """No verifier serves the model, or the commit log cannot be reached."""
 
 
+class Unserved(NotReady):
+    """A verifier would not open the session, for a fault of its own."""
+
+
+class Rejected(BadRequest):
+    """A verifier would not open the session, and blames the request."""
+
+
 class UnknownSession(SdcpError):
     """No session with this id can be resumed in this scope."""
 
@@ -85,6 +93,8 @@ class Request:
     speculation: Speculation = Speculation()
     scope: bytes = OPEN_SCOPE  # requests share KV only within one
     note: bytes | None = None  # makes it resumable; given back to the front end that adopts it
+    priority: int = 0  # the lower goes first, among the requests of its scope
+    trace: str = ""  # the span that its session belongs under; never stored
 
 
 class Chunk(NamedTuple):

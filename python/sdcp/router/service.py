@@ -2,32 +2,50 @@
 
 import asyncio
 from dataclasses import replace
-from urllib.parse import unquote
+from typing import NoReturn
+from urllib.parse import unquote, urlencode
 
 from prometheus_client import CollectorRegistry, Gauge
 
+from sdcp.cache.base import CacheError, Missing
+from sdcp.cache.probe import failure_of, reach_log
+from sdcp.cache.refs import LOG, PROBE_SPACE
+from sdcp.health import Cause, Health
+from sdcp.protocol import log
 from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Event, Output, Status, without_extensions
 from sdcp.protocol.problems import Problem
-from sdcp.protocol.refs import base64url, parse_session
-from sdcp.router import contract
+from sdcp.protocol.refs import base64url, parse_session, session_url
+from sdcp.router import contract, rebalance
 from sdcp.router.dialect import Dialect
 from sdcp.router.driver import Cluster
+from sdcp.router.effects import IncidentKind
 from sdcp.router.generation import Generation
 from sdcp.router.incidents import Incidents
 from sdcp.router.options import RouterOptions
 from sdcp.router.owner_log import OwnerLog, SessionSpec
-from sdcp.router.placement import Affinity, honours
+from sdcp.router.placement import Affinity, honours, roomy
 from sdcp.router.registry import Instance, Registry
-from sdcp.router.request import BadRequest, NotReady, Overloaded, Request, Target, UnknownSession
+from sdcp.router.request import (
+    BadRequest,
+    NotReady,
+    Overloaded,
+    Rejected,
+    Request,
+    Target,
+    UnknownSession,
+    Unserved,
+)
 from sdcp.router.session import Session
 from sdcp.service.host import Host
+from sdcp.service.metrics import Reading, Readings
 from sdcp.service.routes import Call, Route, Routes
 from sdcp.service.status import WATCH_S
-from sdcp.transport.base import NoResponse, Unreachable
+from sdcp.transport.base import NoResponse, Role, Unreachable
 
 _REVIEW_S = 0.25
 _PAUSED_S = 1.0
+_RECHECK_S = 0.5
 _STRAYS_AT_ONCE = 64
 
 
@@ -40,23 +58,36 @@ class Router:
         self.incidents = Incidents(self.metrics)
         self.registry = Registry(options.peers, seed=host.uri)
         self.generations: dict[str, Generation] = {}  # by id, until cleaned up
-        self._cluster = Cluster(host, options, self.incidents)
+        self.health = Health()
+        self.health.on_change = self._note_own_trouble
+        self.metrics.register(self.health)
+        self.metrics.register(Readings(self._readings))
+        self.max_sessions = options.max_sessions
+        self._cluster = Cluster(host, options, self.incidents, self.registry)
+        self._probe_ref = f"{host.cache.uri}/{PROBE_SPACE}{LOG}"
         self._affinity = Affinity()
         self._runs: dict[str, asyncio.Task[None]] = {}
         self._strays: set[bytes] = set()
         Gauge("sdcp_sessions", "Sessions in progress.", registry=self.metrics).set_function(
             lambda: len(self.generations)
         )
+        notifiers: tuple[Role, ...] = ("verifier", "drafter") if host.extensions else ("verifier",)
         routes = [
             Route("PUT", "instances/{}/status", ("drafter", "verifier"), "status", self._status),
-            Route("POST", "events", ("verifier",), "event", self._event),
+            Route("POST", "events", notifiers, "event", self._event),
         ]
         if host.extensions:
             routes.append(Route("POST", "x-outputs", ("verifier",), "outputs", self._outputs))
         self.handle = Routes(routes).handle
 
     def start(self) -> None:
-        self._cluster.tasks.spawn(self._review_forever())
+        probing = self.health.follow("cache", lambda: failure_of(self.host.cache.probe()))
+        self._cluster.tasks.spawn_essential("timer", self._review_forever())
+        self._cluster.tasks.spawn_essential("probe", probing)
+
+    async def watch(self) -> NoReturn:
+        """Waits for a failure that the router cannot outlive, and raises it."""
+        await self._cluster.tasks.watch()
 
     async def close(self) -> None:
         for generation in self.generations.values():
@@ -66,29 +97,80 @@ class Router:
         await self._cluster.tasks.close()
 
     def ready(self, target: Target) -> bool:
-        return bool(self.registry.shortlist(target, self.host.now()))
+        return self.trouble(target) is None
+
+    def trouble(self, target: Target | None = None) -> str | None:
+        """Why a request for the target could not be served now; with None, for any target."""
+        if self.health.trouble is not None:
+            return self.health.trouble
+        if target is not None:
+            verifiers = self.registry.shortlist(target, self.host.now())
+        else:
+            known = self.registry.instances.values()
+            verifiers = [i for i in known if i.identity.role == "verifier" and not i.lost]
+        if not verifiers:
+            return "no verifier reports to this router"
+        if all(verifier.fault for verifier in verifiers):
+            return f"no verifier can serve; {verifiers[0].uri}: {verifiers[0].fault}"
+        return None
+
+    def _note_own_trouble(self, cause: Cause, trouble: str | None) -> None:
+        detail = trouble or f"the trouble with the {cause.replace('_', ' ')} is over"
+        kind: IncidentKind = "trouble" if trouble else "recovered"
+        self.incidents.record(kind, None, f"router {self.host.uri}: {detail}")
+
+    def _readings(self) -> list[Reading]:
+        faulty = sum(bool(i.fault) for i in self.registry.instances.values() if not i.lost)
+        return [Reading("instances_faulty", "Instances in trouble or set aside.", faulty)]
 
     async def generate(self, request: Request) -> Generation:
         """Returns once a verifier holds the session. Raises BadRequest, Overloaded or NotReady."""
         self._check_room()
+        contract.check_prompt(request)
         now = self.host.now()
         verifiers = self.registry.shortlist(request.target, now, self._affinity.holders(request))
         if not verifiers:
             raise NotReady(f"no verifier is serving {request.target.name}")
         able = [v for v in verifiers if honours(v, request)]
         contract.check_fit(request, (able or verifiers)[0])
+        able = roomy(request, able)
         if request.max_tokens is None:
             request = replace(request, max_tokens=contract.portable_room(request, able))
-        while True:
-            verifier = self._affinity.place(request, able)
-            able.remove(verifier)
-            try:
-                return await self._open(request, verifier, able)
-            except Overloaded:
-                if not able:
-                    raise
+        return await self._open_at_any(request, able)
 
-    async def adopt(self, label: str, scope: bytes) -> Generation:
+    async def _open_at_any(self, request: Request, verifiers: list[Instance]) -> Generation:
+        """Tries the verifiers in turn. A request is taken to be bad once two have said so."""
+        rejections: dict[Instance, Rejected] = {}
+        while True:
+            verifier = self._affinity.place(request, verifiers)
+            verifiers.remove(verifier)
+            try:
+                generation = await self._open(request, verifier, verifiers)
+            except (Overloaded, Unserved, Rejected) as refusal:
+                if isinstance(refusal, Rejected):
+                    rejections[verifier] = refusal
+                if not verifiers or len(rejections) > 1:
+                    raise next(iter(rejections.values()), refusal) from None
+            else:
+                for verifier, rejection in rejections.items():
+                    self._cluster.strike(verifier, str(rejection))
+                return generation
+
+    async def look_up(self, label: str, scope: bytes) -> tuple[Request, int]:
+        """A resumable session's request and length of output. It leaves the session alone."""
+        if (session_id := parse_session(label)) is None:
+            raise UnknownSession
+        spec = await OwnerLog(self.host, session_id, scope).look_up()
+        try:
+            ref = f"{session_url(self.host.cache.uri, session_id)}/{LOG}"
+            history = log.replay((await self.host.cache.read_log(ref)).records, None)
+        except Missing:
+            raise UnknownSession from None
+        except (CacheError, log.BrokenLog) as error:
+            raise NotReady(f"the log store cannot be read: {error}") from None
+        return spec.request, len(history.tokens)
+
+    async def adopt(self, label: str, scope: bytes, trace: str = "") -> Generation:
         """Takes over a resumable session, whoever serves it and even if it has ended.
 
         Returns once its output so far is known. Raises UnknownSession, Overloaded or NotReady.
@@ -98,6 +180,7 @@ class Router:
             raise UnknownSession
         owner_log = OwnerLog(self.host, session_id, scope)
         spec = await owner_log.look_up()
+        spec = spec._replace(request=replace(spec.request, trace=trace))
         while (earlier := self.generations.get(label)) is not None:
             earlier.perform(earlier.session.on_superseded())
             await asyncio.wait([self._runs[label]])
@@ -105,7 +188,7 @@ class Router:
         return await self._admit(session_id, spec, owner_log, None)
 
     def _check_room(self) -> None:
-        limit = self._cluster.options.max_sessions
+        limit = self.max_sessions
         if len(self.generations) >= limit:
             raise Overloaded(f"the router is at its limit of {limit} sessions")
 
@@ -126,7 +209,9 @@ class Router:
         self, session_id: bytes, spec: SessionSpec, owner: OwnerLog | None, first: Instance | None
     ) -> Generation:
         host, options = self.host, self._cluster.options
-        session = Session(session_id, *spec, host.cache.uri, self.registry, options, host.now())
+        session = Session(
+            session_id, *spec, host.cache.uri, self.registry, options, host.now(), host.entropy(16)
+        )
         generation = Generation(self._cluster, session, owner, first)
         self.generations[session.label] = generation
         self._runs[session.label] = self._cluster.tasks.spawn(self._run(generation))
@@ -147,12 +232,26 @@ class Router:
         while True:
             for instance in self.registry.expire(self.host.now()):
                 self.incidents.note_loss(instance, "its status lapsed")
+            for instance in self.registry.recall(self.host.now()):
+                self.incidents.note_on(instance, "recovered", "it is no longer set aside")
             for generation in self.generations.values():
                 generation.perform(generation.session.on_tick(self.host.now()))
+            self._rebalance()
             reviewed_at = self.host.now()
             await self._cluster.changed.wait(_REVIEW_S)
             if self.host.now() - reviewed_at > _PAUSED_S:
                 await asyncio.sleep(_PAUSED_S)  # it could hear no report meanwhile: let them come
+
+    def _rebalance(self) -> None:
+        sessions = [generation.session for generation in self.generations.values()]
+        for session, verifier in rebalance.moves(sessions, self.registry, self.host.now()):
+            self.generations[session.label].perform(session.on_rebalanced(verifier))
+
+    def _note_trouble(self, instance: Instance, before: str | None) -> None:
+        if (before is None) != (instance.trouble is None):
+            kind: IncidentKind = "trouble" if instance.trouble else "recovered"
+            self.incidents.note_on(instance, kind, instance.trouble or "its trouble is over")
+            self._cluster.changed.notify()
 
     async def _status(self, call: Call) -> None:
         status: Status = call.message
@@ -163,7 +262,9 @@ class Router:
         before = self.registry.instances.get(call.peer.uri)
         was_alive = before is not None and not before.lost
         was_draining = before is not None and before.draining
+        trouble = before.trouble if before else None
         instance = self.registry.report(call.peer, status, self.host.now())
+        self._note_trouble(instance, trouble if instance is before else None)
         if instance.draining != was_draining:
             self._cluster.changed.notify()
         if instance is before:
@@ -175,21 +276,40 @@ class Router:
         self._cluster.changed.notify()
 
     async def _watch(self, instance: Instance) -> None:
-        url = f"{instance.uri}/x-watch"
+        """Keeps a call open, which fails if the instance dies or cannot reach the commit logs."""
+        role, url = instance.identity.role, f"{instance.uri}/x-watch"
+        if role == "verifier":
+            url += "?" + urlencode({"log": self._probe_ref})
         while not instance.lost:
+            once = "&wait=0" if instance.unreachable_logs else ""
             try:
-                await self.host.call(instance.identity.role, "GET", url, timeout_s=2 * WATCH_S)
+                await self.host.call(role, "GET", url + once, timeout_s=2 * WATCH_S)
             except Unreachable as error:
                 self._cluster.lose(instance, str(error))
-            except (NoResponse, Problem):
-                await asyncio.sleep(1.0)
+            except (NoResponse, Problem) as error:
+                if isinstance(error, Problem) and error.status == 502 and role == "verifier":
+                    await self._blame_for_logs(instance, error.detail)
+                await asyncio.sleep(_RECHECK_S)
             else:
+                self._set_unreachable_logs(instance, None)
                 await asyncio.sleep(0.01)
+
+    async def _blame_for_logs(self, verifier: Instance, why: str) -> None:
+        """Holds unreachable logs against a verifier, unless they are out of our own reach too."""
+        if await failure_of(reach_log(self.host.cache, self._probe_ref)) is None:
+            self._set_unreachable_logs(verifier, why)
+
+    def _set_unreachable_logs(self, verifier: Instance, why: str | None) -> None:
+        before = verifier.trouble
+        self.registry.set_unreachable_logs(verifier, why, self.host.now())
+        self._note_trouble(verifier, before)
 
     async def _event(self, call: Call) -> None:
         event: Event = call.message
         if generation := self.generations.get(base64url(event["session"])):
-            generation.perform(generation.session.on_event(call.peer.uri, event, self.host.now()))
+            session = generation.session
+            take = session.on_dropped if call.peer.role == "drafter" else session.on_event
+            generation.perform(take(call.peer.uri, event, self.host.now()))
 
     async def _outputs(self, call: Call) -> None:
         now = self.host.now()

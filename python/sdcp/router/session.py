@@ -4,6 +4,7 @@ Only the `on_` methods change it: they take an event, and return the effects tha
 to perform. The other methods answer questions and build calls.
 """
 
+import hashlib
 from collections import Counter
 from dataclasses import replace
 from enum import Enum, auto
@@ -29,15 +30,16 @@ from sdcp.protocol.refs import base64url, session_url
 from sdcp.router import placement
 from sdcp.router.dialect import ROUND_S
 from sdcp.router.drafter_choice import DrafterAssignment
-from sdcp.router.effects import Call, Effects, Note, Wake
+from sdcp.router.effects import Call, Effects, Note, Strike, Wake
 from sdcp.router.options import RouterOptions
 from sdcp.router.registry import Instance, Registry
-from sdcp.router.request import BadRequest, Overloaded, Request, Target, Variant
+from sdcp.router.request import Overloaded, Rejected, Request, Target, Unserved, Variant
 from sdcp.router.transcript import BadOutput, Transcript
 
 _OPEN_S = 120.0
 _FRUITLESS_EPOCHS = 12
 _MOST_DOUBLINGS = 8
+_OWN_FAULTS = (403, 500, 502)  # no request can cause these, and a retry would not help
 
 
 class Phase(Enum):
@@ -46,7 +48,7 @@ class Phase(Enum):
     STARTING = auto()  # its commit log is being created or, for an adoption, fenced
     OPENING = auto()  # a verifier has been asked to hold it
     RUNNING = auto()
-    MOVING = auto()  # still running, on a draining verifier that is being asked to let go
+    MOVING = auto()  # still running, on a verifier that is being asked to let go
     RECOVERING = auto()  # it needs a fence, and then goes back to OPENING
     ENDED = auto()  # finished, failed or cancelled, in any other phase
 
@@ -66,8 +68,10 @@ class Session:
         registry: Registry,
         options: RouterOptions,
         now: float,
+        secret: bytes = b"",
     ) -> None:
         self.id = session_id
+        self._secret = secret
         self.label = base64url(session_id)
         self.request = request
         self.contract = contract
@@ -79,6 +83,7 @@ class Session:
         self._phase = Phase.STARTING
         self.admitted = False  # a verifier has opened it, or it has been adopted
         self.refusal: SdcpError | None = None  # why it never will be
+        self._cancelled = False
         self.superseded = False  # another router, or another connection, has taken it over
 
         self.start_digest = wire.chain_start(wire.contract_digest(contract), request.prompt)
@@ -92,10 +97,14 @@ class Session:
         self.epoch = 0  # until it has a verifier
         self.lost: str | None = None  # why this epoch's verifier was given up
         self.declined = False  # this epoch's verifier would not open it
+        self.placed_at = now
+        self.destination: Instance | None = None  # where it is going, to even out the load
+        self._first_output: tuple[float, int] | None = None  # of this epoch: the time and length
         self._resume: Resume | None = None
         self._holder: Instance | None = None  # the drafter that has its KV, even between epochs
 
         self._tried: Counter[str] = Counter()  # the verifiers that have had it since its last token
+        self._suspects: dict[Instance, str] = {}  # to blame, if another verifier then succeeds
         self._fruitless = 0  # epochs in a row with no token
         self._failed_over_at = -1  # the committed length at the latest failover
         self._recover_by = now
@@ -107,6 +116,17 @@ class Session:
     @property
     def is_open(self) -> bool:
         return self.phase in (Phase.RUNNING, Phase.MOVING)
+
+    @property
+    def failed(self) -> bool:
+        return self.transcript.failure is not None and not (self._cancelled or self.superseded)
+
+    def seconds_per_token(self, now: float) -> float | None:
+        """Its pace at this verifier. None before its first token there."""
+        if self._first_output is None:
+            return None
+        since, length = self._first_output
+        return (now - since) / max(1, self.committed - length)
 
     @property
     def committed(self) -> int:
@@ -123,8 +143,10 @@ class Session:
         return replace(self.request.target, variant=variant)
 
     def tokens_ref(self, epoch: int, count: int) -> str:
-        """Names a copy of the output: by epoch too, so that a former owner cannot delete it."""
-        return f"{self._folder}/tokens-{epoch}-{count}"
+        """Names a copy of the output, such that only those who are told the name can read it."""
+        name = f"tokens-{epoch}-{count}"
+        tag = hashlib.blake2s(name.encode(), digest_size=12, key=self._secret).hexdigest()
+        return f"{self._folder}/{name}-{tag}"
 
     # Opening (section 6.1)
 
@@ -147,6 +169,7 @@ class Session:
             counters = history.last_commit.get("x_ctl", []) if history.last_commit else []
             rung = counters[2] if len(counters) == 4 else 0
         self._phase, self.verifier, self.lost, self.declined = Phase.OPENING, verifier, None, False
+        self.destination = self._first_output = None
         self._precision = self._precision or verifier.variant.precision
         wishes, options = self.request.speculation, self._options
         insists = options.always_speculate or bool(wishes.drafters)
@@ -156,6 +179,7 @@ class Session:
 
     def on_opening(self, router_uri: str, now: float) -> Call:
         """Returns the call that opens the session at this epoch's verifier."""
+        self.placed_at = now
         opening: SessionOpen = {
             "session": self.id,
             "epoch": self.epoch,
@@ -175,6 +199,8 @@ class Session:
         opening = self.verifier.dialect.message(opening)
         if self.request.options:
             opening["x_options"] = self.request.options
+        if self.request.priority and self.verifier.has(Feature.PRIORITY):
+            opening["x_priority"] = self.request.priority
         url = f"{self.verifier.uri}/sessions"
         return Call("verifier", "POST", url, opening, "session-state", _OPEN_S)
 
@@ -194,10 +220,17 @@ class Session:
         """The verifier would not open it. Only a new request can be refused for that."""
         self.declined = True
         if self.epoch == 1 and problem.kind == Kind.BAD_CONTRACT:
-            return self.on_refused(BadRequest(problem.detail))
+            return self.on_refused(Rejected(problem.detail))
         if self.epoch == 1 and problem.status == 429:
             return self.on_refused(Overloaded(problem.detail))
-        return self.on_lost(str(problem))
+        if problem.status not in _OWN_FAULTS:
+            if problem.status != 429:
+                self._suspects[self.verifier] = problem.detail
+            return self.on_lost(str(problem))
+        strike = Strike(self.verifier, problem.detail)
+        if self.epoch == 1:
+            return [strike, *self.on_refused(Unserved(f"no verifier can serve: {problem}"))]
+        return [strike, *self.on_lost(str(problem))]
 
     # Output and events (sections 6.5.2 and 6.7)
 
@@ -209,12 +242,20 @@ class Session:
             return self.on_lost(str(error))
         self.cached_tokens = output.get("x_cached", self.cached_tokens)
         self._kv_page = output.get("x_kv", self._kv_page)
-        if self.transcript.ended:
-            return [Wake.READERS, Wake.EPOCH]
-        if self.committed == before:
-            return []
-        self.progress_at = now
-        return [Wake.READERS]
+        effects: Effects = (
+            [Wake.READERS] if self.committed > before or self.transcript.ended else []
+        )
+        if self.committed > before:
+            self.progress_at = now
+            if self._first_output is None:
+                self._first_output = now, self.committed
+                self._suspects.pop(self.verifier, None)
+                effects += [Strike(*suspect) for suspect in self._suspects.items()]
+                self._suspects.clear()
+        if self.transcript.finish is not None:
+            for instance in filter(None, (self.verifier, self.drafter)):
+                self._registry.absolve(instance)
+        return [*effects, Wake.EPOCH] if self.transcript.ended else effects
 
     def is_held_by(self, uri: str, epoch: int) -> bool:
         return 0 < self.epoch == epoch and uri == self.verifier.uri
@@ -241,17 +282,32 @@ class Session:
                 effects.append(Note("switch", reason))
         return effects + self.on_tick(now)
 
+    def on_dropped(self, sender: str, event: Event, now: float) -> Effects:
+        """A drafter has given the session up. Only its present assignment counts."""
+        if "x_seq" not in event:
+            raise Problem(403, "a drafter's event must name the assignment that it gives up")
+        if not self.is_open or (drafter := self.drafter) is None or drafter.uri != sender:
+            return []
+        if (event["epoch"], event["x_seq"]) != (self.epoch, self._drafting.seq):
+            return []
+        reason = event.get("x_reason", "it gave the session up")[:500]
+        self._drafting.bar(False, now)
+        return [Note("switch", f"{sender}: {reason}"), Strike(drafter, reason), Wake.EPOCH]
+
     def on_tick(self, now: float) -> Effects:
         """Looks at the deadlines, and at the instances that the session uses."""
         if (silent_s := now - self.progress_at) > self._options.give_up_s:
             return self.on_failed(f"no token was committed in {silent_s:.0f} s")
         if self.epoch and self.verifier.lost:
             return self.on_lost("it is gone")
-        if self.phase is Phase.RUNNING and self.verifier.draining:
+        if self.phase in (Phase.OPENING, Phase.RUNNING) and self.verifier.leaving:
             successor = self.successor(now)
-            if successor is not None and not successor.draining:
-                self._phase = Phase.MOVING
-                return [Wake.EPOCH]
+            if successor is not None and not successor.avoided:
+                if self.phase is Phase.RUNNING:
+                    self._phase = Phase.MOVING
+                    return [Wake.EPOCH]
+                if self.verifier.trouble:
+                    return self.on_lost(self.verifier.trouble)
         return [Wake.EPOCH] if self.is_open and self.needs_reassigning(now) else []
 
     # Changing the drafter (sections 6.1 and 6.5.2)
@@ -300,6 +356,8 @@ class Session:
         assignment = drafter.dialect.message(assignment)
         if options := placement.honoured(drafter, self.request.options):
             assignment["x_options"] = options
+        if self.request.priority and drafter.has(Feature.PRIORITY):
+            assignment["x_priority"] = self.request.priority
         return Call("drafter", "POST", f"{drafter.uri}/assignments", assignment, timeout_s=5.0)
 
     def _assignment(self, drafter: Instance, round_number: int, committed: int) -> Assignment:
@@ -328,7 +386,10 @@ class Session:
     def on_drafter_refused(self, drafter: Instance, error: Exception, now: float) -> Effects:
         """The drafter did not take the session, or the verifier would not have that drafter."""
         self._drafting.bar(isinstance(error, Problem) and not error.retryable, now)
-        return [Note("switch", f"{drafter.uri}: {error}")]
+        note = Note("switch", f"{drafter.uri}: {error}")
+        if isinstance(error, Problem) and error.status not in (500, 502, 503):
+            return [note]
+        return [note, Strike(drafter, str(error))]
 
     def on_reassigned(self, made: bool, now: float) -> None:
         self._drafting.finish(made, now)
@@ -357,6 +418,16 @@ class Session:
         self._phase, self.lost = Phase.RECOVERING, self.lost or reason
         return [Wake.EPOCH, Wake.READERS]
 
+    def on_rebalanced(self, destination: Instance) -> Effects:
+        self._phase, self.destination = Phase.MOVING, destination
+        return [Wake.EPOCH]
+
+    def on_moved(self) -> Effects:
+        """The verifier has been asked to let go."""
+        if self.destination is not None:
+            return self.on_lost(f"{self.destination.uri} has joined, and is less busy")
+        return self.on_lost(self.verifier.trouble or "it is draining")
+
     def on_released(self, output: Output) -> None:
         """The verifier has suspended the session, and says where its KV is."""
         self._kv_page = output.get("x_kv", self._kv_page)
@@ -372,7 +443,11 @@ class Session:
             return self.on_failed(f"no verifier can continue the session: {self.lost}")
         self._failed_over_at = self.committed
         self._tried[self.verifier.uri] += 1
-        return [Note("failover", f"{self.verifier.uri}: {self.lost}")]
+        if not (self.declined or self.destination or self.verifier.leaving):
+            self._suspects[self.verifier] = self.lost or ""
+        return [
+            Note("moved" if self.destination else "failover", f"{self.verifier.uri}: {self.lost}")
+        ]
 
     @property
     def pause_s(self) -> float:
@@ -384,6 +459,8 @@ class Session:
 
         Of those tried equally often, one that states the session's precision comes first.
         """
+        if self.destination is not None:
+            holder = self.destination.uri
 
         def rank(verifier: Instance) -> tuple[bool, int, bool]:
             in_doubt = verifier.variant.precision != self._precision
@@ -423,6 +500,10 @@ class Session:
         """Ends the session, unless it has ended."""
         self.transcript.fail(reason)
         return [Wake.READERS, Wake.EPOCH]
+
+    def on_cancelled(self) -> Effects:
+        self._cancelled |= not self.transcript.ended
+        return self.on_stopped("the request was cancelled")
 
     def on_failed(self, reason: str) -> Effects:
         """As `on_stopped`, for a cause that the operator should hear of."""

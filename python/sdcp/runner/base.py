@@ -3,12 +3,20 @@
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from sdcp.engine.base import Logits
+from sdcp.engine.base import EngineLost, Logits
 from sdcp.runner.scheduler import Sequence, Wants
 from sdcp.runner.thread import EngineThread
 from sdcp.service.metrics import Reading
 
 T = TypeVar("T")
+
+
+class Loss(NamedTuple):
+    """The end of an engine during a pass, and the sequence that may have caused it."""
+
+    error: EngineLost
+    suspect: Sequence | None = None
+    is_proven: bool = False
 
 
 class Pass(NamedTuple, Generic[T]):
@@ -19,6 +27,7 @@ class Pass(NamedTuple, Generic[T]):
     seconds: float
     starved: list[Sequence]  # left out because no KV could be found for them
     culprit: tuple[Sequence, Exception] | None = None  # the pass failed, with this one alone in it
+    loss: Loss | None = None  # there will be no further pass
 
 
 class Runner(Protocol):

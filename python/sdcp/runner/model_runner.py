@@ -3,11 +3,16 @@
 import asyncio
 import itertools
 import logging
+import math
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from sdcp.engine.base import EngineLost, Job, Logits, Scorer
-from sdcp.runner.base import Pass, T
+from sdcp.errors import one_line
+from sdcp.runner.base import Loss, Pass, T
+from sdcp.runner.budget import PassBudget
 from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
 from sdcp.runner.thread import EngineThread
 from sdcp.runner.wait_queue import WaitQueue
@@ -16,6 +21,8 @@ from sdcp.service.metrics import Reading
 log = logging.getLogger(__name__)
 
 _WARM_UP_ROWS = (1, 1, 6, 8, 36, 1)  # both ends of the cost curve, after one to page weights in
+_SHARED_S = 600.0  # after two scopes were last seen, passes are kept short for this long
+_OUT_OF_MEMORY = re.compile("out of memory|MemoryError|can't allocate memory|not enough memory")
 
 
 class ModelRunner:
@@ -26,15 +33,22 @@ class ModelRunner:
     """
 
     def __init__(
-        self, scorer: Scorer, thread: EngineThread, prefill_tokens: int, prefix_tokens: int
+        self, scorer: Scorer, thread: EngineThread, prefill_tokens: int, prefix_tokens: int | None
     ) -> None:
         self.scorer = scorer
         self.scheduler = Scheduler(scorer, prefill_tokens, prefix_tokens)
         self.vocab, self.longest = scorer.vocab, self.scheduler.longest
         self._thread = thread
         self._now = thread.now
-        self._queue = WaitQueue(self.scheduler)
+        self.failed_passes = 0
+        self._budget = PassBudget()
+        self._queue = WaitQueue(self.scheduler, self._budget)
         self._forward_s = 0.0
+        self._computed = 0
+        self._open_in = Counter[bytes]()  # sequences, by scope
+        self._last_scope: bytes | None = None
+        self._shared_until = -math.inf
+        self._last_failure = ""
 
     def readings(self) -> list[Reading]:
         kv = self.scheduler
@@ -43,6 +57,7 @@ class ModelRunner:
             Reading("kv_blocks", "KV blocks in the budget.", kv.blocks),
             Reading("kv_preemptions", "Times that a session lost its KV.", kv.preemptions),
             Reading("forward_seconds", "Time spent in forward passes.", self._forward_s),
+            Reading("computed_positions", "Positions scored, repeats too.", self._computed),
         ]
 
     async def warm_up(self) -> list[tuple[int, float]]:
@@ -56,12 +71,27 @@ class ModelRunner:
             self.scorer.release(0)
             return costs[1:]
 
-        return await self._thread.call(passes)
+        costs = await self._thread.call(passes)
+        for rows, seconds in costs:
+            self._budget.observe(rows, seconds, prefilled=False, limited=False)
+        return costs
 
     def open(self, tokens: list[int], scope: bytes | None) -> Sequence:
+        if scope is not None:
+            self._open_in[scope] += 1
+            if self._last_scope not in (None, scope):
+                self._shared_until = self._now() + _SHARED_S
+            self._last_scope = scope
         return self.scheduler.open(tokens, scope)
 
+    def _plan(self, wants: Wants) -> Step:
+        return self._queue.plan(wants, len(self._open_in) > 1 or self._now() < self._shared_until)
+
     def close(self, sequence: Sequence) -> None:
+        if sequence.scope is not None and not sequence.closed:
+            self._open_in[sequence.scope] -= 1
+            if not self._open_in[sequence.scope]:
+                del self._open_in[sequence.scope]
         sequence.closed = True
         self._queue.forget([sequence])
         self.scheduler.evict(sequence)
@@ -69,19 +99,25 @@ class ModelRunner:
     async def step(
         self, rounds: Wants, judge: Callable[[Sequence], Callable[[Logits], T]]
     ) -> Pass[T] | None:
-        step = self._queue.plan(rounds)
+        step = self._plan(rounds)
         if not step.jobs and not step.kv_ops:
             return None
         judges = {s: judge(s) for s, job in zip(step.sequences, step.jobs, strict=True) if job.rows}
-        with self._thread.load.busy():
-            outcome = await self._thread.call(partial(self._execute, step, judges))
+        try:
+            with self._thread.load.busy():
+                outcome = await self._thread.call(partial(self._execute, step, judges))
+        except (Exception, asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as panic:  # as Rust's is; it leaves the engine in an unknown state
+            outcome = EngineLost(f"a pass raised {type(panic).__name__}: {one_line(panic)}")
+            outcome.raised = True
         if isinstance(outcome, EngineLost):
-            await asyncio.Future()  # no session is to blame; they move when the verifier ends
+            return Pass({}, 0, 0.0, [], loss=_loss(step, outcome))
         return self._finish(step, outcome)
 
     def forward(self, wants: Wants) -> Pass[Logits]:
         """Runs one pass on the calling thread, and gives the rows of logits for each want."""
-        step = self._queue.plan(wants)
+        step = self._plan(wants)
         return self._finish(step, self._execute(step, dict.fromkeys(step.sequences, _unjudged)))
 
     def _execute(
@@ -102,15 +138,35 @@ class ModelRunner:
         """Records a pass. After a failure nothing was drawn, so its wants can be made again."""
         if not isinstance(outcome, Exception):
             self._forward_s += outcome.seconds
+            self._computed += outcome.tokens
+            if outcome.tokens:
+                self._last_failure = ""
+                prefilled = step.prefill_tokens > 0
+                self._budget.observe(outcome.tokens, outcome.seconds, prefilled, step.limited)
             self.scheduler.done(step)
             self._queue.forget(outcome.results)
             return outcome
-        log.error("a forward pass failed", exc_info=outcome)
+        self.failed_passes += 1
+        if repr(outcome) != self._last_failure:
+            self._last_failure = repr(outcome)
+            log.error("a forward pass failed", exc_info=outcome)
         self.scheduler.failed(step)
         suspects = [sequence for sequence in step.sequences if not sequence.closed]
         self._queue.suspect(suspects)
         alone = bool(suspects) and len(step.sequences) == 1
         return Pass({}, 0, 0.0, step.starved, (suspects[0], outcome) if alone else None)
+
+
+def _loss(step: Step, error: EngineLost) -> Loss:
+    """Finds the suspect. A part that was killed, or fell silent, says nothing of any session."""
+    if not error.raised or not step.jobs:
+        return Loss(error)
+    sizes = [len(job.tokens) * (job.start + len(job.tokens)) for job in step.jobs]
+    largest = sizes.index(max(sizes))
+    alone = len(step.jobs) == 1
+    if _OUT_OF_MEMORY.search(str(error)) and 2 * sizes[largest] > sum(sizes):
+        return Loss(error, step.sequences[largest], is_proven=True)
+    return Loss(error, step.sequences[0] if alone else None)
 
 
 def _served(step: Step, logits: Logits) -> list[tuple[Sequence, Logits]]:

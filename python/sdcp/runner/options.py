@@ -10,6 +10,7 @@ from sdcp.limits import PositiveFloat, between
 class KvOptions:
     """How a role keeps KV for reuse, and exchanges it with the cache."""
 
-    prefix_tokens: Annotated[int, between(0, 2**32)] = 4096  # of ended sessions, kept for reuse
+    # Of ended sessions, kept for reuse. None keeps them in all the KV that is free.
+    prefix_tokens: Annotated[int, between(0, 2**32)] | None = None
     publish_kv: bool = True
     kv_wait_s: PositiveFloat = 10.0  # for stored KV; what has not come by then is computed

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._keys = itertools.count(1)
         self._by_digest: dict[bytes, Block] = {}
-        self._idle: dict[Block, None] = {}  # the longest idle first
+        self._idle: OrderedDict[Block, None] = OrderedDict()  # the longest idle first
 
     def __len__(self) -> int:
         return len(self._by_digest)
@@ -68,6 +69,6 @@ class PrefixIndex:
                 self._idle[block] = None
 
     def drop_oldest(self) -> Block:
-        block = next(iter(self._idle))
-        del self._idle[block], self._by_digest[block.digest]
+        block, _ = self._idle.popitem(last=False)
+        del self._by_digest[block.digest]
         return block

@@ -3,14 +3,18 @@
 import asyncio
 from abc import ABC, abstractmethod
 from concurrent.futures import Executor
+from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
 from sdcp.aio import Tasks
+from sdcp.cache.probe import failure_of
 from sdcp.grammar.compiler import Compiler, GrammarTokenizer
+from sdcp.health import Health
 from sdcp.protocol.codes import Feature, StatusRole
 from sdcp.protocol.messages import Status
 from sdcp.runner.kv_transfer import KvExchange
+from sdcp.runner.self_check import SelfCheck
 from sdcp.runner.thread import EngineThread
 from sdcp.sampling.chain import option_features
 from sdcp.service.host import Host
@@ -26,6 +30,7 @@ class EngineRole(ABC):
 
     ROLE: StatusRole
     _kv: KvExchange
+    _check: SelfCheck | None = None
 
     def __init__(
         self,
@@ -40,8 +45,10 @@ class EngineRole(ABC):
         self._tasks = Tasks()
         self._thread = EngineThread(executor, host.now)
         self._compiler = None if grammars is None else Compiler(grammars)
-        self.reporter = Reporter(host, reporting, self._report, self._thread.load)
+        self.health = Health()
+        self.reporter = Reporter(host, reporting, self._report, self._thread.load, self.health)
         self.metrics = CollectorRegistry()
+        self.metrics.register(self.health)
         self.metrics.register(Readings(self._readings))
 
     @abstractmethod
@@ -53,8 +60,23 @@ class EngineRole(ABC):
         """Adds what a router with extensions should know of this role."""
 
     async def start(self) -> None:
-        self._tasks.spawn(self._kv.publish_forever())
-        self._tasks.spawn(self.reporter.run())
+        health, spawn = self.health, self._tasks.spawn_essential
+        health.set("engine", await self._engine_trouble())
+        spawn("watch on the engine", health.follow("engine", self._engine_trouble))
+        spawn("probe", health.follow("cache", lambda: failure_of(self._host.cache.probe())))
+        spawn("publisher of KV", self._kv.publish_forever())
+        spawn("reporter", self.reporter.run())
+
+    async def watch(self) -> NoReturn:
+        """Waits for a failure that the role cannot outlive, and raises it. Close the role then."""
+        await self._tasks.watch()
+
+    async def _engine_trouble(self) -> str | None:
+        if self._check is not None and self._check.failure is not None:
+            if self._check.is_due:
+                self._thread.wake()
+            return f"its engine is broken: {self._check.failure}"
+        return "its engine is stuck in a pass" if self._thread.load.late else None
 
     async def drain(self) -> None:
         """Returns once every session has moved or ended. Give it a time limit."""
@@ -93,7 +115,11 @@ class EngineRole(ABC):
         status = self._status()
         if self._host.extensions:
             features = [Feature.CONTROL, Feature.WATCH, Feature.METRICS, *option_features()]
+            features += [Feature.PRIORITY]
             features += [Feature.GRAMMAR] if self._compiler else []
             status |= {"x_uri": self._host.uri, "x_boot": self._boot, "x_features": features}
+            values = {reading.name: reading.value for reading in self._readings()}
+            if blocks := values.get("kv_blocks"):
+                status["x_kv_milli"] = min(1000, round(1000 * values["kv_blocks_used"] / blocks))
             self._advertise(status)
         return status

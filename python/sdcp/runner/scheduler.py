@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections import abc
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,68 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from sdcp.engine.base import Job, Logits, Scorer, SharedKv
+from sdcp.runner.kv_claims import Claims, headroom
 from sdcp.runner.prefix_cache import Block, Chain, PrefixIndex
+from sdcp.runner.sequence import CATCH_UP_TOKENS, URGENT
+from sdcp.runner.sequence import Sequence as Sequence
 
 PAGE_TOKENS = 32  # KV leaves the engine in pages of about this many positions
 _LOGITS_BYTES = 256 << 20
 _ROWS_AT_LEAST = 65  # the longest proposal and one more
 _SHORTLIST_AT_LEAST = 32
-_CATCH_UP_TOKENS = 8  # this much unscored text rides along without waiting behind prefills
-
-
-def common_prefix(a: abc.Sequence[int], b: abc.Sequence[int]) -> int:
-    length = 0
-    for x, y in zip(a, b, strict=False):
-        if x != y:
-            break
-        length += 1
-    return length
-
-
-class Sequence:
-    """One session's tokens in an engine: committed ones, a draft, and how many have valid KV."""
-
-    def __init__(self, number: int, tokens: list[int], chain: Chain | None) -> None:
-        self.number = number
-        self.tokens = tokens
-        self.draft: list[int] = []
-        self.cached = 0
-        self.parked = False  # kept in case it is wanted again; the first to lose its KV
-        self.closed = False
-        self.blocks = 0  # reserved for it, the shared ones included
-        self.chain = chain  # None if it shares nothing
-        self.shared: list[Block] = []
-        self.offered = 0  # leading blocks that have been considered for sharing
-        self.loaded_blocks: dict[bytes, memoryview] = {}  # by digest
-        self.reused = 0  # positions that it did not have to compute
-
-    def load(self, blocks: dict[bytes, memoryview]) -> None:
-        """Offers blocks of KV from the cache, for the scheduler to use in place of a prefill."""
-        self.loaded_blocks = blocks
-
-    def commit(self, tokens: list[int]) -> None:
-        """Appends committed tokens. KV survives as far as they agree with the draft."""
-        if tokens[: len(self.draft)] != self.draft:
-            self.set_draft(tokens)
-        self.tokens += tokens
-        self.draft, self.parked = [], False
-
-    def park(self) -> None:
-        self.parked = True
-
-    def extend_draft(self, token: int) -> None:
-        self.draft.append(token)
-
-    def set_draft(self, draft: list[int]) -> None:
-        if self.cached > len(self.tokens):
-            self.cached = min(self.cached, len(self.tokens) + common_prefix(self.draft, draft))
-        self.draft = draft
-
-    @property
-    def prefilled(self) -> bool:
-        """Whether only the last committed token lacks KV; it is scored with the next round."""
-        return self.cached >= len(self.tokens) - 1
-
 
 # For each sequence, after how many of its last tokens logits are wanted. 0 only prefills.
 Wants = abc.Mapping[Sequence, int]
@@ -84,6 +32,8 @@ class Step(NamedTuple):
     jobs: list[Job]
     sequences: list[Sequence]  # one for each job
     starved: list[Sequence]  # left out because no KV could be found for them
+    prefill_tokens: int = 0
+    limited: bool = False  # more would have been in it, but for a limit on its tokens
 
     @property
     def tokens(self) -> int:
@@ -116,23 +66,27 @@ class Scheduler:
     `on_page(scope, digest, keys)` is called among the kv_ops for each page that was computed here.
     """
 
-    def __init__(self, scorer: Scorer, prefill_tokens: int, idle_tokens: int = 0) -> None:
+    def __init__(self, scorer: Scorer, prefill_tokens: int, idle_tokens: int | None = 0) -> None:
+        """`idle_tokens` bounds the KV that is kept of ended sequences. None keeps all that fits."""
         self.blocks = scorer.blocks
         self.block_tokens = scorer.block_tokens
         self.page_blocks = max(1, PAGE_TOKENS // scorer.block_tokens)
         self.longest = min(scorer.context, scorer.blocks * scorer.block_tokens)
         self.prefixes = PrefixIndex()
         # So many prefills always fill a pass. Asking for all in a long line would be quadratic.
-        self.shortlist = max(_SHORTLIST_AT_LEAST, prefill_tokens // _CATCH_UP_TOKENS)
+        self.shortlist = max(_SHORTLIST_AT_LEAST, prefill_tokens // CATCH_UP_TOKENS)
         self.preemptions = 0
         self.on_page: Callable[[bytes, bytes, list[int]], None] | None = None
         self._scorer = scorer
         self._kv = scorer if isinstance(scorer, SharedKv) else None
         self._prefill_tokens = prefill_tokens
-        self._idle_blocks = idle_tokens // scorer.block_tokens
+        self._idle_blocks = self.blocks if idle_tokens is None else idle_tokens // self.block_tokens
         self._max_rows = max(_ROWS_AT_LEAST, _LOGITS_BYTES // (4 * scorer.vocab))
         self._numbers = itertools.count(1)
         self._holders: dict[int, Sequence] = {}
+        self._refused: set[Sequence] = set()  # they wait to be admitted
+        self._headroom: int | None = None  # of the running sequences, as last summed in this plan
+        self._claims: Claims | None = None
         self._private_blocks = 0
         self._kv_ops: list[Callable[[], None]] = []
 
@@ -140,10 +94,17 @@ class Scheduler:
     def used_blocks(self) -> int:
         return self._private_blocks + len(self.prefixes) - self.prefixes.idle
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether some sequence is past its prefill, and so will soon want a pass."""
+        return any(each.is_running and not each.needs_prefill for each in self._holders.values())
+
     def open(self, tokens: list[int], scope: bytes | None = None) -> Sequence:
         """A new sequence, which shares KV only with others of its scope."""
         chain = None if scope is None or self._kv is None else Chain(scope, self.block_tokens)
-        return Sequence(next(self._numbers), tokens, chain)
+        sequence = Sequence(next(self._numbers), tokens, chain)
+        sequence.scope = scope
+        return sequence
 
     def evict(self, sequence: Sequence) -> None:
         """Frees a sequence's KV with the next step. The sequence may still be used afterwards."""
@@ -153,6 +114,9 @@ class Scheduler:
         self.prefixes.leave(sequence.shared)
         sequence.shared, sequence.loaded_blocks = [], {}
         sequence.blocks = sequence.cached = sequence.offered = 0
+        sequence.admitted = False
+        self._refused.discard(sequence)
+        self._headroom = self._claims = None
         self._trim()
 
     def done(self, step: Step) -> None:
@@ -169,15 +133,26 @@ class Scheduler:
                 self._kv_ops.append(partial(self._kv.unpin, self.prefixes.drop_oldest().key))
             self._kv_ops = [partial(_attempt, kv_op) for kv_op in step.kv_ops + self._kv_ops]
 
-    def plan(self, wants: Iterable[tuple[Sequence, int]]) -> Step:
+    def plan(
+        self,
+        wants: Iterable[tuple[Sequence, int]],
+        prefill_tokens: float = math.inf,
+        most_tokens: float = math.inf,
+    ) -> Step:
         """Serves wants in order: a sequence, and for how many of its last tokens it needs logits.
 
         A want of 0 rows only prefills. A want is met when its job has rows; the rest ask again.
+        The pass has at most `most_tokens`, unless its first round alone has more.
         """
         jobs: list[Job] = []
         chosen: dict[int, Sequence] = {}
         starved: list[Sequence] = []
-        prefill_left, rows_left = self._prefill_tokens, self._max_rows
+        prefill_most = prefill_left = int(min(self._prefill_tokens, prefill_tokens))
+        rows_left, tokens_left, limited = self._max_rows, most_tokens, False
+        self._headroom = self._claims = None
+        if self._refused:
+            wants = list(wants)
+            self._refused.intersection_update(sequence for sequence, _ in wants)
         for sequence, rows in wants:
             committed = len(sequence.tokens)
             total = committed + len(sequence.draft)
@@ -187,17 +162,21 @@ class Scheduler:
             start = min(sequence.cached, first_row)
             backlog = first_row - start
             end = first_row + rows
-            is_prefill = backlog > _CATCH_UP_TOKENS
-            if is_prefill and backlog > prefill_left:
-                end, rows = start + prefill_left, 0
+            is_prefill = backlog > CATCH_UP_TOKENS
+            if is_prefill and backlog > (allowed := int(max(0, min(prefill_left, tokens_left)))):
+                end, rows, limited = start + allowed, 0, True
+            elif not is_prefill and end - start > tokens_left and jobs:
+                limited = True
+                continue
             if end == start or rows > rows_left:
                 continue
             if not self._reserve(sequence, total, chosen):
                 starved.append(sequence)
                 continue
             if is_prefill:
-                prefill_left -= min(backlog, prefill_left)
+                prefill_left -= min(backlog, end - start)
             rows_left -= rows
+            tokens_left -= end - start
             tokens = sequence.tokens[start:end]
             if end > committed:
                 tokens += sequence.draft[max(0, start - committed) : end - committed]
@@ -207,33 +186,78 @@ class Scheduler:
             chosen[sequence.number] = sequence
             sequence.cached = end
         kv_ops, self._kv_ops = self._kv_ops, []
-        return Step(kv_ops, jobs, list(chosen.values()), starved)
+        return Step(
+            kv_ops, jobs, list(chosen.values()), starved, prefill_most - prefill_left, limited
+        )
 
     def _reserve(self, sequence: Sequence, tokens: int, chosen: dict[int, Sequence]) -> bool:
-        """Reserves blocks. It preempts only parked and younger sequences, so the oldest gets on."""
+        """Reserves blocks for so many tokens, if need be by preempting others."""
         extra = -(-tokens // self.block_tokens) - sequence.blocks
         if extra <= 0:
             return True
-        short = self.used_blocks + extra - self.blocks
-        if short > 0:
-            victims = [
-                other
-                for other in self._holders.values()
-                if (other.parked or other.number > sequence.number) and other.number not in chosen
-            ]
-            if sum(victim.blocks for victim in victims) < short:
+        if not sequence.admitted:
+            if not self._admit(sequence, extra, chosen):
+                self._refused.add(sequence)
                 return False
-            victims.sort(key=lambda victim: (victim.parked, victim.number))
-            while self.used_blocks + extra > self.blocks:
-                if not victims:  # what they held is shared with others
-                    return False
-                self.evict(victims.pop())
-                self.preemptions += 1
+        elif not self._make_room(sequence, extra, chosen, lambda _: 0):
+            return False
         self._holders[sequence.number] = sequence
         sequence.blocks += extra
         self._private_blocks += extra
         self._trim()
         return True
+
+    def _admit(self, sequence: Sequence, extra: int, chosen: dict[int, Sequence]) -> bool:
+        if self._refused and self._ranking().must_wait_for(sequence, self._refused):
+            return False
+        growth = self._growth if sequence.priority != URGENT else lambda _: 0
+        wanted = max(
+            extra, min(headroom(sequence, self.block_tokens), self.blocks - sequence.blocks)
+        )
+        if not self._make_room(sequence, wanted, chosen, growth):
+            return False
+        sequence.admitted, self._claims = True, None
+        self._refused.discard(sequence)
+        if self._headroom is not None:
+            self._headroom += wanted - extra
+        return True
+
+    def _growth(self, sequence: Sequence | None) -> int:
+        """The headroom that is kept for a running sequence, or with None for all of them."""
+        if sequence is not None:
+            return headroom(sequence, self.block_tokens) if sequence.is_running else 0
+        if self._headroom is None:
+            self._headroom = sum(map(self._growth, self._holders.values()))
+        return self._headroom
+
+    def _make_room(
+        self,
+        sequence: Sequence,
+        blocks: int,
+        chosen: dict[int, Sequence],
+        growth: Callable[[Sequence | None], int],
+    ) -> bool:
+        """Preempts others until `blocks` are free, beside the `growth` of those that stay."""
+
+        def short() -> int:
+            return self.used_blocks + growth(None) + blocks - self.blocks
+
+        if short() <= 0:
+            return True
+        victims = [v for v in self._ranking().victims(sequence, blocks) if v.number not in chosen]
+        if sum(victim.blocks + growth(victim) for victim in victims) < short():
+            return False
+        for victim in victims:
+            self.preemptions += victim.admitted
+            self.evict(victim)
+            if short() <= 0:
+                return True
+        return False  # what they held is shared with others
+
+    def _ranking(self) -> Claims:
+        if self._claims is None:
+            self._claims = Claims(self._holders.values())
+        return self._claims
 
     def _trim(self) -> None:
         while self._kv is not None and self.prefixes.idle > min(

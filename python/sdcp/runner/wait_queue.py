@@ -1,26 +1,37 @@
-"""Chooses the waiting sequences for which a pass is planned. No I/O."""
+"""Chooses the waiting sequences for which a pass is planned, and their order. No I/O."""
 
 import heapq
 from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 
+from sdcp.runner.budget import PassBudget
 from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
 
-_ARRIVAL = attrgetter("number")
+_ARRIVAL = attrgetter("priority", "number")
+_SHORTEST = attrgetter("priority", "backlog", "number")
+_OLDEST_FIRST_EVERY = 8  # passes, so that short prompts cannot keep a long one waiting for ever
+_USAGE_KEPT = 0.8  # from one pass to the next
+
+_Want = tuple[Sequence, int]
 
 
 class WaitQueue:
-    """Holds back two kinds of sequence, so that they do not slow the others.
+    """Orders the wants of a pass: by scope, the least served first; then by priority.
 
-    One whose prefill found no room waits in a line, of which a pass sees only the oldest few.
-    One that was in a failed pass is a suspect, and is scored alone until it gets its logits.
+    Among prefills the shortest goes first. Two kinds of sequence are held back, so that they do
+    not slow the others. One whose prefill found no room waits in a line, of which a pass sees only
+    the first few. One that was in a failed pass is a suspect, and is scored alone until it gets
+    its logits.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, budget: PassBudget | None = None) -> None:
         self._scheduler = scheduler
+        self._budget = budget
         self._line: set[Sequence] = set()
         self._suspects: set[Sequence] = set()
         self._suspect_first = False
+        self._usage: dict[bytes | None, float] = {}  # tokens in recent passes, by scope
+        self._prefill_passes = 0
 
     def suspect(self, sequences: Iterable[Sequence]) -> None:
         self._suspects.update(sequences)
@@ -29,19 +40,37 @@ class WaitQueue:
         self._line.difference_update(sequences)
         self._suspects.difference_update(sequences)
 
-    def plan(self, wants: Wants) -> Step:
+    def plan(self, wants: Wants, shared: bool = False) -> Step:
+        """Plans a pass. If several scopes share the engine, its decoding too has a limit."""
         if line := self._line:
-            waiting = line.intersection(wants)
-            line.difference_update(heapq.nsmallest(self._scheduler.shortlist, waiting, _ARRIVAL))
+            line.difference_update(self._heads_of_line(line.intersection(wants)))
             wants = {sequence: rows for sequence, rows in wants.items() if sequence not in line}
-        step = self._plan(wants)
+        step = self._plan(wants, shared)
         line.update(each for each in wants.keys() - step.sequences if not each.prefilled)
+        self._prefill_passes += step.prefill_tokens > 0
+        if shared:
+            self._note_usage(step)
         return step
 
-    def _plan(self, wants: Wants) -> Step:
+    def _heads_of_line(self, waiting: Iterable[Sequence]) -> Iterable[Sequence]:
+        by_scope: dict[bytes | None, list[Sequence]] = {}
+        for sequence in waiting:
+            by_scope.setdefault(sequence.scope, []).append(sequence)
+        each = -(-self._scheduler.shortlist // max(1, len(by_scope)))
+        for sequences in by_scope.values():
+            yield from heapq.nsmallest(each, sequences, _SHORTEST)
+            yield min(sequences, key=_ARRIVAL)
+
+    def _note_usage(self, step: Step) -> None:
+        usage = {scope: _USAGE_KEPT * used for scope, used in self._usage.items() if used >= 1}
+        for sequence, job in zip(step.sequences, step.jobs, strict=True):
+            usage[sequence.scope] = usage.get(sequence.scope, 0) + len(job.tokens)
+        self._usage = usage
+
+    def _plan(self, wants: Wants, shared: bool) -> Step:
         """Gives suspects every second pass, and any pass that the others cannot use."""
         if self._suspects.isdisjoint(wants):
-            return self._scheduler.plan(wants.items())
+            return self._fill(wants.items(), shared)
         suspects = sorted(self._suspects.intersection(wants), key=_ARRIVAL)
         groups = [[(sequence, wants[sequence])] for sequence in suspects]
         self._suspect_first = not self._suspect_first
@@ -49,8 +78,32 @@ class WaitQueue:
         groups.insert(int(self._suspect_first), others)
         kv_ops: list[Callable[[], None]] = []
         for group in groups:
-            step = self._scheduler.plan(group)
+            step = self._fill(group, shared)
             kv_ops += step.kv_ops
             if step.jobs:
                 break
         return step._replace(kv_ops=kv_ops)
+
+    def _fill(self, wants: Collection[_Want], shared: bool) -> Step:
+        prefills = [want for want in wants if want[0].needs_prefill]
+        if not prefills and not shared:
+            return self._scheduler.plan(wants)
+        oldest_first = self._prefill_passes % _OLDEST_FIRST_EVERY == _OLDEST_FIRST_EVERY - 1
+        order = _ARRIVAL if oldest_first else _SHORTEST
+        prefills.sort(key=lambda want: order(want[0]))
+        rounds = [want for want in wants if not want[0].needs_prefill]
+        ordered = prefills + rounds if shared else rounds + prefills
+        ranks = {s.scope: (self._usage.get(s.scope, 0), n) for n, (s, _) in enumerate(wants)}
+        ordered.sort(key=lambda want: (ranks[want[0].scope], want[0].priority))
+        if self._budget is None:
+            return self._scheduler.plan(ordered)
+        longest = self._budget.longest()
+        rows = sum(rows for _, rows in rounds)
+        if shared:
+            rows = int(min(rows, longest))
+        prefill = self._budget.beside(rows) if rows or self._scheduler.is_decoding else longest
+        if not shared or not ordered:
+            return self._scheduler.plan(ordered, prefill)
+        own_rows = sum(rows for each, rows in rounds if each.scope == ordered[0][0].scope)
+        prefill = min(prefill, max(longest - own_rows, longest / 2))
+        return self._scheduler.plan(ordered, prefill, longest)

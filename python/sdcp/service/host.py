@@ -12,6 +12,7 @@ from sdcp.protocol.codes import MEDIA_TYPE
 from sdcp.protocol.messages import without_extensions
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import belongs_to
+from sdcp.tracing import HEADER, NO_TRACER, Tracer
 from sdcp.transport.base import Client, Role
 
 _CBOR_HEADERS = {"content-type": MEDIA_TYPE}
@@ -19,7 +20,7 @@ _CBOR_HEADERS = {"content-type": MEDIA_TYPE}
 
 @dataclass(frozen=True)
 class Host:
-    """A role's base URI, HTTP client, cache, clock and source of randomness."""
+    """A role's base URI, HTTP client, cache, clock, source of randomness and tracer."""
 
     uri: str
     client: Client
@@ -27,6 +28,7 @@ class Host:
     extensions: bool = True
     now: Callable[[], float] = time.monotonic
     entropy: Callable[[int], bytes] = os.urandom
+    tracer: Tracer = NO_TRACER
 
     def understood(self, message: Any) -> Any:
         """A received message, without its `x_` keys if this host speaks only the draft."""
@@ -42,14 +44,18 @@ class Host:
         reply: str | None = None,
         timeout_s: float = 10.0,
         lane: str = "",
+        trace: str = "",
     ) -> Any:
         """Sends a message and decodes the reply as kind `reply`. Raises Problem or NoResponse."""
+        headers = None if message is None else _CBOR_HEADERS
+        if trace and self.extensions:
+            headers = {**(headers or {}), HEADER: trace}
         response = await self.client.request(
             method,
             url,
             role=role,
             body=b"" if message is None else wire.encode(message),
-            headers=None if message is None else _CBOR_HEADERS,
+            headers=headers,
             timeout_s=timeout_s,
             lane=lane,
         )

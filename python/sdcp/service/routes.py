@@ -6,6 +6,7 @@ from urllib.parse import parse_qs
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
+from sdcp import tracing
 from sdcp._native import wire
 from sdcp.protocol import problems
 from sdcp.protocol.codes import MEDIA_TYPE
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     segment: str  # what stood for {} in the path
     query: str
     message: Any
+    trace: str = ""  # the caller's span
 
     def session(self) -> bytes:
         session = parse_session(self.segment)
@@ -101,7 +103,8 @@ class Routes:
             if request.peer.role not in route.roles:
                 raise Problem(403, f"a {request.peer.role} may not do this")
             message = None if route.body is None else _decode(route.body, request)
-            reply = await route.serve(Call(request.peer, segment, request.query, message))
+            trace = request.headers.get(tracing.HEADER, "")
+            reply = await route.serve(Call(request.peer, segment, request.query, message, trace))
         except Problem as problem:
             return refusal(problem)
         if reply is None:

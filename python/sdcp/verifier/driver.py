@@ -13,13 +13,14 @@ from sdcp.runner.scheduler import Sequence
 from sdcp.runner.thread import EngineThread
 from sdcp.sampling.judge import Judge
 from sdcp.service.host import Host
+from sdcp.tracing import Span
 from sdcp.verifier import appends, q_rows
 from sdcp.verifier import effects as do
 from sdcp.verifier.metrics import VerifierMetrics
 from sdcp.verifier.notifier import Notifier
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.scoring import Batcher
-from sdcp.verifier.session import Phase, Session
+from sdcp.verifier.session import CANCELLED, Phase, Session
 
 log = logging.getLogger(__name__)
 
@@ -54,21 +55,28 @@ class Driver:
         self._tasks = tasks
         self._notifier = Notifier(host, tasks, self.output)
         self._changed: dict[Session, Signal] = {}
+        self._spans: dict[Session, Span] = {}
         self._replies: dict[Session, PendingReply] = {}
         self._appends: list[tuple[Session, do.Append]] = []  # for the next call on the cache
 
     def find(self, session_id: bytes) -> Session | None:
         return self.live.get(session_id) or self._ended.get(session_id)
 
-    def add(self, session: Session, sequence: Sequence, judge: Judge, self_decode: bool) -> None:
+    def add(
+        self, session: Session, sequence: Sequence, judge: Judge, self_decode: bool, trace: str
+    ) -> None:
         now = self._host.now()
         if (older := self.live.get(session.id)) is not None:
             self.perform(older, older.on_fence(now))
         self._ended.pop(session.id, None)
         self.live[session.id], self._changed[session] = session, Signal()
+        label = base64url(session.id)
+        self._spans[session] = self._host.tracer.start(
+            "verify", trace, session=label, epoch=session.epoch
+        )
         self._notifier.hear(session.router)
         self.batcher.open(session, sequence, judge)
-        log.info("opened at epoch %d", session.epoch, extra={"session": base64url(session.id)})
+        log.info("opened at epoch %d", session.epoch, extra={"session": label})
         self.perform(session, session.on_open(self_decode, self._load.percent, now))
 
     def output(self, session: Session, start: int) -> Output:
@@ -160,6 +168,12 @@ class Driver:
         self.batcher.close(session)
         self._ended[session.id] = self.live.pop(session.id)
         self._changed.pop(session).notify()
+        self._spans.pop(session).end(
+            session.phase is Phase.FAILED and session.reason != CANCELLED,
+            output_tokens=len(session.output),
+            rounds=session.round,
+            outcome=session.phase.name.lower(),
+        )
         how = "fenced" if session.phase is Phase.FENCED else session.reason or "finished"
         extra = {"session": base64url(session.id)}
         log.info("ended after %d tokens: %s", len(session.output), how, extra=extra)

@@ -9,6 +9,7 @@ from sdcp.grammar.compiler import Compiler
 from sdcp.grammar.constraint import Constraint
 from sdcp.models import ModelCard
 from sdcp.protocol import log
+from sdcp.protocol.codes import Feature
 from sdcp.protocol.contract import check_contract, check_options, check_tokens, rules_on_offer
 from sdcp.protocol.messages import SessionOpen
 from sdcp.protocol.problems import Kind, Problem
@@ -17,8 +18,10 @@ from sdcp.runner.base import Runner
 from sdcp.runner.kv_transfer import KvExchange
 from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.judge import Judge
+from sdcp.sampling.logit_bias import share_bias
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, base_uri
+from sdcp.service.status import unreachable_logs
 from sdcp.verifier.driver import Driver
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.session import CommitLog, Session
@@ -42,6 +45,7 @@ class Opener:
         router = base_uri(opening.get("x_router", call.peer.uri), "x_router")
         contract, scope = opening["contract"], opening["contract"].get("scope")
         self._check_terms(opening)
+        share_bias(opening.get("x_options", {}))
         prompt = await self.host.tokens(opening["prompt"], opening["session"], scope)
         self._check_prompt(prompt, contract["max_new"])
         start_digest = wire.chain_start(wire.contract_digest(contract), prompt)
@@ -71,8 +75,9 @@ class Opener:
         chain = ProcessorChain(options, prompt, constraint)
         judge = Judge(session.id, contract, prompt, history.tokens, chain, options.get("logprobs"))
         sequence = self.runner.open(tokens, scope)
+        sequence.describe(opening.get("x_priority", 0), len(prompt) + contract["max_new"])
         sequence.load(loaded_blocks)
-        self.driver.add(session, sequence, judge, opening.get("x_self_decode", False))
+        self.driver.add(session, sequence, judge, opening.get("x_self_decode", False), call.trace)
         return session
 
     async def _constraint(self, opening: SessionOpen, output: list[int]) -> Constraint | None:
@@ -113,6 +118,8 @@ class Opener:
     def _already_open(self, opening: SessionOpen, start_digest: bytes) -> Session | None:
         session = self.driver.find(opening["session"])
         if session is None or opening["epoch"] > session.epoch:
+            if (failure := self.driver.batcher.check.failure) is not None:
+                raise Problem(500, f"its engine is broken: {failure}")
             limit = self.options.max_sessions
             if len(self.driver.live) >= limit and opening["session"] not in self.driver.live:
                 raise Problem(429, f"the verifier is at its limit of {limit} sessions")
@@ -126,6 +133,8 @@ class Opener:
         try:
             return await self.host.cache.read_log(opening["commit_log"])
         except Denied as error:
+            if Feature.CONTROL in opening.get("x_features", ()):  # which names only its own cache
+                raise Problem(502, unreachable_logs(error)) from error
             raise Problem(Kind.BAD_CONTRACT, f"commit_log: {error}") from error
         except CacheError as error:
             status = 503 if isinstance(error, Unavailable) else 409

@@ -1,17 +1,19 @@
 """Steps 6 and 7 of section 6.3: gathers many sessions' rounds into passes, and has them judged."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from sdcp._native.sampling import BadLogits
-from sdcp.engine.base import Logits
+from sdcp.engine.base import EngineLost, Logits
 from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.messages import Sampling
-from sdcp.runner.base import Runner
+from sdcp.runner.base import Loss, Runner
 from sdcp.runner.scheduler import Sequence
+from sdcp.runner.self_check import SelfCheck
 from sdcp.runner.thread import EngineThread
 from sdcp.sampling.judge import Judge, Outcome
 from sdcp.verifier.effects import Decision, Effects, Round
@@ -21,6 +23,7 @@ from sdcp.verifier.session import Session
 log = logging.getLogger(__name__)
 
 _SHORTEST_WINDOW_S = 0.001
+LAST_WORDS_S = 0.5  # to log a culprit's failure and tell its router, before the verifier ends
 
 
 class _Ahead(NamedTuple):
@@ -30,7 +33,7 @@ class _Ahead(NamedTuple):
     logits: Logits
 
 
-_Result = Outcome | str | _Ahead  # text says why the round could not be judged
+_Result = Outcome | BadLogits | str | _Ahead  # text says why the round could not be judged
 
 
 @dataclass(slots=True)
@@ -51,6 +54,7 @@ class Batcher:
         perform: Callable[[Session, Effects], None],
     ) -> None:
         self.pacing = Pacing()
+        self.check = SelfCheck(runner, now)
         self._runner = runner
         self._thread = thread
         self._now = now
@@ -68,6 +72,8 @@ class Batcher:
     async def start(self) -> None:
         for rows, seconds in await self._runner.warm_up():
             self.pacing.costs.observe(rows, seconds)
+            self._thread.load.expect(seconds)
+        await self._check_engine()
 
     def open(self, session: Session, sequence: Sequence, judge: Judge) -> None:
         """Takes a new session, and prefills its prompt while its first proposal is on its way."""
@@ -117,6 +123,8 @@ class Batcher:
 
     async def turn(self) -> None:
         """Runs one pass, once the rounds that are worth waiting for have come."""
+        if self.check.is_due:
+            await self._check_engine()
         await self._gather()
         while self._ahead and await self._judge_scored_ahead():
             pass
@@ -131,6 +139,8 @@ class Batcher:
             del self._wants[sequence]
         if done is None:
             return
+        if done.loss is not None:
+            await self._end(done.loss)
         self._thread.wake()
         if done.tokens:
             self.pacing.costs.observe(done.tokens, done.seconds)
@@ -141,8 +151,26 @@ class Batcher:
             if sequence not in done.results and sequence in self._slots:
                 self._wants.setdefault(sequence, rows if self._slots[sequence].round else 0)
         if done.culprit is not None:
+            await self._check_engine()
             self._blame(*done.culprit)
-        self._deliver(done.results)
+        await self._deliver(done.results)
+
+    async def _check_engine(self) -> None:
+        """Gives up every session if the engine fails by itself, so that none is blamed for that."""
+        await self.check.run()
+        self._thread.wake()
+        if self.check.failure is not None:
+            for session in list(self._sequences):
+                self._perform(session, session.on_unable(self.check.failure, self._now()))
+
+    async def _end(self, loss: Loss) -> NoReturn:
+        """Fails the session that has ended the engine, so that it ends no other, and raises."""
+        if loss.suspect is not None and (slot := self._slots.get(loss.suspect)) is not None:
+            effects = slot.session.on_engine_lost(str(loss.error), loss.is_proven, self._now())
+            self._perform(slot.session, effects)
+            if slot.session.reason is not None:
+                await asyncio.sleep(LAST_WORDS_S)
+        raise EngineLost(f"the verifier has lost its engine: {loss.error}")
 
     async def _gather(self) -> None:
         """Waits a little for the last pass's sessions, so that they share the next one too."""
@@ -173,10 +201,13 @@ class Batcher:
         ]
         calls = {sequence: partial(self._start(sequence), logits) for sequence, logits in ready}
         if calls:
-            self._deliver(await self._thread.call(lambda: {s: call() for s, call in calls.items()}))
+            judged = await self._thread.call(lambda: {s: call() for s, call in calls.items()})
+            await self._deliver(judged)
         return bool(calls)
 
-    def _deliver(self, results: dict[Sequence, _Result]) -> None:
+    async def _deliver(self, results: dict[Sequence, _Result]) -> None:
+        if any(type(result) is BadLogits for result in results.values()):
+            await self._check_engine()
         load, load_cap = self._thread.load.percent, None
         for sequence, result in results.items():
             if (slot := self._slots.get(sequence)) is None:
@@ -185,7 +216,7 @@ class Batcher:
                 self._ahead[sequence] = result
                 continue
             session, slot.round = slot.session, None
-            if isinstance(result, str):
+            if isinstance(result, str | BadLogits):
                 self._perform(session, session.on_unscored(result, self._now()))
                 continue
             if load_cap is None:
@@ -196,15 +227,17 @@ class Batcher:
     def _blame(self, sequence: Sequence, error: Exception) -> None:
         """Ends the round of a session whose own pass failed. A mere prefill waits for its round."""
         self._wants.pop(sequence, None)
-        if (slot := self._slots[sequence]).round is not None:
+        if (slot := self._slots.get(sequence)) is not None and slot.round is not None:
             self._perform(slot.session, slot.session.on_unscored(error, self._now()))
 
 
-def _judge(judge: Judge, round_: Round, profile: Sampling, logits: Logits) -> Outcome | str:
+def _judge(
+    judge: Judge, round_: Round, profile: Sampling, logits: Logits
+) -> Outcome | BadLogits | str:
     try:
         return judge.judge(logits, round_.number, round_.tokens, round_.rows, profile)
     except BadLogits as error:
-        return f"the target model's logits are unusable: {error}"
+        return error
     except GrammarFailed as error:
         return str(error)
     except Exception as error:

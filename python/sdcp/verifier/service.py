@@ -1,6 +1,7 @@
 """The verifier as a service: its resources (section 5.1) and its status."""
 
 import asyncio
+import logging
 from concurrent.futures import Executor
 from typing import NoReturn
 
@@ -18,15 +19,20 @@ from sdcp.runner.role import EngineRole
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading
 from sdcp.service.routes import ANY_ROLE, Call, Route, Routes, base_uri
-from sdcp.service.status import WATCH_ROUTE, Reporting
+from sdcp.service.status import Reporting, watch_route
 from sdcp.transport.patterns import UriSet
 from sdcp.verifier.driver import Driver
 from sdcp.verifier.opening import Opener
 from sdcp.verifier.options import VerifierOptions
 from sdcp.verifier.proposals import Proposals
+from sdcp.verifier.scoring import LAST_WORDS_S
 from sdcp.verifier.session import Phase, Session
 
+log = logging.getLogger(__name__)
+
 _TICK_S = 0.1
+_BLAME_S = 4 * LAST_WORDS_S
+_MANY_ROWS = 64
 
 
 class Verifier(EngineRole):
@@ -58,9 +64,16 @@ class Verifier(EngineRole):
             runner = ModelRunner(
                 scorer, self._thread, options.prefill_tokens, options.prefix_tokens
             )
+            if runner.longest < scorer.context:
+                log.warning(
+                    "KV holds %d positions, which cuts the context of %s from %d: raise "
+                    "kv_memory_bytes or engine.kv_tokens",
+                    *(runner.longest, card.name, scorer.context),
+                )
         self._runner = runner
         self._kv = kv = KvExchange(host, options, "target_kv", card.weights, runner)
         self._driver = Driver(host, options, runner, self._thread, kv, self._tasks)
+        self._check = self._driver.batcher.check
         self._opener = Opener(
             host, options, card, self._driver, runner, kv, self._compiler, self._precision
         )
@@ -81,21 +94,23 @@ class Verifier(EngineRole):
                 Route("POST", "sessions/{}/x-suspend", ("router",), None, self._suspend),
                 Route("DELETE", "sessions/{}/drafter", ("router",), None, self._unassign),
                 Route("POST", "x-proposals", ("drafter",), "proposals", proposals.serve_batch),
-                WATCH_ROUTE,
+                watch_route(host),
             ]
         self.handle = Routes(routes, self.metrics if host.extensions else None).handle
 
     async def start(self) -> None:
         await self._driver.batcher.start()
-        self._tasks.spawn(self._thread.run(self._driver.batcher.turn))
-        self._tasks.spawn(self._tick_forever())
+        self._tasks.spawn_essential("engine", self._thread.run(self._driver.batcher.turn))
+        self._tasks.spawn_essential("timer", self._tick_forever())
+        if self._spread is not None:
+            self._tasks.spawn_essential("engine", self._watch_parts(self._spread))
         await super().start()
 
-    async def watch_engine(self) -> NoReturn:
-        """Waits for the engine to be lost, and raises `EngineLost`. Close the verifier then."""
-        never: asyncio.Future[str] = asyncio.Future()
-        lost = never if self._spread is None else asyncio.wrap_future(self._spread.lost)
-        raise EngineLost(f"the verifier has lost its engine: {await asyncio.shield(lost)}")
+    async def _watch_parts(self, spread: Spread) -> NoReturn:
+        cause = await asyncio.shield(asyncio.wrap_future(spread.lost))
+        if self._driver.live:  # a pass that it broke ends the verifier, having looked for a culprit
+            await asyncio.sleep(_BLAME_S)
+        raise EngineLost(f"the verifier has lost its engine: {cause}")
 
     async def close(self) -> None:
         await super().close()
@@ -124,6 +139,9 @@ class Verifier(EngineRole):
         status["x_rules"] = list(rules_on_offer(True))
         status["x_features"] += [Feature.SPARSE_ROWS, Feature.BATCH, Feature.PUSH]
         status["x_sessions"] = len(self._driver.live)
+        if costs := self._driver.batcher.pacing.costs:
+            status["x_pass_us"] = round(1e6 * costs.estimate(1))
+            status["x_token_us"] = round(1e6 * costs.estimate(_MANY_ROWS) / _MANY_ROWS)
         if (limit := self._driver.batcher.pacing.draft_limit(self._host.now())) is not None:
             status["x_draft_limit"] = limit
 
@@ -179,7 +197,8 @@ class Verifier(EngineRole):
         """Lets go of a session that a later epoch may continue, and says where its KV is."""
         session = self._find(call, call.number("epoch"))
         self._driver.perform(session, session.on_fence(self._host.now()))
-        await self._kv.flush()
+        if self.health.of("cache") is None:
+            await self._kv.flush()
         return self._driver.output(session, len(session.output))
 
     async def _policy(self, call: Call) -> SessionState:

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from sdcp._native import wire
-from sdcp._native.sampling import BadRows, DraftRows
+from sdcp._native.sampling import BadLogits, BadRows, DraftRows
 from sdcp.protocol import origins
 from sdcp.protocol.codes import NOTICE, SELF_DECODING_ENDED, Action, Feature, Rule
 from sdcp.protocol.contract import check_tokens, first_cap, is_complete
@@ -36,6 +36,7 @@ from sdcp.verifier.ladder import Control, after_round, may_self_decode
 from sdcp.verifier.options import VerifierOptions
 
 OUTPUT_PAGE_TOKENS = 4096
+CANCELLED = "the request was cancelled"
 _REFUSALS_IN_A_ROW = 16
 _POLICIES_PENDING = 64
 _LOG_RESERVE_BYTES = 64 << 10  # for the last round, fences, and the record of the failure
@@ -265,7 +266,7 @@ class Session:
         self._policies_received = True
 
     def on_cancel(self, now: float) -> Effects:
-        return self._fail("the request was cancelled", now)
+        return self._fail(CANCELLED, now)
 
     def on_tick(self, load: int, now: float) -> Effects:
         """Applies the deadlines that keep an idle session from hanging."""
@@ -388,11 +389,25 @@ class Session:
         if not self.live:
             return []
         reason = cause if isinstance(cause, str) else f"scoring failed: {cause!r}"
+        if isinstance(cause, BadLogits):
+            reason = f"the target model's logits are unusable: {cause}"
         # An exception may be this engine's fault, unless the session has just moved here.
         if isinstance(cause, Exception) and self.round != self._resumed_round:
-            return [self._event(SWITCH, reason), *self.on_fence(now)]
+            return self.on_unable(reason, now)
         self.phase, self.reason = QUEUED, None
         return self._fail(reason, now)
+
+    def on_unable(self, reason: str, now: float) -> Effects:
+        """Leaves the session to a later epoch. The event makes the router look, and find it so."""
+        return [self._event(SWITCH, reason), *self.on_fence(now)] if self.live else []
+
+    def on_engine_lost(self, reason: str, is_proven: bool, now: float) -> Effects:
+        """Fails a session whose pass ended the engine, if that is proven or it has just moved."""
+        if not is_proven and self.round != self._resumed_round:
+            return []
+        if self.phase is SCORING:
+            self.phase = QUEUED
+        return self._fail(f"scoring it ended its verifier: {reason}", now)
 
     def on_logged(self, etag: str, now: float) -> Effects:
         """Step 10: releases the round, and starts what its action calls for."""

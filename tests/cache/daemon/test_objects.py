@@ -45,7 +45,7 @@ async def test_a_published_object_never_changes(home, near):
     path = await near.verifier.locate(ref)
     assert os.stat(path).st_mode & 0o777 == 0o400
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
-        await home.drafter.delete(ref)
+        await near.drafter.delete(ref)
         await home.drafter.put(ref, b"again", LONG_MS)
         assert await near.verifier.locate(ref) != path
         assert await near.verifier.get(ref) == b"again"

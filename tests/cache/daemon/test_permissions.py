@@ -9,7 +9,7 @@ ROLES = ("router", "verifier", "drafter")
 WRITTEN = {"by-router": "router", "by-verifier": "verifier", "by-drafter": "drafter"}
 WRITTEN |= {"tokens-0": "router", "target_kv-0": "verifier"}
 
-# Initials of the roles that are allowed.
+# Initials of the roles that are allowed. Of `by-drafter`, only the drafter that wrote it.
 TABLE = {
     ("create", "log"): "r",
     ("read", "log"): "rv",
@@ -36,9 +36,11 @@ TABLE = {
 }
 
 
-async def prepare(home, action, name):
+async def prepare(home, action, name, drafter=None):
     await home.router.delete(home.ref(""))
-    if name in WRITTEN:
+    if name == "by-drafter" and drafter is not None:
+        await drafter(home.ref(name), b"data", 0)
+    elif name in WRITTEN:
         await getattr(home, WRITTEN[name]).put(home.ref(name), b"data", 0)
     if name == "log" and action != "create":
         return await home.router.create_log(home.ref("log"))
@@ -66,16 +68,19 @@ async def test_9_permissions_on_the_sockets(home, near):
     for (action, name), expected in TABLE.items():
         allowed = ""
         for role in ROLES:
-            etag = await prepare(home, action, name)
+            etag = await prepare(home, action, name, near.drafter.put)
             if await allowed_on_socket(getattr(near, role), action, home.ref(name), etag):
                 allowed += role[0]
         assert allowed == expected, (action, name)
 
 
 async def test_9_permissions_over_http_whatever_role_a_header_claims(home):
+    async def put(ref, data, _lease_ms):
+        await home.request("drafter", "PUT", ref, data, {})
+
     for (action, name), expected in TABLE.items():
         for role in ROLES:
-            etag = await prepare(home, action, name)
+            etag = await prepare(home, action, name, put)
             method, body, headers = {
                 "create": ("PUT", b"", {"if_none_match": "*"}),
                 "read": ("GET", b"", {}),
@@ -128,8 +133,53 @@ async def test_a_cache_that_is_not_trusted_acts_as_a_drafter_whatever_it_claims(
     home.router, home.verifier, home.drafter = [await home.connect(role) for role in ROLES]
     for (action, name), expected in TABLE.items():
         for host, role in ((away, "verifier"), (rogue, "verifier"), (rogue, "router")):
-            etag = await prepare(home, action, name)
+            etag = await prepare(home, action, name, rogue.verifier.put)
             allowed = await allowed_on_socket(getattr(host, role), action, home.ref(name), etag)
             acting = role if host is away else "drafter"
             assert allowed == (acting[0] in expected), (role, action, name)
     assert (await home.http("cache", "PUT", "tokens", b"\x80")).status == 403
+
+
+async def test_a_drafter_cannot_touch_another_drafters_object(new_host, home, away):
+    rogue = await new_host("rogue", peers=(home.uri,))
+    await home.restart(trusted_caches=(away.uri,))
+    owner, others = await home.connect("drafter"), [await home.connect("drafter")]
+    await owner.put(ref := home.ref("q-1"), b"data", 60_000)
+    for other in (*others, away.drafter, rogue.drafter, rogue.router):
+        for action in ("get", "put", "delete"):
+            assert not await allowed_on_socket(other, action, ref, None), action
+    for method, body in (("GET", b""), ("PUT", b"data"), ("DELETE", b"")):
+        assert (await home.http("drafter", method, "q-1", body)).status == 403
+    assert await owner.get(ref) == await away.verifier.get(ref) == b"data"
+
+
+async def test_drafters_of_trusted_hosts_share_kv_but_delete_only_their_own(home):
+    other, ref = await home.connect("drafter"), f"{home.uri}/scopes/s/draft_kv-1"
+    await home.drafter.put(ref, b"page", 0)
+    await other.put(ref, b"else", 0)
+    assert await other.get(ref) == b"page"
+    assert not await allowed_on_socket(other, "delete", ref, None)
+    assert (await home.request("drafter", "GET", ref, b"", {})).status == 403
+
+
+async def test_a_drafter_still_owns_its_objects_after_reconnecting(home):
+    await home.drafter.put(home.ref("q-1"), b"rows", 60_000)
+    home.drafter._connection.close()
+    assert await home.drafter.get(home.ref("q-1")) == b"rows"
+
+
+async def test_kv_is_never_taken_from_a_peer_that_is_not_trusted(new_host, home):
+    await home.verifier.put(f"{home.uri}/scopes/s/target_kv-1", b"forged", 0)
+    for trusted, found in (((), False), ((home.uri,), True)):
+        host = await new_host(f"trusts-{found}", peers=(home.uri,), trusted_caches=trusted)
+        assert await host.verifier.present([f"{host.uri}/scopes/s/target_kv-1"]) == [found]
+
+
+@pytest.mark.parametrize("trusted", [None, ()])
+async def test_an_unsafe_set_up_is_warned_of_once_with_what_to_set(new_host, home, caplog, trusted):
+    caplog.clear()
+    host = await new_host("exposed", peers=(home.uri,), trusted_caches=trusted)
+    await host.connect("drafter")
+    await host.http("cache", "GET", "log")
+    assert caplog.text.count("set cache.trusted_caches") == (trusted is None)
+    assert caplog.text.count("a drafter uses this cache daemon") == 1

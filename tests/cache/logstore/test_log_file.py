@@ -68,7 +68,7 @@ def test_retention_runs_from_the_last_write(path):
     with closing(LogFile(path)) as file, file.transaction():
         add(file, "sessions/other", commit(1, 2))
     with closing(LogFile(path)) as file, file.transaction():
-        file.expire(600)
+        file.trim(600)
         assert len(file) == 1
         assert file.read("sessions/other").records == commit(1) + commit(1, 2)
 
@@ -83,15 +83,12 @@ def test_a_deleted_record_is_in_no_file_after_the_next_expiry(path):
         assert on_disk()
         with file.transaction():
             file.delete("sessions/other")
-            file.expire(float("inf"))
+            file.scrub()
         assert not on_disk()
 
 
-def test_logs_are_bounded_in_size_and_number(path, monkeypatch):
+def test_logs_are_bounded_in_size(path, monkeypatch):
     monkeypatch.setattr(log_file, "MAX_LOG_BYTES", len(commit(1)))
-    monkeypatch.setattr(log_file, "MAX_LOGS", 3)
     with closing(LogFile(path)) as file, file.transaction():
         assert isinstance(add(file, "sessions/empty", commit(1)), str)
         assert isinstance(add(file, "sessions/empty", fence(2)), Unavailable)
-        with pytest.raises(Unavailable):
-            file.create("sessions/fourth")

@@ -121,7 +121,8 @@ def apply(file, model, space, call, value):
     elif call == 4 and space in model:
         file.delete(space, model.pop(space)[0])
     elif call == 5:
-        file.expire(-1)
+        while file.trim(-1):
+            pass
         model.clear()
     elif call in (1, 2, 3, 7):
         etag, highest, content = model.get(space, ("", 0, b""))

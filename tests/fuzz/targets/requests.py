@@ -9,6 +9,7 @@ import contextlib
 import json
 import zlib
 
+from sdcp.api.http.access import Refusals
 from sdcp.api.openai import errors
 from sdcp.api.openai.schema import ChatBody, Control, TextBody
 from sdcp.api.options import ApiOptions
@@ -87,7 +88,8 @@ def target(folder):
         model = ServedModel(rig.target, Tokenizer.load(folder))
         preparer = Preparer(router, [model], max_choices=2)
         stack.callback(preparer.close)
-        return rig, scorer, preparer, application(Jobs(preparer, ()), ApiOptions(), loopback=True)
+        refusals = Refusals(preparer.router.metrics)
+        return rig, scorer, preparer, application(Jobs(preparer), ApiOptions(), True, refusals)
 
     with asyncio.Runner() as runner:
 

@@ -10,10 +10,15 @@
   {{- $_ := set $roles $group (printf "https://*.%s:7001" $domain) -}}
   {{- $_ := set $caches $group (printf "https://*.%s:7000" $domain) -}}
 {{- end -}}
-{{- $trusted := list $caches.router $caches.verifier $caches.drafter -}}
 {{- $ownPool := replace "*" (printf "%s-*" $pool.name) (get $caches $pool.group) -}}
 
-{{- $cache := dict "peers" (append $trusted $caches.untrusted) "trusted_caches" $trusted -}}
+{{- /* No drafter's daemon is trusted where there are logs. Its own pool's share draft KV. */ -}}
+{{- $trusted := list $caches.router $caches.verifier -}}
+{{- $peers := concat $trusted (list $caches.drafter $caches.untrusted) -}}
+{{- if eq $pool.role "drafter" -}}
+  {{- $trusted = append $trusted $ownPool -}}
+{{- end -}}
+{{- $cache := dict "peers" $peers "trusted_caches" $trusted -}}
 {{- $_ := set $cache "kv_peers" (ternary (list) (list $ownPool) (eq $pool.role "router")) -}}
 {{- $node := dict -}}
 {{- $config := dict "version" 1 "state_dir" "/var/lib/sdcp" "cache" $cache "node" $node "metrics" (dict "host" "0.0.0.0") -}}

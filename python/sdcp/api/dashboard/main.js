@@ -16,16 +16,34 @@ function setState(text, tone) {
   byId("state").className = `pill ${tone}`;
 }
 
-function showTotals({ sessions, counters, models }) {
+function showTotals({ sessions, counters, models, instances, trouble: own }) {
   const lacking = models.filter((model) => !model.ready).map((model) => model.name);
   const trouble = models.length > 1 ? `no verifier for ${lacking.join(", ")}` : "no verifier";
-  setState(lacking.length ? trouble : "ready", lacking.length ? "bad" : "good");
+  setState(own ?? (lacking.length ? trouble : "ready"), lacking.length ? "bad" : "good");
   byId("served").textContent = models.map((model) => model.name).join(", ");
   byId("sessions").textContent = sessions.toLocaleString();
   byId("requests").textContent = counters.requests.toLocaleString();
   byId("tokens").textContent = counters.output_tokens.toLocaleString();
   byId("from-drafts").textContent = percent(counters.accepted / counters.output_tokens);
   byId("failovers").textContent = counters.failovers.toLocaleString();
+  const verifiers = instances.filter(({ role, alive }) => alive && role === "verifier");
+  byId("kv").textContent = percent(Math.max(...verifiers.map((each) => each.kv_used ?? -Infinity)));
+  byId("refused").textContent = counters.refused.toLocaleString();
+  byId("errors").textContent = counters.errors.toLocaleString();
+  byId("failed").textContent = counters.failed ? `${counters.failed} choices failed` : "";
+}
+
+function duration(seconds) {
+  if (seconds >= 1) return `${seconds.toFixed(1)} s`;
+  return `${(1000 * seconds).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
+}
+
+function showLatency({ latency_s: latencies }) {
+  for (const [name, quantiles] of Object.entries(latencies)) {
+    const id = name.replace("_", "-");
+    byId(id).textContent = quantiles ? duration(quantiles.p50) : "–";
+    byId(`${id}-slow`).textContent = quantiles ? `p95 ${duration(quantiles.p95)}` : "";
+  }
 }
 
 function showPlots({ uptime_s: now, unix_s: clock, counters, incidents }) {
@@ -49,7 +67,7 @@ function showPlots({ uptime_s: now, unix_s: clock, counters, incidents }) {
 }
 
 function isGrave({ kind }) {
-  return !["reduce", "switch", "self_decode", "adopted"].includes(kind);
+  return !["reduce", "switch", "self_decode", "adopted", "moved", "recovered"].includes(kind);
 }
 
 function instanceRow(instance) {
@@ -62,9 +80,12 @@ function instanceRow(instance) {
     cell(element("i", "dot"), instance.role),
     cell(instance.name ?? instance.model?.slice(0, 12) ?? "unknown"),
     element("td", "muted", instance.uri),
-    cell(load, instance.alive ? `${instance.load}%` : "lost"),
+    instance.alive && instance.trouble
+      ? element("td", "error", instance.trouble)
+      : cell(load, instance.alive ? `${instance.load}%` : "lost"),
     cell(instance.sessions),
     cell(instance.queue),
+    cell(percent(instance.kv_used)),
     cell(percent(instance.acceptance)),
   );
 }
@@ -93,10 +114,11 @@ async function poll() {
     const status = await response.json();
     byId("login").hidden = true;
     byId("main").hidden = false;
-    for (const show of [showTotals, showPlots, showIncidents, offer]) show(status);
+    for (const show of [showTotals, showLatency, showPlots, showIncidents, offer]) show(status);
     byId("instances").replaceChildren(...status.instances.map(instanceRow));
   } catch (error) {
     if (error.status === 401) return askForKey(hasKey() ? error.message : "");
+    if (error.status === 403 && hasKey()) return askForKey(error.message);
     setState(error.status ? error.message : "unreachable", "bad");
   }
   clearTimeout(timer);

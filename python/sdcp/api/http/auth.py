@@ -1,7 +1,5 @@
 """Decides who may call: holders of a key or, with no keys set, anything but another site's page."""
 
-import hashlib
-import hmac
 import ipaddress
 from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
@@ -12,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sdcp.api.http.responses import ApiError
 from sdcp.api.options import ApiOptions
+from sdcp.frontend.tenants import Caller, Tenant, Tenants
 
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -27,19 +26,20 @@ _SAFETY_HEADERS = [
 
 
 class Auth:
-    """ASGI middleware that checks API keys. `scope["auth"]` gets the key's index, or None."""
+    """ASGI middleware that checks API keys. `scope["auth"]` gets the `Caller`."""
 
     def __init__(
         self,
         app: ASGIApp,
         options: ApiOptions,
+        tenants: Tenants,
         loopback: bool,
         open_paths: Collection[str],
         refuse: Callable[[ApiError], Response],
     ) -> None:
         self._refuse = refuse
-        self._app = app
-        self._keys = [_digest(key) for key in options.api_keys]
+        self.app = app
+        self._tenants = tenants
         self._hosts = {"localhost", *(host.lower() for host in options.allowed_hosts)}
         self._loopback = loopback
         self._open_paths = open_paths
@@ -50,19 +50,19 @@ class Auth:
                 message["headers"] = [*message["headers"], *_SAFETY_HEADERS]
             await send(message)
 
-        app = self._app
+        app = self.app
         try:
-            scope["auth"] = self._admit(scope)
+            scope["auth"] = Caller(self._admit(scope), scope["request_id"], scope["trace"])
         except ApiError as error:
             app = self._refuse(error)
         await app(scope, receive, send_safely)
 
-    def _admit(self, scope: Scope) -> int | None:
+    def _admit(self, scope: Scope) -> Tenant:
         if scope["path"] in self._open_paths:
-            return None
+            return self._tenants.anonymous
         headers = Headers(scope=scope)
-        if self._keys:
-            return self._key_number(headers)
+        if self._tenants.need_keys:
+            return self._holder(headers)
         # A page can point its own name at 127.0.0.1, but cannot choose the Host header.
         if self._loopback and not self._knows(headers.get("host", "localhost")):
             raise ApiError(
@@ -75,19 +75,17 @@ class Auth:
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if scope["method"] == "POST" and media_type != "application/json":
             raise ApiError(415, "Content-Type must be application/json", "unsupported_media_type")
-        return None
+        return self._tenants.anonymous
 
-    def _key_number(self, headers: Headers) -> int:
+    def _holder(self, headers: Headers) -> Tenant:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         key = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
         if not key:
             message = "an API key is needed: send the header 'Authorization: Bearer KEY'"
             raise ApiError(401, message, "missing_api_key")
-        given = _digest(key)
-        matches = [hmac.compare_digest(given, known) for known in self._keys]
-        if not any(matches):
+        if (tenant := self._tenants.find(key)) is None:
             raise ApiError(401, "the API key is wrong", "invalid_api_key")
-        return matches.index(True)
+        return tenant
 
     def _knows(self, authority: str) -> bool:
         try:
@@ -97,8 +95,3 @@ class Auth:
         except ValueError:
             return False
         return True
-
-
-def _digest(key: str) -> bytes:
-    """Hashes a key, so that the time of a comparison does not reveal its length."""
-    return hashlib.sha256(key.encode()).digest()

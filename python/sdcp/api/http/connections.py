@@ -2,18 +2,28 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MAX_CONNECTIONS = 8192  # or half of the file descriptors
+_LINGER_S = 2.0
 
 
-def bounded_protocol(stall_s: float) -> type[asyncio.Protocol]:
-    """A protocol class for one server, which drops a client that stalls for `stall_s`."""
+def bounded_protocol(
+    stall_s: float, crowded: Callable[[], bytes], malformed: Callable[[], None]
+) -> type[asyncio.Protocol]:
+    """A protocol class for one server, which drops a client that stalls for `stall_s`.
+
+    `crowded` gives the body of the 503 for a connection too many. `malformed` is told of each
+    request that is not HTTP.
+    """
     most = min(MAX_CONNECTIONS, os.sysconf("SC_OPEN_MAX") // 2)
     # The connections whose next request may be incomplete, the longest waiting first.
     waiting: dict[Any, None] = {}
+    # Those that have been refused. Closing one with its request unread would lose the answer.
+    lingering: dict[Any, None] = {}
 
     class Bounded(H11Protocol):
         _head_timer: asyncio.TimerHandle | None = None
@@ -28,10 +38,37 @@ def bounded_protocol(stall_s: float) -> type[asyncio.Protocol]:
                 del waiting[oldest]
                 if not oldest._answering() or oldest.cycle.more_body:
                     self.connections.discard(oldest)
-                    oldest.transport.abort()
+                    oldest._turn_away()
+
+        def _turn_away(self) -> None:
+            if self._answering() or self.transport.is_closing():  # its handler owns the answer
+                self.transport.abort()
+                return
+            body = crowded()
+            self.transport.write(
+                b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n"
+                b"retry-after: 2\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%s"
+                % (len(body), body)
+            )
+            _cancel(self._head_timer)
+            self._head_timer = self.loop.call_later(_LINGER_S, self.transport.abort)
+            lingering[self] = None
+            if len(lingering) > most // 4:
+                oldest = next(iter(lingering))
+                del lingering[oldest]
+                oldest.transport.abort()
+
+        def data_received(self, data: bytes) -> None:
+            if self not in lingering:
+                super().data_received(data)
+
+        def send_400_response(self, msg: str) -> None:
+            malformed()
+            super().send_400_response(msg)
 
         def connection_lost(self, exc: Exception | None) -> None:
             waiting.pop(self, None)
+            lingering.pop(self, None)
             _cancel(self._head_timer)
             _cancel(self._write_timer)
             super().connection_lost(exc)

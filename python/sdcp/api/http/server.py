@@ -10,10 +10,10 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sdcp.api.options import ApiOptions
-from sdcp.transport.tls.credentials import public_context
+from sdcp.transport.tls.credentials import RenewingContext, public_context
 
 
-def tls_context(options: ApiOptions) -> ssl.SSLContext | None:
+def tls_context(options: ApiOptions) -> RenewingContext | None:
     """The public port's TLS context, which follows its files when they are renewed."""
     return public_context(options.tls_cert, options.tls_key) if options.tls_cert else None
 

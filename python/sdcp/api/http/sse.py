@@ -46,6 +46,14 @@ def check_event_id(event_id: str) -> None:
         raise ApiError(400, "Last-Event-ID is not the id of an event", "invalid_value")
 
 
+def check_sent(event_id: str, lengths: list[int]) -> None:
+    """Refuses a checked event id that a response with choices of these lengths has not sent."""
+    for place, length in zip(_places(event_id, len(lengths)), lengths, strict=True):
+        if _tokens_sent(place) > length:
+            message = f"the response has no token {place}, which Last-Event-ID names"
+            raise ApiError(400, message, "invalid_value")
+
+
 def _places(event_id: str, choices: int) -> list[str]:
     """Reads a checked event id. An empty one is the start."""
     if event_id in ("", _CLOSED):

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from sdcp.api.http.responses import ApiError, json_response
+from sdcp.api.http.responses import ApiError, Refusal
 from sdcp.errors import SdcpError
 from sdcp.frontend.jobs import ShuttingDown
 from sdcp.frontend.params import BadParameter
@@ -36,7 +36,9 @@ def refusal(error: Exception) -> ApiError:
         return ApiError(400, f"{param} {error.complaint}", "invalid_value", param)
     for kind, (status, code) in _STATUSES.items():
         if isinstance(error, kind):
-            return ApiError(status, str(error), code, getattr(error, "param", None))
+            refused = ApiError(status, str(error), code, getattr(error, "param", None))
+            refused.retry_after_s = getattr(error, "retry_after_s", None)
+            return refused
     return ApiError(500, "internal error; the server's log has the cause")
 
 
@@ -50,4 +52,7 @@ def document(error: ApiError) -> Json:
 
 def response(error: Exception) -> Response:
     refused = refusal(error)
-    return json_response(document(refused), refused.status, _HEADERS.get(refused.status))
+    headers = _HEADERS.get(refused.status, {})
+    if refused.retry_after_s is not None:
+        headers = headers | {"retry-after": str(refused.retry_after_s)}
+    return Refusal(refused, document(refused), headers)

@@ -1,8 +1,12 @@
 """Writes a job's output as OpenAI's chunks or as one completion object. No I/O."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
+from starlette.responses import Response
+
+from sdcp.api.http.responses import LargeJson, LazyArray, json_response
 from sdcp.api.http.sse import frame
 from sdcp.api.openai import errors
 from sdcp.api.openai.schema import ChatBody, Generate
@@ -12,6 +16,10 @@ from sdcp.frontend.jobs import Job
 from sdcp.frontend.request import Json
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
+_AT_ONCE = 2048  # tokens and their alternatives; a reply with more is written in chunks
+
+_Token = tuple[int, str, str | None]  # its id, text and origin
+_Speller = Callable[[list[Logprob]], list[Any]]
 
 
 def reply_to(job: Job, body: Generate, created: int) -> "Reply":
@@ -37,8 +45,7 @@ class Reply(ABC):
         self._tokenizer = job.request.model.tokenizer
         # For each choice:
         self._events: list[list[Event]] = [[] for _ in job.completions]
-        self._logprobs: list[Json] = [{} for _ in job.completions]
-        self._tokens: list[list[Json]] = [[] for _ in job.completions]
+        self._tokens: list[list[_Token]] = [[] for _ in job.completions]
         self._offsets = [0] * len(job.completions)  # in characters, for text logprobs
 
     def opening(self, index: int) -> list[Json]:
@@ -47,7 +54,7 @@ class Reply(ABC):
     def encode(self, index: int, delta: Delta, events: list[Event]) -> list[Json]:
         extra = {} if delta.finish_reason is None else self._summary(index)
         if self._body.sdcp.tokens:
-            extra["tokens"] = _tokens(delta)
+            extra["tokens"] = _described(_tokens(delta))
         if not (events or delta.logprobs or extra):
             return []
         choice = {
@@ -67,27 +74,41 @@ class Reply(ABC):
         return report + b"data: [DONE]\n\n"
 
     async def keep(self, index: int, delta: Delta, events: list[Event]) -> None:
-        """Formats logprobs as they come, since a long answer's would stall the loop at its end."""
         self._events[index] += events
-        if delta.logprobs is not None:
-            for key, entries in self._spell(index, delta.logprobs).items():
-                self._logprobs[index].setdefault(key, []).extend(entries)
         if self._body.sdcp.tokens:
             self._tokens[index] += _tokens(delta)
 
-    def whole(self) -> Json:
+    def whole(self) -> Response:
         choices = [
             {
                 "index": index,
                 **self._output(events, whole=True),
-                "logprobs": self._logprobs[index] or None,
+                "logprobs": self._all_logprobs(index),
                 "finish_reason": _finish_reason(events),
-                "sdcp": self._summary(index)
-                | ({"tokens": self._tokens[index]} if self._body.sdcp.tokens else {}),
+                "sdcp": self._summary(index) | self._all_tokens(index),
             }
             for index, events in enumerate(self._events)
         ]
-        return self._chunk(choices) | {"object": self.kind, "usage": self._usage()}
+        document = self._chunk(choices) | {"object": self.kind, "usage": self._usage()}
+        entries = self._job.usage()[2] * (1 + (self._job.request.params.logprobs or 0))
+        headers = {"x-request-id": self.id}
+        if entries > _AT_ONCE:
+            return LargeJson(document, headers)
+        return json_response(document, headers=headers)
+
+    def _all_logprobs(self, index: int) -> Json | None:
+        if self._job.request.params.logprobs is None:
+            return None
+        spellers = self._spellers(index).items()
+        return {key: LazyArray(map(spell, self._job.logprobs(index))) for key, spell in spellers}
+
+    def _all_tokens(self, index: int) -> Json:
+        tokens = self._tokens[index]
+        batches = (_described(tokens[at : at + _AT_ONCE]) for at in range(0, len(tokens), _AT_ONCE))
+        return {"tokens": LazyArray(batches)} if self._body.sdcp.tokens else {}
+
+    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
+        return {key: spell(logprobs) for key, spell in self._spellers(index).items()}
 
     def _chunk(self, choices: list[Json]) -> Json:
         chunk: Json = {
@@ -128,8 +149,8 @@ class Reply(ABC):
         """The members that hold a choice's output in a chunk, or in a `whole` completion object."""
 
     @abstractmethod
-    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
-        """A `logprobs` object, of which every member is a list with an entry for each token."""
+    def _spellers(self, index: int) -> dict[str, _Speller]:
+        """For each member of a `logprobs` object, what gives its entries for some more tokens."""
 
 
 class _ChatReply(Reply):
@@ -151,12 +172,14 @@ class _ChatReply(Reply):
             delta["tool_calls"] = [{"index": number, **call} for number, call in calls.items()]
         return {"delta": delta}
 
-    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
-        content = [
+    def _spellers(self, index: int) -> dict[str, _Speller]:
+        return {"content": self._content}
+
+    def _content(self, logprobs: list[Logprob]) -> list[Json]:
+        return [
             self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in top]}
             for token, logprob, top in logprobs
         ]
-        return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token)
@@ -173,7 +196,18 @@ class _TextReply(Reply):
     def _output(self, events: list[Event], whole: bool) -> Json:
         return {"text": _text(events)}
 
-    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
+    def _spellers(self, index: int) -> dict[str, _Speller]:
+        return {
+            "tokens": lambda logprobs: [self._name(entry.token) for entry in logprobs],
+            "token_logprobs": lambda logprobs: [_finite(entry.logprob) for entry in logprobs],
+            "top_logprobs": lambda logprobs: [
+                {self._name(other): _finite(value) for other, value in [*top, (token, logprob)]}
+                for token, logprob, top in logprobs
+            ],
+            "text_offset": lambda logprobs: self._text_offsets(index, logprobs),
+        }
+
+    def _text_offsets(self, index: int, logprobs: list[Logprob]) -> list[int]:
         offsets = []
         for entry in logprobs:
             offsets.append(self._offsets[index])
@@ -181,15 +215,7 @@ class _TextReply(Reply):
                 # Counts the bytes that begin a character.
                 data = self._tokenizer.token_bytes(entry.token)
                 self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)
-        return {
-            "tokens": [self._name(entry.token) for entry in logprobs],
-            "token_logprobs": [_finite(entry.logprob) for entry in logprobs],
-            "top_logprobs": [
-                {self._name(other): _finite(value) for other, value in [*top, (token, logprob)]}
-                for token, logprob, top in logprobs
-            ],
-            "text_offset": offsets,
-        }
+        return offsets
 
     def _name(self, token: int) -> str:
         """A token's text as a key. Parts of characters must differ, so none becomes U+FFFD."""
@@ -227,9 +253,10 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
 
 
-def _tokens(delta: Delta) -> list[Json]:
+def _tokens(delta: Delta) -> list[_Token]:
     origins = delta.origins if delta.origins else (None,) * len(delta.token_ids)
-    return [
-        {"id": token, "text": text, "origin": origin}
-        for token, text, origin in zip(delta.token_ids, delta.pieces, origins, strict=True)
-    ]
+    return list(zip(delta.token_ids, delta.pieces, origins, strict=True))
+
+
+def _described(tokens: list[_Token]) -> list[Json]:
+    return [{"id": token, "text": text, "origin": origin} for token, text, origin in tokens]

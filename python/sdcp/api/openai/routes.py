@@ -8,13 +8,14 @@ from starlette.types import Receive, Scope, Send
 
 from sdcp.api.http.body import Uploads
 from sdcp.api.http.responses import ApiError, WhileConnected, json_response
-from sdcp.api.http.sse import EventStream, check_event_id
+from sdcp.api.http.sse import EventStream, check_event_id, check_sent
 from sdcp.api.openai.note import ResumeNote
 from sdcp.api.openai.replies import job_id, reply_to
 from sdcp.api.openai.schema import ChatBody, Generate, SamplingUpdate, TextBody
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.jobs import Jobs
 from sdcp.frontend.request import Json
+from sdcp.frontend.tenants import Caller
 
 
 class OpenAiRoutes:
@@ -34,25 +35,28 @@ class OpenAiRoutes:
 
     async def _complete(self, kind: type[Generate], request: Request) -> Response:
         arrived_at = time.monotonic()
+        caller: Caller = request.auth
+        self._jobs.tenants.check_rate(caller.tenant)  # before any work is spent on it
         data = await self._uploads.read(request)
         parse = cache(lambda: kind.parse(data))  # first called on the thread that prepares
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-            prepared = await self._preparer.prepare(lambda: parse().request(), len(data))
+            prepared = await self._preparer.prepare(
+                lambda: parse().request(), len(data), caller.tenant
+            )
             body, created = parse(), int(time.time())
             resumable = body.sdcp.resumable
 
             def note(others: list[str]) -> bytes:
                 return ResumeNote(body, created, others).encode()
 
-            async with self._jobs.start(prepared, request.auth, note if resumable else None) as job:
+            async with self._jobs.start(prepared, caller, note if resumable else None) as job:
                 reply = reply_to(job, body, created)
                 if body.stream:
                     await EventStream(job, reply, "", resumable, send).run(arrived_at)
                     return
                 await job.run(reply.keep, arrived_at)
-                response = json_response(reply.whole(), headers={"x-request-id": reply.id})
-                await response(scope, receive, send)
+                await reply.whole()(scope, receive, send)
 
         return WhileConnected(serve)
 
@@ -61,7 +65,8 @@ class OpenAiRoutes:
         check_event_id(event_id)
 
         async def serve(_scope: Scope, _receive: Receive, send: Send) -> None:
-            adoption = self._jobs.adopt(job_id(request_id), request.auth, ResumeNote.decode)
+            check = partial(check_sent, event_id)
+            adoption = self._jobs.adopt(job_id(request_id), request.auth, ResumeNote.decode, check)
             async with adoption as (job, note):
                 reply = reply_to(job, note.body, note.created)
                 stream = EventStream(job, reply, event_id, True, send)

@@ -52,7 +52,6 @@ _HARMLESS = (
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "priority",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -74,6 +73,11 @@ _RULES = {rule.name.lower(): rule for rule in Rule}
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _priority(value: object) -> int:
+    """Ignores any value but an integer, as the first release ignored them all."""
+    return min(max(value, -(2**63)), 2**63 - 1) if type(value) is int else 0
 
 
 def _rule_number(value: object) -> object:
@@ -141,6 +145,7 @@ class Generate(Body):
     frequency_penalty: float = 0.0
     logit_bias: dict[str, Any] = {}
     response_format: dict[str, Any] | None = None
+    priority: Annotated[int, BeforeValidator(_priority)] = 0
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     sdcp: Control = Control()

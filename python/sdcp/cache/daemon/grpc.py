@@ -1,11 +1,13 @@
 """The daemon's gRPC front end: a socket for each role, and a stream for each client."""
 
 import asyncio
+import hashlib
+import os
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,7 +16,9 @@ import grpc
 from sdcp.cache import cache_pb2 as pb
 from sdcp.cache import files, rpc
 from sdcp.cache.base import Malformed, Unavailable
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.daemon.service import Service, as_cache_error
+from sdcp.cache.refs import PROBE_SPACE
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Role
 
@@ -32,6 +36,16 @@ class GrpcServer:
         self._memory = memory
         self._welcome = welcome
         self._stopping = asyncio.Event()
+        self._stagings: set[str] = set()
+        self.on_client: Callable[[Role], None] = lambda role: None
+
+    def remake_folders(self) -> bool:
+        """Makes those of its clients' folders again that have been removed. True if any had."""
+        missing = [staging for staging in self._stagings if not os.path.isdir(staging)]
+        for staging in missing:
+            with suppress(OSError):
+                os.mkdir(staging, 0o700)
+        return bool(missing)
 
     @asynccontextmanager
     async def listening(self, socket_dir: Path) -> AsyncIterator[None]:
@@ -61,7 +75,11 @@ class GrpcServer:
 
     async def _exchange(self, _: object, context: _Context) -> None:
         staging = tempfile.mkdtemp(prefix=f"{self._role}-", dir=self._memory)
-        stream = _Stream(self._service, self._role, staging, context)
+        self._stagings.add(staging)
+        self.on_client(self._role)
+        secret = str(dict(context.invocation_metadata() or ()).get(rpc.CLIENT_KEY, ""))
+        caller = Caller(self._role, hashlib.sha256(secret.encode()).hexdigest()[:32])
+        stream = _Stream(self._service, caller, staging, context)
         welcome = pb.Welcome(staging=staging)
         welcome.MergeFrom(self._welcome)
         tasks = [
@@ -75,14 +93,15 @@ class GrpcServer:
             tasks += stream.running
             for task in tasks:
                 task.cancel()
+            self._stagings.remove(staging)
             shutil.rmtree(staging, ignore_errors=True)
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Stream:
-    def __init__(self, service: Service, role: Role, staging: str, context: _Context) -> None:
+    def __init__(self, service: Service, caller: Caller, staging: str, context: _Context) -> None:
         self._service = service
-        self._role: Role = role
+        self._caller = caller
         self._staging = staging
         self._context = context
         self._outbox = rpc.Outbox[pb.Reply]()
@@ -93,7 +112,8 @@ class _Stream:
             # A client keeps to this limit itself, so one that passes it is cut off.
             if len(self.running) + len(self._outbox) + len(message.calls) > 2 * rpc.MAX_CALLS:
                 return
-            self._service.last_call_at = time.monotonic()
+            if not all(call.probe or PROBE_SPACE in call.read_log for call in message.calls):
+                self._service.last_call_at = time.monotonic()
             for call in message.calls:
                 # A task each, so that a slow peer or sync delays only the calls that need it.
                 task = asyncio.create_task(self._answer(call))
@@ -114,7 +134,8 @@ class _Stream:
         self._outbox.add(reply)
 
     async def _perform(self, call: pb.Call) -> pb.Reply:
-        service, role, resolve = self._service, self._role, self._service.resolve
+        service, caller, resolve = self._service, self._caller, self._service.resolve
+        role = caller.role
         match call.WhichOneof("action"):
             case "append":
                 return await self._append(call.append)
@@ -122,18 +143,18 @@ class _Stream:
                 staged = f"{self._staging}/{call.put.staged}"
                 try:
                     await service.objects.put(
-                        role, resolve(call.put.ref), staged, call.put.lease_ms
+                        caller, resolve(call.put.ref), staged, call.put.lease_ms
                     )
                 finally:
                     files.discard(staged)
             case "locate":
                 ref, lease_ms = resolve(call.locate.ref), call.locate.lease_ms
-                return pb.Reply(path=(await service.objects.locate(role, ref, lease_ms)).path)
+                return pb.Reply(path=(await service.objects.locate(caller, ref, lease_ms)).path)
             case "present":
-                present = await service.objects.present(role, [*map(resolve, call.present.refs)])
+                present = await service.objects.present(caller, [*map(resolve, call.present.refs)])
                 return pb.Reply(present=present)
             case "delete":
-                await service.delete(role, resolve(call.delete))
+                await service.delete(caller, resolve(call.delete))
             case "create_log":
                 return pb.Reply(etags=[await service.logs.create(role, resolve(call.create_log))])
             case "read_log":
@@ -141,6 +162,12 @@ class _Stream:
                 if len(log.records) > rpc.MAX_CALL_BYTES:
                     raise Unavailable(f"{call.read_log} is over {rpc.MAX_CALL_BYTES} bytes")
                 return pb.Reply(records=log.records, etags=[log.etag])
+            case "release_log":
+                await service.logs.release(role, resolve(call.release_log))
+            case "probe" if role == "router":
+                await service.logs.store.probe()
+            case "probe":
+                pass
             case "reclaim_bytes":
                 service.objects.store.reclaim(call.reclaim_bytes)
             case _:
@@ -151,7 +178,7 @@ class _Stream:
         if not len(appends.refs) == len(appends.records) == len(appends.etags):
             raise Malformed("each append needs a reference, a record and an entity tag")
         rows = zip(appends.refs[:], appends.records[:], appends.etags[:], strict=True)
-        results = await self._service.logs.append(self._role, rows)
+        results = await self._service.logs.append(self._caller.role, rows)
         return pb.Reply(
             etags=[result if isinstance(result, str) else "" for result in results],
             refused={

@@ -9,7 +9,8 @@ from typing import Any, cast, get_args
 from sdcp.cache import files
 from sdcp.cache.base import CacheError, Conflict, Denied, Full, Malformed, Missing, Stale
 from sdcp.cache.daemon import batches, permissions
-from sdcp.cache.daemon.peers import LEASE_HEADER, ROLE_HEADER
+from sdcp.cache.daemon.peers import INSTANCE_HEADER, LEASE_HEADER, ROLE_HEADER
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.daemon.service import Service
 from sdcp.cache.options import CacheOptions
 from sdcp.cache.refs import LOG, Ref, parse_path
@@ -51,10 +52,10 @@ class Resources:
         return response
 
     async def _route(self, request: Request) -> Response:
-        role = _acting_role(request, self._trusted)
+        caller = _caller(request, self._trusted)
         batched = request.path in (batches.APPENDS, batches.PRESENT)
         if batched and self._extensions and request.peer.role == "cache":
-            return await self._batch(role, request)
+            return await self._batch(caller, request)
         try:
             ref = parse_path(request.path)
         except Malformed as error:
@@ -62,15 +63,15 @@ class Resources:
         if request.query:
             raise Malformed("a cache reference has no query")
         if ref.name == LOG:
-            return await self._log(role, ref, request)
+            return await self._log(caller.role, ref, request)
         if ref.name:
-            return await self._object(role, ref, request)
+            return await self._object(caller, ref, request)
         if request.method != "DELETE":
             return _not_allowed(request, "DELETE")
-        await self._service.delete(role, ref)
+        await self._service.delete(caller, ref)
         return Response(204, {})
 
-    async def _batch(self, role: Role, request: Request) -> Response:
+    async def _batch(self, caller: Caller, request: Request) -> Response:
         if request.method != "POST":
             return _not_allowed(request, "POST")
         items = batches.decode(request.body)
@@ -78,20 +79,20 @@ class Resources:
         if request.path == batches.PRESENT:
             if not all(isinstance(item, str) for item in items):
                 raise Malformed(f"each item of {batches.PRESENT} is a path")
-            answers = await self._service.objects.present(role, [*map(parse_path, items)], False)
+            answers = await self._service.objects.present(caller, [*map(parse_path, items)], False)
         else:
             if not all(batches.has_types(item, str, bytes, str) for item in items):
                 raise Malformed(f"each item of {batches.APPENDS} is a path, a record and a tag")
-            results = await self._service.logs.append(role, items, _parse_log_path)
+            results = await self._service.logs.append(caller.role, items, _parse_log_path)
             answers = [r if isinstance(r, str) else [_status(r), str(r)] for r in results]
         return Response(200, {"content-type": "application/cbor"}, batches.encode(answers))
 
-    async def _object(self, role: Role, ref: Ref, request: Request) -> Response:
+    async def _object(self, caller: Caller, ref: Ref, request: Request) -> Response:
         objects = self._service.objects
         precondition = partial(_check_preconditions, request.headers)
         match request.method:
             case "GET":
-                found = await objects.locate(role, ref, 0, remote=False)
+                found = await objects.locate(caller, ref, 0, remote=False)
                 if self._extensions and request.headers.get("accept") == envelope.MEDIA_TYPE:
                     meta, data = objects.tiers.metadata(ref, found), await files.read(found.path)
                     body = await asyncio.to_thread(
@@ -103,11 +104,11 @@ class Resources:
                 )
             case "PUT":
                 lease_ms = self._lease_ms(request)
-                stored, new = await objects.put(role, ref, request.body, lease_ms, precondition)
+                stored, new = await objects.put(caller, ref, request.body, lease_ms, precondition)
                 assert stored is not None
                 return Response(201 if new else 204, {"etag": stored.etag})
             case "DELETE":
-                await objects.delete(role, ref, precondition)
+                await objects.delete(caller, ref, precondition)
                 return Response(204, {})
         return _not_allowed(request, "GET, PUT, DELETE")
 
@@ -173,16 +174,18 @@ def _status(error: CacheError) -> int:
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
 
 
-def _acting_role(request: Request, trusted: UriSet | None) -> Role:
-    """The role whose permissions apply: the caller's, or the one that a trusted cache acts for."""
-    if request.peer.role != "cache":
-        return request.peer.role
-    if trusted is not None and request.peer.uri not in trusted:
-        return "drafter"
-    role = request.headers.get(ROLE_HEADER, "cache")
-    if role not in get_args(Role):
+def _caller(request: Request, trusted: UriSet | None) -> Caller:
+    """Whose permissions apply: the caller's, or those of the role that a trusted cache acts for."""
+    role, uri = request.peer
+    if role != "cache":
+        return Caller(role, uri, stranger=role == "drafter")
+    instance = f"{uri} {request.headers.get(INSTANCE_HEADER, '')[:64]}"
+    if trusted is not None and uri not in trusted:
+        return Caller("drafter", instance, stranger=True)
+    acting = request.headers.get(ROLE_HEADER, "cache")
+    if acting not in get_args(Role):
         raise Malformed(f"{ROLE_HEADER} does not name a role")
-    return cast(Role, role)
+    return Caller(cast(Role, acting), instance)
 
 
 def _listed(header: str, etag: str | None) -> bool:

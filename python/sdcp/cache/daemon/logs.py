@@ -42,9 +42,15 @@ class Logs:
     async def delete(self, role: Role, ref: Ref, etag: str | None = None) -> None:
         _check(role, "delete a log", ref)
         if not self.is_here(ref):
-            await self._peers.delete(role, ref)
+            await self._peers.delete(permissions.Caller(role), ref)
         else:
             await self.store.delete(ref.space, etag)
+
+    async def release(self, role: Role, ref: Ref) -> None:
+        """Lets a local log go early. A peer's stays for its retention."""
+        _check(role, "delete a log", ref)
+        if self.is_here(ref):
+            await self.store.release(ref.space)
 
     async def append(
         self,

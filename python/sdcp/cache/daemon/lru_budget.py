@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sdcp.cache.base import Full
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.refs import Ref
-from sdcp.transport.base import Role
 
 PAGE_BYTES = 4096
 
@@ -22,7 +22,7 @@ class Stored(NamedTuple):
     path: str  # a file in shared memory that never changes
     size: int
     etag: str
-    writer: Role
+    writer: Caller
 
 
 @dataclass(slots=True)
@@ -99,6 +99,9 @@ class LruBudget:
         self._charged_bytes -= charge(stored.size)
         self.bytes -= stored.size
         return stored
+
+    def refs(self) -> list[Ref]:
+        return list(self._entries)
 
     def in_space(self, ref: Ref) -> list[Ref]:
         return list(self._spaces.get(ref[:2], ()))

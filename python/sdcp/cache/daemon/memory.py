@@ -12,14 +12,14 @@ from typing import NamedTuple
 from sdcp.cache import files
 from sdcp.cache.base import Conflict, Full, Malformed, Unavailable
 from sdcp.cache.daemon.lru_budget import LruBudget, Stored
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.refs import Ref
-from sdcp.transport.base import Role
 
 
 class PutOptions(NamedTuple):
     """Who publishes an object, and how long it is kept."""
 
-    writer: Role
+    writer: Caller
     lease_s: float  # safe from eviction for this long
     keep_s: float  # dropped after this long, leased or not
     etag: str | None = None  # set for a copy of a peer's object
@@ -79,7 +79,7 @@ class MemoryStore:
         stored = self._budget.find(ref)
         if stored is None or ref.shared:
             return stored
-        if stored.writer != put.writer or not await asyncio.to_thread(
+        if stored.writer.role != put.writer.role or not await asyncio.to_thread(
             files.equal, stored.path, staged
         ):
             raise Conflict(f"{ref} exists with other content, and objects never change")
@@ -116,6 +116,9 @@ class MemoryStore:
 
     async def remove_space(self, ref: Ref) -> None:
         self._drop(self._budget.in_space(ref))
+
+    def clear(self) -> None:
+        self._drop(self._budget.refs())
 
     async def expire(self) -> None:
         self._drop(self._budget.expired(self._clock()))

@@ -8,9 +8,9 @@ from sdcp.cache.daemon import batches, permissions
 from sdcp.cache.daemon.lru_budget import Stored
 from sdcp.cache.daemon.memory import MemoryStore, PutOptions
 from sdcp.cache.daemon.peers import Peers
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.refs import LOG, Ref
 from sdcp.cache.tiers.stack import Tiers
-from sdcp.transport.base import Role
 
 # A copy of a peer's object stays at least long enough to be opened, and goes soon after its last
 # use, because its owner's delete does not come this way.
@@ -32,7 +32,7 @@ class Objects:
 
     async def put(
         self,
-        role: Role,
+        caller: Caller,
         ref: Ref,
         content: bytes | str,
         lease_ms: int,
@@ -40,38 +40,38 @@ class Objects:
     ) -> tuple[Stored | None, bool]:
         """Publishes bytes or a staged file. Returns the local object and whether it is new."""
         before = await self._find(ref)
-        permissions.check_write(role, ref.name, before.writer if before else None)
+        permissions.check_write(caller, ref, before.writer if before else None)
         if ref.peer:
             data = await files.read(content) if isinstance(content, str) else content
-            await self._peers.put(role, ref, data, lease_ms)
+            await self._peers.put(caller, ref, data, lease_ms)
             return None, False
         if before is None and ref.shared and await self.tiers.present([ref], remote=False):
             if isinstance(content, str) and not lease_ms:
                 return None, False  # The first writer wins, and this one needs nothing in memory.
             before = await self.tiers.find(ref, remote=False)
-            permissions.check_write(role, ref.name, before.writer if before else None)
+            permissions.check_write(caller, ref, before.writer if before else None)
         if precondition:
             precondition(before.etag if before else None)
         staged = content if isinstance(content, str) else await self.store.stage(content)
-        put = PutOptions(role, lease_ms / 1000, self._retention_s)
+        put = PutOptions(caller, lease_ms / 1000, self._retention_s)
         stored = await self.store.publish(ref, staged, put)
         if before is None:
             self.tiers.write_through(ref, stored)
         return stored, before is None
 
-    async def locate(self, role: Role, ref: Ref, lease_ms: int, remote: bool = True) -> Stored:
+    async def locate(self, caller: Caller, ref: Ref, lease_ms: int, remote: bool = True) -> Stored:
         _check_names_object(ref)
-        permissions.check_read(role, ref.name, None)
+        permissions.check_read(caller, ref, None)
         if ref.peer:
-            return await self._copy(role, ref, max(lease_ms / 1000, _COPY_LEASE_S))
+            return await self._copy(caller, ref, max(lease_ms / 1000, _COPY_LEASE_S))
         stored = await self.tiers.find(ref, remote)
-        permissions.check_read(role, ref.name, stored.writer if stored else None)
+        permissions.check_read(caller, ref, stored.writer if stored else None)
         if stored is None:
             raise Missing(f"no object {ref}")
         self.store.renew(ref, lease_ms / 1000)
         return stored
 
-    async def present(self, role: Role, refs: Sequence[Ref], remote: bool = True) -> list[bool]:
+    async def present(self, caller: Caller, refs: Sequence[Ref], remote: bool = True) -> list[bool]:
         if len(refs) > batches.MAX_ITEMS:
             raise Malformed(f"one call asks after at most {batches.MAX_ITEMS} objects")
         found = []
@@ -79,22 +79,24 @@ class Objects:
             if ref.peer:
                 raise Malformed(f"{ref} is in another cache, and this call is for local objects")
             stored = await self._find(ref)
-            permissions.check_read(role, ref.name, stored.writer if stored else None)
+            permissions.check_read(caller, ref, stored.writer if stored else None)
             found.append(stored is not None)
         absent = [ref for ref, held in zip(refs, found, strict=True) if not held]
-        below = await self.tiers.present(absent, remote)
+        below = set() if caller.stranger else await self.tiers.present(absent, remote)
         return [held or ref in below for ref, held in zip(refs, found, strict=True)]
 
-    async def delete(self, role: Role, ref: Ref, precondition: Precondition | None = None) -> None:
+    async def delete(
+        self, caller: Caller, ref: Ref, precondition: Precondition | None = None
+    ) -> None:
         stored = await self._find(ref)
         if stored is None and ref.shared:
             stored = await self.tiers.find(ref, remote=True)  # Only the object says who wrote it.
-        permissions.check_delete(role, ref.name, stored.writer if stored else None)
+        permissions.check_delete(caller, ref, stored.writer if stored else None)
         if ref.peer:
-            await self._peers.delete(role, ref)
+            await self._peers.delete(caller, ref)
             await self._remove_copy(ref)
         elif stored is None:
-            if role == "router":
+            if caller.role == "router":
                 await self.tiers.remove(ref)  # A tier that is down may have it, which this reports.
             raise Missing(f"no object {ref}")
         else:
@@ -108,20 +110,20 @@ class Objects:
         _check_names_object(ref)
         return None if ref.peer else await self.store.find(ref)
 
-    async def _copy(self, role: Role, ref: Ref, lease_s: float) -> Stored:
+    async def _copy(self, caller: Caller, ref: Ref, lease_s: float) -> Stored:
         # The peer is asked every time: only it knows whether the object is still there and
         # whether this role may read it. The lease holds the copy while it answers.
         keep_s = min(_COPY_KEEP_S, self._retention_s)
         held = await self.store.find(ref)
         self.store.renew(ref, lease_s, keep_s)
-        fetched = await self._peers.fetch(role, ref, held.etag if held else None)
+        fetched = await self._peers.fetch(caller, ref, held.etag if held else None)
         if fetched is None and held and await self.store.find(ref) == held:
             self.store.renew(ref, lease_s, keep_s)
             return held
-        fetched = fetched or await self._peers.fetch(role, ref, None)
+        fetched = fetched or await self._peers.fetch(caller, ref, None)
         assert fetched is not None
         data, etag = fetched
-        put = PutOptions("cache", lease_s, keep_s, etag)
+        put = PutOptions(Caller("cache"), lease_s, keep_s, etag)
         try:
             return await self.store.publish(ref, await self.store.stage(data), put)
         except Conflict:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from sdcp.cache.base import CacheError, Conflict, Denied, Log, Missing, Stale, Unavailable
 from sdcp.cache.daemon import batches
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.refs import LOG, Ref
 from sdcp.transport.base import Client, NoResponse, Response, Role
 
-# Another implementation can ignore both headers.
+# Another implementation can ignore these headers.
 ROLE_HEADER = "sdcp-role"
+INSTANCE_HEADER = "sdcp-instance"
 LEASE_HEADER = "sdcp-lease-ms"
 
 _STRONG_ETAG = re.compile(r'"[!#-~]{0,200}"')
@@ -45,10 +47,11 @@ class Peers:
         self._timeout_s = timeout_s
 
     async def fetch(
-        self, role: Role, ref: Ref, held: str | None
+        self, caller: Caller, ref: Ref, held: str | None
     ) -> tuple[bytes, str | None] | None:
         """The object and its tag, or None if the copy tagged `held` is still good."""
-        response = await self._send(role, "GET", ref, {"if-none-match": held} if held else {})
+        headers = _naming(caller) | ({"if-none-match": held} if held else {})
+        response = await self._send(caller.role, "GET", ref, headers)
         if held and response.status == 304:
             return None
         _expect(ref, response, 200)
@@ -69,12 +72,13 @@ class Peers:
         answers = await self._batch("cache", refs[0].peer, batches.PRESENT, [*map(_path, refs)])
         return [answer is True for answer in answers or refs]
 
-    async def put(self, role: Role, ref: Ref, data: bytes, lease_ms: int) -> None:
+    async def put(self, caller: Caller, ref: Ref, data: bytes, lease_ms: int) -> None:
         headers = {"content-type": "application/octet-stream", LEASE_HEADER: str(lease_ms)}
-        _expect(ref, await self._send(role, "PUT", ref, headers, data), 200, 201, 204)
+        headers |= _naming(caller)
+        _expect(ref, await self._send(caller.role, "PUT", ref, headers, data), 200, 201, 204)
 
-    async def delete(self, role: Role, ref: Ref) -> None:
-        _expect(ref, await self._send(role, "DELETE", ref, {}), 200, 202, 204)
+    async def delete(self, caller: Caller, ref: Ref) -> None:
+        _expect(ref, await self._send(caller.role, "DELETE", ref, _naming(caller)), 200, 202, 204)
 
     async def create_log(self, role: Role, ref: Ref) -> str:
         response = await self._send(role, "PUT", ref, {"if-none-match": "*"})
@@ -155,6 +159,10 @@ class Peers:
         else:
             self._batching.discard(ref.peer)
         return response
+
+
+def _naming(caller: Caller) -> dict[str, str]:
+    return {INSTANCE_HEADER: caller.instance} if caller.role == "drafter" else {}
 
 
 def _path(ref: Ref) -> str:

@@ -9,8 +9,8 @@ from sdcp.cache.daemon import permissions
 from sdcp.cache.daemon.logs import Logs
 from sdcp.cache.daemon.objects import Objects
 from sdcp.cache.daemon.peers import Peers
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.refs import LOG, Ref, Resolver
-from sdcp.transport.base import Role
 
 _logger = logging.getLogger(__name__)
 
@@ -36,21 +36,21 @@ class Service:
         self._peers = peers
         self._retention_s = retention_s
 
-    async def delete(self, role: Role, ref: Ref) -> None:
+    async def delete(self, caller: Caller, ref: Ref) -> None:
         """Removes an object, a log, or all that a session or a scope holds."""
         if ref.name == LOG:
-            await self.logs.delete(role, ref)
+            await self.logs.delete(caller.role, ref)
         elif ref.name:
-            await self.objects.delete(role, ref)
+            await self.objects.delete(caller, ref)
         else:
-            permissions.check(role, "delete a space")
+            permissions.check(caller.role, "delete a space")
             await self.objects.store.remove_space(ref)
             await self.objects.tiers.remove(ref)
             if ref.space.startswith("sessions/") and self.logs.is_here(ref):
                 with suppress(Missing):
                     await self.logs.store.delete(ref.space)
             if ref.peer:
-                await self._peers.delete(role, ref)
+                await self._peers.delete(caller, ref)
 
     async def expire(self) -> None:
         await self.objects.store.expire()

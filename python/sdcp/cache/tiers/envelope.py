@@ -93,7 +93,7 @@ def _parse(ref: Ref, data: bytes) -> tuple[Metadata, bytes]:
         raise Damaged(f"it is not in object format {VERSION}")
     meta = Metadata(_WRITERS[writer], expires_ms / 1000, size)
     try:
-        permissions.check_write(meta.writer, ref.name, None)
+        permissions.check_role(meta.writer, ref.name, None)
     except Denied as error:
         raise Damaged(str(error)) from None
     if meta.expires_unix_s <= time.time():

@@ -11,6 +11,7 @@ from sdcp.cache.refs import Ref
 from sdcp.cache.tiers import envelope
 from sdcp.cache.tiers.tier import Tier
 from sdcp.transport.discovery import Discovery
+from sdcp.transport.patterns import UriSet
 from sdcp.transport.uris import normalise
 
 
@@ -36,6 +37,8 @@ class PeerTiers:
         listed = options.peers if options.kv_peers is None else options.kv_peers
         self._discovery = Discovery(listed if peers.extensions else ())
         self._peers = peers
+        trusted = options.trusted_caches
+        self._trusted = None if trusted is None else UriSet(trusted)
         self._own = normalise(options.uri)
         self._timeout_s = options.tier_timeout_s
         self._members: list[str] | None = None
@@ -46,11 +49,15 @@ class PeerTiers:
     def current(self) -> list[Tier]:
         if self._members is not self._discovery.members:
             self._members, before = self._discovery.members, self._tiers
-            uris = sorted(uri for uri in self._members if uri != self._own)
+            uris = sorted(uri for uri in self._members if uri != self._own and self._trusts(uri))
             self._tiers = {uri: before.get(uri) or self._tier(uri) for uri in uris}
             for gone in before.keys() - uris:
                 self._tasks.spawn(before[gone].close())
         return list(self._tiers.values())
+
+    def _trusts(self, uri: str) -> bool:
+        """Whether its KV may be used. Whoever supplies a verifier's KV decides the output."""
+        return self._trusted is None or uri in self._trusted
 
     def _tier(self, uri: str) -> Tier:
         return Tier(uri, PeerSource(self._peers, uri), self._timeout_s)

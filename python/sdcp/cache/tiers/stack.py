@@ -12,6 +12,7 @@ from sdcp.cache.base import Full
 from sdcp.cache.daemon.lru_budget import Stored
 from sdcp.cache.daemon.memory import MemoryStore, PutOptions
 from sdcp.cache.daemon.peers import Peers
+from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.options import CacheOptions
 from sdcp.cache.refs import Ref
 from sdcp.cache.tiers.base import TierStats
@@ -24,6 +25,7 @@ from sdcp.errors import SdcpError
 
 _PROMOTION_LEASE_S = 1.0  # until whoever asked has taken a lease of their own
 _RECLAIM_BYTES = 128 << 20
+_UNKNOWN_INSTANCE = "?"  # tiers keep only the role, so no drafter owns what comes from one
 
 
 class Tiers:
@@ -83,7 +85,7 @@ class Tiers:
                 tier.offer(ref, stored.path, self.metadata(ref, stored))
 
     def metadata(self, ref: Ref, stored: Stored) -> Metadata:
-        return Metadata(stored.writer, time.time() + self._memory.kept_for_s(ref), stored.size)
+        return Metadata(stored.writer.role, time.time() + self._memory.kept_for_s(ref), stored.size)
 
     async def remove(self, ref: Ref) -> None:
         """Removes an object or a scope from all tiers but peers. Unavailable if one is down."""
@@ -146,7 +148,7 @@ class Tiers:
             if meta:
                 # Moving between tiers never lengthens an object's retention.
                 keep_s = meta.expires_unix_s - time.time()
-                put = PutOptions(meta.writer, _PROMOTION_LEASE_S, keep_s)
+                put = PutOptions(Caller(meta.writer, _UNKNOWN_INSTANCE), _PROMOTION_LEASE_S, keep_s)
                 return await self._memory.publish(ref, path, put)
         except Full:
             # With no room to bring it up it is as good as absent, and the role computes it.

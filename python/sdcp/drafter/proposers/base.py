@@ -37,6 +37,7 @@ class Context:
     verifier: str
     prompt: list[int]
     sampler: DraftSampler  # has the contract, the output, and this round's `limit`
+    priority: int = 0
     tokens: list[int] = field(default_factory=list)  # the prompt and the committed output
     loaded_blocks: dict[bytes, memoryview] = field(default_factory=dict)  # KV, in the first round
 

@@ -45,7 +45,10 @@ class ModelProposer(Proposer):
         scope = session.sampler.contract.get("scope")
         tokens = self._known(session.tokens)
         suffixes = SuffixIndex(tokens) if self._setup.options.suffix else None
-        self._states[session.id] = _State(self._runner.open(tokens, scope), suffixes)
+        sequence = self._runner.open(tokens, scope)
+        most_tokens = len(tokens) + session.sampler.contract["max_new"]
+        sequence.describe(session.priority, min(most_tokens, self._runner.longest))
+        self._states[session.id] = _State(sequence, suffixes)
 
     def commit(self, session: Context, tokens: list[int]) -> None:
         state, lookahead = self._states[session.id], self._lookaheads.pop(session.id, None)

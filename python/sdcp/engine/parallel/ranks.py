@@ -47,6 +47,7 @@ class Ranks:
         self.lost.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self.store = os.memfd_create("sdcp-ranks")  # the same descriptor in every rank
         self._own: Any = None
+        self._exceptions: set[str] = set()  # the causes that were such
         self._silence_s = _STARTING_SILENCE_S
         self._followers: list[_Follower] = []
         self._watcher = threading.Thread(target=self._watch, name="sdcp-ranks", daemon=True)
@@ -92,16 +93,20 @@ class Ranks:
             yield
         except BaseException as error:
             wait([self.lost], 4 * _PULSE_S)  # it may only be the echo of another's failure
-            self._lose(f"rank 0 failed: {_cause(error)}")
+            self._lose(f"rank 0 failed: {_cause(error)}", raised=True)
             if not isinstance(error, Exception):
                 raise
         self._check()  # also after a success, which an aborted collective may feign
 
     def _check(self) -> None:
         if self.lost.done():
-            raise EngineLost(self.lost.result())
+            error = EngineLost(self.lost.result())
+            error.raised = self.lost.result() in self._exceptions
+            raise error
 
-    def _lose(self, cause: str) -> None:
+    def _lose(self, cause: str, raised: bool = False) -> None:
+        if raised:
+            self._exceptions.add(cause)
         with suppress(InvalidStateError):
             self.lost.set_result(cause)
 
@@ -135,7 +140,7 @@ class Ranks:
         with suppress(ConnectionError):
             if heard := follower.pulse.recv(1 << 16):
                 if cause := heard.strip(b"\0").decode(errors="replace"):
-                    self._lose(f"rank {follower.rank} failed: {cause}")
+                    self._lose(f"rank {follower.rank} failed: {cause}", raised=True)
                 return
         with suppress(subprocess.TimeoutExpired):
             follower.process.wait(_PULSE_S)

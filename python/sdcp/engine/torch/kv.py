@@ -10,7 +10,13 @@ from torch import Tensor
 
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.base import EngineOptions
-from sdcp.engine.paging import KvStore, block_budget, describe_layout, free_host_bytes
+from sdcp.engine.paging import (
+    KV_MEMORY_SHARE,
+    KvStore,
+    block_budget,
+    describe_layout,
+    host_kv_bytes,
+)
 from sdcp.engine.torch.attention import LayerKv
 from sdcp.models.checkpoint import Checkpoint
 
@@ -21,8 +27,11 @@ def kv_budget(
     options: EngineOptions, context: int, samples: Sequence[LayerKv], device: str, ranks: int = 1
 ) -> int:
     """How many blocks to give a `TorchKv` of `samples`. On the CPU, the ranks share the memory."""
-    free = free_host_bytes() // ranks if device == "cpu" else torch.cuda.mem_get_info(device)[0]
-    return block_budget(options, context, sum(layer.block_bytes for layer in samples), free)
+    if device == "cpu":
+        kv_bytes = host_kv_bytes(options) / ranks
+    else:
+        kv_bytes = KV_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+    return block_budget(options, context, sum(layer.block_bytes for layer in samples), kv_bytes)
 
 
 class TorchKv:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sdcp.transport.base import Response, Role, TimedOut, Unreachable
-from sdcp.transport.h2.connection import length_header
+from sdcp.transport.h2.connection import REVOKED, length_header
 from sdcp.transport.h2.outbound import NotProcessed, Outbound
 from sdcp.transport.tls.credentials import Credentials
 from sdcp.transport.uris import address, relative, split
@@ -15,6 +15,7 @@ from sdcp.transport.uris import address, relative, split
 _CONNECTIONS = 64  # to one origin in one lane; further requests wait
 _CONNECT_S = 10.0  # then start afresh, rather than sit out TCP's growing pauses between tries
 _SENDS = 3
+_SWEEP_S = 1.0
 
 
 @dataclass
@@ -34,7 +35,9 @@ class Http2Client:
 
     def __init__(self, credentials: Credentials) -> None:
         credentials.client_context()  # bad files are an error now, not at the first request
+        credentials.revoked()
         self._credentials = credentials
+        self._sweeping: asyncio.TimerHandle | None = None
         self._pools: dict[tuple[str, str], _Pool] = {}
         self._closed = False
 
@@ -83,6 +86,8 @@ class Http2Client:
     async def close(self) -> None:
         """Fails the requests in flight, and any later one, with Unreachable."""
         self._closed = True
+        if self._sweeping is not None:
+            self._sweeping.cancel()
         pending: list[asyncio.Future[None]] = []
         for pool in self._pools.values():
             pool.changed.set()
@@ -94,6 +99,15 @@ class Http2Client:
                 pending.append(connection.closed)
         if pending:
             await asyncio.wait(pending, timeout=_CONNECT_S)
+
+    def _sweep(self) -> None:
+        """Ends the connections to servers whose certificates have been revoked since."""
+        self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
+        revoked = self._credentials.revoked()
+        for pool in list(self._pools.values()):
+            for connection in pool.connections:
+                if connection.certificate in revoked:
+                    connection.abort(REVOKED)
 
     async def _acquire(self, origin: str, lane: str) -> Outbound:
         while not self._closed:
@@ -126,6 +140,8 @@ class Http2Client:
             else:
                 pool.connections.append(connection)
                 connection.closed.add_done_callback(tidy)
+                if self._sweeping is None and self._credentials.crl is not None:
+                    self._sweep()
         finally:
             if connection not in pool.connections:
                 connection.abort("the connection was not made")
@@ -150,6 +166,8 @@ class Http2Client:
             if isinstance(error, ConnectionError) and error.errno:
                 return f"cannot connect ({os.strerror(error.errno)})"
             return f"cannot connect ({str(error) or 'the peer broke off the TLS handshake'})"
+        if connection.certificate in self._credentials.revoked():
+            return REVOKED
         if not connection.closing:
             return None
         if connection.peer is None:

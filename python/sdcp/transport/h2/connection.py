@@ -17,6 +17,8 @@ from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 from sdcp.transport.base import Identity
 from sdcp.transport.tls.credentials import identify
 
+REVOKED = "its certificate has been revoked"
+
 _WINDOW_BYTES = 16 << 20
 _FRAME_BYTES = 64 << 10
 _UNREAD_BYTES = 16 << 20  # bodies wait for the peer, so only a flood of PINGs or such gets here
@@ -74,6 +76,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, *, client_side: bool, streams: int, header_bytes: int) -> None:
         self._loop = asyncio.get_running_loop()
         self.peer: Identity | None = None
+        self.certificate = b""  # the peer's, in DER
         self.closing = False
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._transport: asyncio.Transport | None = None
@@ -120,6 +123,7 @@ class Connection(asyncio.Protocol):
         if self.closing or tls.selected_alpn_protocol() != "h2":
             self.abort("the peer does not offer HTTP/2")
             return
+        self.certificate = tls.getpeercert(binary_form=True)
         names = tls.getpeercert().get("subjectAltName", ())
         self.peer = identify(value for kind, value in names if kind == "URI")
         self._h2.initiate_connection()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,8 +12,9 @@ from h2.exceptions import ProtocolError
 
 from sdcp.protocol.problems import MEDIA_TYPE, Problem
 from sdcp.transport.base import Handler, Identity, Request, Response
-from sdcp.transport.h2.connection import Connection, join_headers, length_header
+from sdcp.transport.h2.connection import REVOKED, Connection, join_headers, length_header
 from sdcp.transport.h2.limits import Limits
+from sdcp.transport.tls.revocation import Revoked
 from sdcp.transport.uris import check_path, relative
 
 _log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class ServerState:
     handler: Handler
     prefix: str
     limits: Limits
+    revoked: Callable[[], Revoked] = Revoked
     connections: set["Inbound"] = field(default_factory=set)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
     buffered_bytes: int = 0
@@ -85,6 +88,12 @@ class Inbound(Connection):
             1, limits.connections * part
         ):
             self.abort("too many connections")
+        self.abort_if(self._state.revoked(), logging.DEBUG)  # it will keep trying
+
+    def abort_if(self, revoked: Revoked, level: int = logging.WARNING) -> None:
+        if not self.closing and self.certificate in revoked:
+            _log.log(level, "closing the connection from %s: %s", self.peer, REVOKED)
+            self.abort(REVOKED)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._state.connections.discard(self)

@@ -72,8 +72,9 @@ class Server:
             self._loop.add_reader(self._listener.fileno(), self._accept)
             self._accepting = True
         self._credentials.server_context()  # a bad renewal is logged even if nobody connects
-        now = self._loop.time()
+        now, revoked = self._loop.time(), self._state.revoked()
         for connection in list(self._state.connections):
+            connection.abort_if(revoked)
             connection.sweep(now)
 
     def _stop_accepting(self) -> None:
@@ -132,4 +133,4 @@ async def serve(
 ) -> Server:
     """Serves under the certificate's base URI. The server takes over the socket."""
     _, prefix, _ = split(credentials.identity.uri)
-    return Server(ServerState(handler, prefix, limits), credentials, listen)
+    return Server(ServerState(handler, prefix, limits, credentials.revoked), credentials, listen)

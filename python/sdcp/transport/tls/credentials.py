@@ -3,18 +3,19 @@
 import ssl
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, Self, TypeVar, get_args
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Identity, Role
 from sdcp.transport.tls.renewal import Renewed
+from sdcp.transport.tls.revocation import Revoked, read_lists
 from sdcp.transport.uris import normalise
 
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -24,8 +25,44 @@ _NO_PASSWORD = "-"  # so that OpenSSL never prompts for one
 _T = TypeVar("_T")
 
 
+class Validity(NamedTuple):
+    """When a certificate may be used."""
+
+    path: Path
+    start: datetime
+    end: datetime
+    revoked: bool = False
+
+    @classmethod
+    def of(cls, certificate: x509.Certificate, path: Path) -> Self:
+        return cls(path, certificate.not_valid_before_utc, certificate.not_valid_after_utc)
+
+    @property
+    def life(self) -> timedelta:
+        return self.end - self.start
+
+    @property
+    def left(self) -> timedelta:
+        return self.end - datetime.now(UTC)
+
+    @property
+    def end_text(self) -> str:
+        return f"{self.end:%Y-%m-%d %H:%M} UTC"
+
+    def trouble(self) -> str | None:
+        """Why it may not be used now."""
+        now = datetime.now(UTC)
+        if now > self.end:
+            return f"{self.path} expired on {self.end_text}"
+        if now < self.start:
+            return f"{self.path} is not valid until {self.start:%Y-%m-%d %H:%M} UTC"
+        return f"{self.path} has been revoked" if self.revoked else None
+
+
 class _Loaded(NamedTuple):
     identity: Identity
+    certificate: bytes  # in DER
+    validities: list[Validity]  # of the chain and its authority
     server: ssl.SSLContext
     client: ssl.SSLContext
 
@@ -37,13 +74,32 @@ class Credentials:
     ca: Path
     cert: Path
     key: Path
+    crl: Path | None = None
     _loaded: Renewed[_Loaded] = field(init=False, repr=False, compare=False)
+    _revoked: Renewed[Revoked] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_loaded", Renewed((self.ca, self.cert, self.key), self._load))
+        object.__setattr__(self, "_revoked", Renewed((self.crl,), self._load_revoked))
 
-    def __reduce__(self) -> tuple[type["Credentials"], tuple[Path, Path, Path]]:
-        return Credentials, (self.ca, self.cert, self.key)  # contexts cannot be pickled
+    def __reduce__(self) -> tuple[type["Credentials"], tuple[Path | None, ...]]:
+        return Credentials, (self.ca, self.cert, self.key, self.crl)  # contexts cannot be pickled
+
+    def revoked(self) -> Revoked:
+        return self._revoked.current()
+
+    def _load_revoked(self, _previous: Revoked | None) -> Revoked:
+        if self.crl is None:
+            return Revoked()
+        intermediates = read_certificates(self.cert)[1:]
+        return Revoked(read_lists(self.crl, [*read_certificates(self.ca), *intermediates]))
+
+    def validity(self) -> Validity:
+        """That of the certificate in use, or of the link in its chain that is worst off."""
+        loaded = self._loaded.current()
+        if loaded.certificate in self.revoked():
+            return loaded.validities[0]._replace(revoked=True)
+        return min(loaded.validities, key=lambda each: (each.trouble() is None, each.end))
 
     @property
     def identity(self) -> Identity:
@@ -63,7 +119,8 @@ class Credentials:
         issuers = [root for root in roots if any(_issued_by(link, root) for link in chain)]
         if not issuers:
             raise SdcpError(f"{self.cert} was not issued by the authority in {self.ca}")
-        check_dates(max(issuers, key=lambda root: root.not_valid_after_utc), self.ca)
+        authority = max(issuers, key=lambda root: root.not_valid_after_utc)
+        check_dates(authority, self.ca)
         try:
             names = chain[0].extensions.get_extension_for_class(x509.SubjectAlternativeName).value
             identity = identify(names.get_values_for_type(x509.UniformResourceIdentifier))
@@ -75,7 +132,9 @@ class Credentials:
             raise SdcpError(f"{self.cert} now names another role or URI")
         server = self._context(ssl.PROTOCOL_TLS_SERVER)
         server.num_tickets = 0  # no resumption, so no early data and no outlived certificate
-        return _Loaded(identity, server, self._context(ssl.PROTOCOL_TLS_CLIENT))
+        validities = [*(Validity.of(c, self.cert) for c in chain), Validity.of(authority, self.ca)]
+        der, client = chain[0].public_bytes(Encoding.DER), self._context(ssl.PROTOCOL_TLS_CLIENT)
+        return _Loaded(identity, der, validities, server, client)
 
     def _context(self, side: int) -> ssl.SSLContext:
         context = ssl.SSLContext(side)
@@ -91,28 +150,31 @@ class Credentials:
         return context
 
 
-class _RenewingContext(ssl.SSLContext):
+class RenewingContext(ssl.SSLContext):
     """A listening server is given one context for life, and wraps each connection through it."""
 
-    renewed: Renewed[ssl.SSLContext]
+    renewed: Renewed[tuple[ssl.SSLContext, Validity]]
+
+    def validity(self) -> Validity:
+        return self.renewed.current()[1]
 
     def wrap_bio(self, *arguments: Any, **keywords: Any) -> ssl.SSLObject:
-        return self.renewed.current().wrap_bio(*arguments, **keywords)
+        return self.renewed.current()[0].wrap_bio(*arguments, **keywords)
 
 
-def public_context(cert: Path, key: Path | None) -> ssl.SSLContext:
+def public_context(cert: Path, key: Path | None) -> RenewingContext:
     """A TLS context for a server that asks for no client certificate. It reloads its files."""
 
-    def load(previous: ssl.SSLContext | None) -> ssl.SSLContext:
+    def load(previous: object) -> tuple[ssl.SSLContext, Validity]:
         check_pair(cert, key or cert, dates=previous is not None)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(cert, key, _NO_PASSWORD)
         except OSError as error:
             raise SdcpError(f"cannot use {cert} for TLS: {error}") from None
-        return context
+        return context, Validity.of(read_certificates(cert)[0], cert)
 
-    context = _RenewingContext(ssl.PROTOCOL_TLS_SERVER)
+    context = RenewingContext(ssl.PROTOCOL_TLS_SERVER)
     context.renewed = Renewed((cert, key), load)
     context.renewed.current()
     return context
@@ -148,11 +210,8 @@ def check_pair(cert: Path, key: Path, *, dates: bool) -> None:
 
 
 def check_dates(certificate: x509.Certificate, path: Path) -> None:
-    now = datetime.now(UTC)
-    if now > (end := certificate.not_valid_after_utc):
-        raise SdcpError(f"{path} expired on {end:%Y-%m-%d %H:%M} UTC")
-    if now < (start := certificate.not_valid_before_utc):
-        raise SdcpError(f"{path} is not valid until {start:%Y-%m-%d %H:%M} UTC")
+    if (trouble := Validity.of(certificate, path).trouble()) is not None:
+        raise SdcpError(trouble)
 
 
 def _read(path: Path, kind: str, parse: Callable[[bytes], _T]) -> _T:

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import secrets
 import tempfile
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -22,10 +23,14 @@ from sdcp.transport.tls.credentials import (
     read_certificates,
     read_key,
 )
+from sdcp.transport.tls.revocation import read_lists
 from sdcp.transport.uris import address, normalise
 
 _CA_DAYS = 3650
 _CLOCK_SKEW = timedelta(hours=1)
+_CA_NAME = "sdcp authority"
+
+_SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
 
 def init_ca(dir: Path | str) -> None:
@@ -36,12 +41,58 @@ def init_ca(dir: Path | str) -> None:
             raise SdcpError(f"{path} already exists; remove it to start a new authority")
     key = ec.generate_private_key(ec.SECP256R1())
     # Distinct names let two authorities share a trust file while one replaces the other.
-    name = _name(f"sdcp authority {secrets.token_hex(4)}")
+    name = _name(f"{_CA_NAME} {secrets.token_hex(4)}")
     certificate = (
         _builder(name, key, _CA_DAYS, is_ca=True).issuer_name(name).sign(key, hashes.SHA256())
     )
     _write(key_path, _pem(key), 0o600, replace=False)
     _write(cert_path, certificate.public_bytes(Encoding.PEM), 0o644, replace=False)
+
+
+def renew_ca(dir: Path) -> bool:
+    """Signs an authority that `init_ca` made again, with new dates. False for any other.
+
+    Its key and name stay, so what it has issued stays valid.
+    """
+    ca, key = _authority(dir)
+    if ca.issuer != ca.subject or not ca.subject.rfc4514_string().startswith(f"CN={_CA_NAME} "):
+        return False
+    builder = _builder(ca.subject, key, _CA_DAYS, is_ca=True).issuer_name(ca.subject)
+    pem = builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+    others = (each.public_bytes(Encoding.PEM) for each in read_certificates(dir / "ca.crt")[1:])
+    _write(dir / "ca.crt", b"".join([pem, *others]), 0o644, replace=True)
+    return True
+
+
+def revoke(dir: Path, certificates: Sequence[Path]) -> Path:
+    """Adds certificates to the authority's list, `ca.crl`, and returns its path."""
+    (ca, key), path, now = _authority(dir), dir / "ca.crl", datetime.now(UTC)
+    earlier = read_lists(path, [ca]) if path.exists() else []
+    entries = {entry.serial_number: entry for each in earlier for entry in each}
+    for file in certificates:
+        certificate = read_certificates(file)[0]
+        if certificate.issuer != ca.subject or certificate.subject == ca.subject:
+            raise SdcpError(f"{file} is not a certificate that the authority in {dir} has issued")
+        entry = x509.RevokedCertificateBuilder(certificate.serial_number, now).build()
+        entries.setdefault(entry.serial_number, entry)
+    end = now + timedelta(days=_CA_DAYS)
+    builder = x509.CertificateRevocationListBuilder(
+        ca.subject, now - _CLOCK_SKEW, end, revoked_certificates=list(entries.values())
+    )
+    authority = x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key())
+    builder = builder.add_extension(authority, critical=False)
+    builder = builder.add_extension(x509.CRLNumber(len(entries)), critical=False)
+    _write(path, builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM), 0o644, replace=True)
+    return path
+
+
+def _authority(dir: Path | str) -> tuple[x509.Certificate, _SigningKey]:
+    ca_path, key_path = Path(dir, "ca.crt"), Path(dir, "ca.key")
+    ca = read_certificates(ca_path)[0]
+    key = read_key(key_path, ca, ca_path)
+    if not isinstance(key, _SigningKey):
+        raise SdcpError(f"{key_path} is neither an ECDSA nor an RSA key")
+    return ca, key
 
 
 def issue(
@@ -60,11 +111,8 @@ def issue(
     issued = Credentials(ca_path, Path(f"{out_prefix}.crt"), Path(f"{out_prefix}.key"))
     if issued.key.resolve() == ca_key_path.resolve():
         raise SdcpError(f"the prefix {out_prefix} would overwrite the authority's own files")
-    ca = read_certificates(ca_path)[0]
+    ca, ca_key = _authority(dir)
     check_dates(ca, ca_path)
-    ca_key = read_key(ca_key_path, ca, ca_path)
-    if not isinstance(ca_key, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey):
-        raise SdcpError(f"{ca_key_path} is neither an ECDSA nor an RSA key")
 
     key = ec.generate_private_key(ec.SECP256R1())
     names = [*map(x509.UniformResourceIdentifier, (ROLE_URN + role, uri)), _host_name(uri)]
@@ -84,7 +132,7 @@ def issue(
 
 
 def _builder(
-    subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, *, is_ca: bool
+    subject: x509.Name, key: _SigningKey, days: int, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(

@@ -91,7 +91,7 @@ rules! {
         session: SESSION, epoch: UINT, contract: Contract, prompt: Prompt, [?] prompt_kv: Text,
         commit_log: Text, [?] resume: Map(&RESUME),
         [?] x_router: Text, [?] x_features: TEXTS, [?] x_policies: Array(&Map(&POLICY)),
-        [?] x_self_decode: Bool, [?] x_options: Map(&OPTIONS),
+        [?] x_self_decode: Bool, [?] x_options: Map(&OPTIONS), [?] x_priority: Int,
     }
     SESSION_STATE {
         session: SESSION, epoch: UINT, round: UINT, committed: UINT, digest: HASH, [?] state: UINT,
@@ -102,6 +102,7 @@ rules! {
         prompt: Prompt, round: UINT, [?] sampling: Map(&SAMPLING), committed: UINT, digest: HASH,
         [?] committed_tokens: Text, m_init: UINT,
         [?] x_seq: UINT, [?] x_vocab: UINT, [?] x_features: TEXTS, [?] x_options: Map(&OPTIONS),
+        [?] x_priority: Int,
     }
     STATUS {
         instance: Text, role: Type::Uint(1, 2), load: PERCENT, queue: UINT,
@@ -109,7 +110,8 @@ rules! {
         [?] x_uri: Text, [?] x_name: Text, [?] x_model: HASH, [?] x_tokenizer: HASH,
         [?] x_vocab: UINT, [?] x_context: UINT, [?] x_rules: UINTS, [?] x_features: TEXTS,
         [?] x_boot: Bytes, [?] x_draft_limit: UINT, [?] x_sessions: UINT, [?] x_draining: Bool,
-        [?] x_precision: Text,
+        [?] x_precision: Text, [?] x_trouble: Text, [?] x_kv_milli: MILLI,
+        [?] x_pass_us: UINT, [?] x_token_us: UINT,
     }
     PROPOSAL {
         session: SESSION, epoch: UINT, round: UINT, drafter: Text, base: UINT, base_digest: HASH,

@@ -34,6 +34,10 @@ _NO_SPACE = "database space exceeded"
 _logger = logging.getLogger(__name__)
 
 
+class AtQuota(Unavailable):
+    """etcd takes no writes until its alarm is disarmed."""
+
+
 class Result(NamedTuple):
     """etcd's answer to one transaction."""
 
@@ -159,7 +163,8 @@ class Etcd:
         if method != "Compact" and not self._down and not self._closed:
             self._down = True
             _logger.error("the commit log failed: %s", detail)
-        raise Unavailable(f"the commit log failed: {detail or 'it is closed'}")
+        failure = f"the commit log failed: {detail or 'it is closed'}"
+        raise (AtQuota if _NO_SPACE in detail else Unavailable)(failure)
 
 
 def _settle(waiting: _Waiting, result: Result | Unavailable) -> None:

@@ -2,14 +2,20 @@
 
     {prefix}/v1/heads/{space}             the log's entity tag
     {prefix}/v1/records/{space}/{offset}  the records of one write
+    {prefix}/v1/released/{space}          nothing; the log may go when room is short
     {prefix}/v1/sweep                     when the last sweep began, and how many logs it left
+    {prefix}/v1/usage                     how much of the budget they take
+    {prefix}/v1/probe                     nothing
 
 A tag holds the log's size, highest epoch and time of writing. So an append needs no read: it
 applies the rules to the caller's tag, in a transaction that holds only if that tag is the head.
 A tag also has a random part, by which a retried write tells its own result from another writer's.
+
+The budget is applied by sweeps, so its reserve also has to hold what comes between two of them.
 """
 
 import asyncio
+import math
 import re
 import secrets
 import time
@@ -18,8 +24,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sdcp.cache import etcd_pb2 as pb
+from sdcp.cache import records
 from sdcp.cache.base import CacheError, Conflict, Full, Log, Missing, Stale, Unavailable
-from sdcp.cache.logstore.etcd.client import MAX_BYTES, Etcd, Result
+from sdcp.cache.logstore.etcd.client import MAX_BYTES, AtQuota, Etcd, Result
 from sdcp.cache.options import CacheOptions
 from sdcp.cache.records import EMPTY_EPOCH, MAX_LOG_BYTES, LogWrite, admit
 
@@ -29,12 +36,18 @@ _SWEEP = re.compile(rb"([0-9]{1,20})\.([0-9]{1,20})")
 _PAGE = 1000
 _RECORDS_PAGE = 10_000  # so that a long log does not outlast the time for one attempt
 _SWEEP_S = 60.0
+_SWEEP_FULL_S = 5.0
+_SWELLING = 3  # a record in etcd, with its key, its index and the old heads, against its size
 
 
 class _Head(NamedTuple):
     size: int
     epoch: int
     written_unix_ms: int
+
+    @property
+    def charge(self) -> int:
+        return records.LOG_CHARGE_BYTES + _SWELLING * self.size
 
 
 def _parse(etag: str) -> _Head | None:
@@ -53,6 +66,10 @@ class EtcdLogs:
         self._etcd = Etcd(options)
         self._root = f"{options.etcd_prefix.rstrip('/')}/v{VERSION}"
         self._sweep_key = f"{self._root}/sweep".encode()
+        self._usage_key = f"{self._root}/usage".encode()
+        self._budget_bytes = options.log_bytes
+        self._usage = 0  # as the last sweep left it
+        self._probed_s = -math.inf
         self._compacts = options.etcd_compact
         self._count = 0
         self._swept_s = -float("inf")
@@ -62,7 +79,32 @@ class EtcdLogs:
         """The number of logs at the last sweep, with this daemon's own changes since."""
         return max(0, self._count)
 
+    @property
+    def charged_bytes(self) -> int:
+        return self._usage
+
+    @property
+    def _is_full(self) -> bool:
+        return self._usage >= records.REFUSE_ABOVE * self._budget_bytes
+
+    async def probe(self) -> None:
+        if self._is_full:
+            raise records.over_budget(self._budget_bytes)
+        if time.monotonic() > self._probed_s + records.PROBE_WRITE_S:
+            await self._set(f"{self._root}/probe".encode())
+            self._probed_s = time.monotonic()
+
+    async def release(self, space: str) -> None:
+        await self._set(self._released_key(space))
+
+    async def _set(self, key: bytes, value: bytes = b"") -> None:
+        result = await self._etcd.submit(_text(key), pb.Txn(success=[_put(key, value)]))
+        if isinstance(result, Unavailable):
+            raise result
+
     async def create(self, space: str) -> str:
+        if self._is_full:
+            raise records.over_budget(self._budget_bytes)
         key, etag = self._head_key(space), _new_tag(0, EMPTY_EPOCH)
         txn = pb.Txn(
             compare=[pb.Compare(target=pb.Compare.VERSION, key=key, version=0)],
@@ -70,6 +112,8 @@ class EtcdLogs:
             failure=[_get(key)],
         )
         if failure := _failure(space, await self._etcd.submit(space, txn), etag):
+            if isinstance(failure, AtQuota):  # at worst an empty log is left
+                raise Full(str(failure))
             raise Stale(f"{space} has a log already") if isinstance(failure, Stale) else failure
         self._count += 1
         return etag
@@ -125,6 +169,7 @@ class EtcdLogs:
                 _get(key),
                 pb.Operation(delete=pb.Delete(key=key)),
                 pb.Operation(delete=pb.Delete(key=start, range_end=end)),
+                pb.Operation(delete=pb.Delete(key=self._released_key(space))),
             ],
             failure=[_get(key)],
         )
@@ -140,7 +185,7 @@ class EtcdLogs:
 
     async def expire(self, age_s: float) -> None:
         """Drops old logs. Any daemon that finds a sweep due makes it, so none is essential."""
-        period_s = min(_SWEEP_S, age_s / 4)
+        period_s = min(_SWEEP_FULL_S if self._is_full else _SWEEP_S, age_s / 4)
         if time.monotonic() < self._swept_s + period_s:
             return
         self._swept_s, now_ms = time.monotonic(), int(time.time() * 1000)
@@ -149,6 +194,8 @@ class EtcdLogs:
         last = _SWEEP.fullmatch(note or b"")
         if last and abs(now_ms - int(last[1])) < period_s * 1000:
             self._count = int(last[2])
+            usage = (await self._etcd.read(pb.Range(key=self._usage_key))).pairs
+            self._usage = int(usage[0].value) if usage and usage[0].value.isdigit() else 0
         elif claim := await self._note_sweep(note, now_ms):
             await self._sweep(now_ms - age_s * 1000)
             await self._note_sweep(claim, now_ms)
@@ -170,15 +217,41 @@ class EtcdLogs:
         return note if isinstance(result, Result) and result.outcome.succeeded else None
 
     async def _sweep(self, cutoff_ms: float) -> None:
-        prefix, count = self._head_key(""), 0
+        """Drops the logs from before the cut-off, and released ones that are over the budget."""
+        prefix, count, usage = self._released_key(""), 0, 0
+        marked = {
+            _text(pair.key[len(prefix) :])
+            async for page in self._pages(prefix, _after(prefix), _RECORDS_PAGE)
+            for pair in page.pairs
+        }
+        released: list[tuple[int, int, str, str]] = []
+        prefix = self._head_key("")
         async for page in self._pages(prefix, _after(prefix), _PAGE):
-            logs = {_text(pair.key[len(prefix) :]): _text(pair.value) for pair in page.pairs}
-            old = [
-                s for s, t in logs.items() if (h := _parse(t)) and h.written_unix_ms <= cutoff_ms
-            ]
-            await asyncio.gather(*(self._drop(space, logs[space]) for space in old))
-            count += len(logs) - len(old)
-        self._count = count
+            old = []
+            for pair in page.pairs:
+                space, etag = _text(pair.key[len(prefix) :]), _text(pair.value)
+                head = _parse(etag)
+                if head and head.written_unix_ms <= cutoff_ms:
+                    old.append((space, etag))
+                elif head:
+                    usage += head.charge
+                    if space in marked:
+                        released.append((head.written_unix_ms, head.charge, space, etag))
+                marked.discard(space)
+            await self._drop(old)
+            count += len(page.pairs) - len(old)
+        evicted = []
+        for _, charge, space, etag in sorted(released):
+            if usage > records.EVICT_ABOVE * self._budget_bytes:
+                evicted.append((space, etag))
+                usage -= charge
+        await self._drop(evicted)
+        # The first release deletes a log and leaves its mark.
+        for space in marked:
+            unmark = pb.Operation(delete=pb.Delete(key=self._released_key(space)))
+            await self._etcd.submit(space, pb.Txn(success=[unmark]))
+        self._count, self._usage = count - len(evicted), usage
+        await self._set(self._usage_key, b"%d" % usage)
 
     async def close(self) -> None:
         await self._etcd.close()
@@ -193,9 +266,16 @@ class EtcdLogs:
                 return
             start = page.pairs[-1].key + b"\0"
 
-    async def _drop(self, space: str, etag: str) -> None:
-        with suppress(CacheError):  # Written to or dropped meanwhile, or left for the next sweep.
-            await self.delete(space, etag)
+    async def _drop(self, logs: Sequence[tuple[str, str]]) -> None:
+        async def drop(space: str, etag: str) -> None:
+            with suppress(CacheError):  # Written to or dropped meanwhile, or left for next time.
+                await self.delete(space, etag)
+
+        for start in range(0, len(logs), _PAGE):
+            await asyncio.gather(*(drop(*log) for log in logs[start : start + _PAGE]))
+
+    def _released_key(self, space: str) -> bytes:
+        return f"{self._root}/released/{space}".encode()
 
     def _head_key(self, space: str) -> bytes:
         return f"{self._root}/heads/{space}".encode()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from sdcp.drafter.length import PRIOR_ALPHA, Forecast
 from sdcp.drafter.proposers.base import Context, Proposals, Proposer, Setup
 from sdcp.protocol.goodput import Acceptance
-from sdcp.runner.scheduler import common_prefix
+from sdcp.runner.sequence import common_prefix
 from sdcp.service.metrics import Reading
 
 if TYPE_CHECKING:  # httpx is slow to import
