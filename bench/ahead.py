@@ -1,46 +1,54 @@
-"""One stream with and without drafting ahead, the verifier and the drafter each on a core.
+"""One stream with and without drafting ahead, on engines that wait as GPUs would.
 
-python -m bench.ahead [--prompts FILE]
+python -m bench.ahead [--prompts FILE] [--runs 5] [--recording FILE]
+
+A pass takes 8 ms and a draft step 1.3 ms, and both replay the real models; see `waiting_model`.
 """
 
 import os
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
-import psutil
-
-from bench import served
+from bench import served, waiting_model
 from bench.e2e import measure
 from bench.measure import hardware, print_table, ratio, spread
 from bench.workload import load_prompts, parser, run_main
-from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer, locate
 
-
-def pin(server: served.Server, verifier_core: int, other_core: int) -> None:
-    for instance in server.instances():
-        core = verifier_core if instance["role"] == "verifier" else other_core
-        for thread in psutil.Process(instance["pid"]).threads():
-            os.sched_setaffinity(thread.id, {core})
+_CONFIG = """
+[engine]
+factory = "bench.waiting_model:Target"
+[draft_engine]
+factory = "bench.waiting_model:Draft"
+[drafter]
+ahead = """
 
 
 def main() -> None:
-    options = parser(__doc__).parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        raise SdcpError("this needs two cores")
+    arguments = parser(__doc__)
+    arguments.add_argument("--runs", type=int, default=5, help="over all the prompts")
+    arguments.add_argument("--recording", type=Path, help="is made, unless it exists")
+    arguments.set_defaults(tokens=128)
+    options = arguments.parse_args()
     tokenizer = Tokenizer.load(locate(options.target))
     prompts = load_prompts(options.prompts, options.per_category, tokenizer)
     print(hardware())
     flags = ["--target", options.target, "--draft", options.draft, "--processes"]
-    config = "[engine]\nthreads = 1\n[draft_engine]\nthreads = 1\n[drafter]\nahead = "
     with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        recording = options.recording or Path(folder, "recording.json")
+        if not recording.exists():
+            texts = [prompt.tokens for prompt in prompts]
+            waiting_model.record(options.target, options.draft, texts, options.tokens, recording)
+        os.environ[waiting_model.VARIABLE] = str(recording)
         servers = {
-            ahead: stack.enter_context(served.serve(flags, config + ahead))
+            ahead: stack.enter_context(served.serve(flags, _CONFIG + ahead))
             for ahead in ("false", "true")
         }
-        for server in servers.values():
-            pin(server, *cores[:2])
-        results = measure({k: s.complete for k, s in servers.items()}, prompts, options.tokens)
+        contenders = {ahead: server.complete for ahead, server in servers.items()}
+        measure(contenders, prompts, options.tokens)  # for the drafters to learn the costs
+        results = measure(contenders, prompts * options.runs, options.tokens)
         metrics = servers["true"].metrics()
     off, on = ([runs[ahead].tokens_per_s for _, runs in results] for ahead in servers)
     ready = metrics["sdcp_drafts_made_ahead", "drafter"]

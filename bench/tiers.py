@@ -2,51 +2,93 @@
 
     .ci/servers && python -m bench.tiers
 
-The disk's files are dropped from the page cache first. Servers are on loopback, and a peer's
-daemon shares this process.
+The disk's files are dropped from the page cache first. Servers are on loopback, each in a
+process of its own. Only the peer's has TLS.
 """
 
 import argparse
 import asyncio
 import os
+import subprocess
+import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
-from bench.measure import drop_from_page_cache, hardware, interleave, print_table, spread
+from bench.measure import drop_from_page_cache, hardware, interleave, print_table, ratio, spread
 from sdcp.cache.client import GrpcCache
+from sdcp.cache.folders import default_shm_dir
 from tests.support.cache import until
 from tests.support.hosts import add_daemon
 from tests.support.rig import Rig
 from tests.support.servers import S3, Valkey
 
 
+@contextmanager
+def peer_daemon(rig: Any) -> Iterator[tuple[str, Path]]:
+    """Runs `sdcp cache`, and yields its URI and the folder of its sockets."""
+    listener, uri, credentials = rig.authority.endpoint("cache")
+    listener.close()
+    state = rig.folder / "peer"
+    command = [
+        sys.executable,
+        "-m",
+        "sdcp",
+        "cache",
+        "--state-dir",
+        str(state),
+        "--log-level=error",
+    ]
+    command += ["--ca", str(credentials.ca), "--cert", str(credentials.cert)]
+    with subprocess.Popen(command) as process:
+        try:
+            yield uri, state / "sockets"
+        finally:
+            process.terminate()
+
+
+async def fill(uri: str, sockets: Path, scope: str, count: int, size: int) -> None:
+    cache, data = await GrpcCache.connect(sockets, "router"), os.urandom(size)
+    for number in range(count):
+        await cache.put(f"{uri}/{scope}/{number}", data, 0)
+    await cache.close()
+
+
+def touch_memory(count: int, size: int) -> None:
+    """Uses shared memory and frees it. In a virtual machine, a page's first use costs far more."""
+    with tempfile.TemporaryFile(dir=default_shm_dir()) as file:
+        os.posix_fallocate(file.fileno(), 0, count * size)
+        for _ in range(count):
+            file.write(bytes(size))
+
+
 async def mb_per_s(tier: str, options: dict[str, Any], count: int, size: int) -> float:
     scope = f"scopes/{os.urandom(8).hex()}"
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         if tier == "disk":
             options = {**options, "disk_dir": Path(folder, "objects")}
         async with Rig(Path(folder)) as rig:
-            node = await add_daemon(rig, "writer", **options)
-            cache = await GrpcCache.connect(rig.folder / "sockets", "router")
-            data = os.urandom(size)
-            for number in range(count):
-                await cache.put(f"{node.uri}/{scope}/{number}", data, 0)
-            await until(lambda: not any(s.queued_bytes for s in node.role.tier_stats().values()))
-            await cache.close()
             if tier == "peer":
-                options = {"peers": (node.uri,)}
+                uri, sockets = stack.enter_context(peer_daemon(rig))
+                await fill(uri, sockets, scope, count, size)
+                options = {"peers": (uri,), "trusted_caches": (uri,)}
             else:
+                node = await add_daemon(rig, "writer", **options)
+                await fill(node.uri, rig.folder / "sockets", scope, count, size)
+                tiers = node.role.tier_stats
+                await until(lambda: not any(stats.queued_bytes for stats in tiers().values()))
                 await node.kill()
             drop_from_page_cache(Path(folder, "objects"))
 
             node = await add_daemon(rig, "reader", **options)
             cache = await GrpcCache.connect(rig.folder / "sockets", "router")
+            touch_memory(count, size)
             started = time.perf_counter()
             await asyncio.gather(*(cache.locate(f"{node.uri}/{scope}/{n}") for n in range(count)))
             elapsed_s = time.perf_counter() - started
@@ -75,7 +117,11 @@ def main() -> None:
         contenders = {tier: partial(run, tier, options[tier]) for tier in args.tiers}
         samples = interleave(contenders, args.runs, warmups=0)
     print(hardware())
-    print_table(["tier", "MB/s"], [[tier, f"{spread(s):.0f}"] for tier, s in samples.items()])
+    valkey = samples.get("redis")
+    print_table(
+        ["tier", "MB/s", "against Valkey"],
+        [[t, f"{spread(s):.0f}", ratio(s, valkey) if valkey else ""] for t, s in samples.items()],
+    )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
@@ -80,6 +81,20 @@ async def read(path: str) -> bytes:
         if os.stat(path).st_size <= _INLINE_BYTES:
             return Path(path).read_bytes()
         return await asyncio.to_thread(Path(path).read_bytes)
+    except FileNotFoundError:
+        raise Missing("the object was removed while it was being read") from None
+    except OSError as error:
+        raise Unavailable(f"cannot read {path}: {error.strerror}") from None
+
+
+def mapped(path: str) -> memoryview:
+    """A file's content without a copy. It stays valid if the file is removed."""
+    try:
+        with open(path, "rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return memoryview(b"")
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            return memoryview(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
     except FileNotFoundError:
         raise Missing("the object was removed while it was being read") from None
     except OSError as error:

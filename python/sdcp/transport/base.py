@@ -1,7 +1,8 @@
 """Requests, responses and the client that the roles are given. No sockets here."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 Role = Literal["router", "verifier", "drafter", "cache"]
 
@@ -46,6 +47,20 @@ class Unreachable(NoResponse):
 
 class TimedOut(NoResponse):
     """No response came within the request's time limit."""
+
+
+class NotOffered(NoResponse):
+    """The peer takes no bulk requests, as one of the first release does not."""
+
+
+@runtime_checkable
+class Downloader(Protocol):
+    """What a client may also offer, for large objects from a cache."""
+
+    def download(
+        self, url: str, headers: Mapping[str, str], timeout_s: float
+    ) -> AbstractContextManager[tuple[Response, Iterator[memoryview]]]:
+        """Makes a GET, blocking. Gives the response and its body, each chunk over the last."""
 
 
 class Client(Protocol):

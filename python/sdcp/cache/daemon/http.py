@@ -9,7 +9,7 @@ from typing import Any, cast, get_args
 from sdcp.cache import files
 from sdcp.cache.base import CacheError, Conflict, Denied, Full, Malformed, Missing, Stale
 from sdcp.cache.daemon import batches, permissions
-from sdcp.cache.daemon.peers import INSTANCE_HEADER, LEASE_HEADER, ROLE_HEADER
+from sdcp.cache.daemon.peers import INSTANCE_HEADER, LEASE_HEADER, ROLE_HEADER, START_HEADER
 from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.daemon.service import Service
 from sdcp.cache.options import CacheOptions
@@ -94,11 +94,11 @@ class Resources:
             case "GET":
                 found = await objects.locate(caller, ref, 0, remote=False)
                 if self._extensions and request.headers.get("accept") == envelope.MEDIA_TYPE:
-                    meta, data = objects.tiers.metadata(ref, found), await files.read(found.path)
-                    body = await asyncio.to_thread(
-                        lambda: b"".join((envelope.header(ref, meta, data), memoryview(data)))
+                    meta, apart = (
+                        objects.tiers.metadata(ref, found),
+                        START_HEADER in request.headers,
                     )
-                    return Response(200, {"content-type": envelope.MEDIA_TYPE}, body)
+                    return await asyncio.to_thread(_enveloped, ref, meta, found.path, apart)
                 return _not_modified(request, found.etag) or _content(
                     await files.read(found.path), found.etag, "application/octet-stream"
                 )
@@ -168,6 +168,14 @@ class Resources:
         if not added:
             return log.etag
         return await self._service.logs.extend(role, ref, added, log.etag, many=True)
+
+
+def _enveloped(ref: Ref, meta: envelope.Metadata, path: str, apart: bool) -> Response:
+    content = files.mapped(path)
+    start, headers = envelope.header(ref, meta, content), {"content-type": envelope.MEDIA_TYPE}
+    if apart:
+        return Response(200, headers | {START_HEADER: start.hex()}, cast(bytes, content))
+    return Response(200, headers, b"".join((start, content)))
 
 
 def _status(error: CacheError) -> int:

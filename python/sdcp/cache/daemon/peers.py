@@ -3,19 +3,23 @@
 import asyncio
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 from sdcp.cache.base import CacheError, Conflict, Denied, Log, Missing, Stale, Unavailable
 from sdcp.cache.daemon import batches
 from sdcp.cache.daemon.permissions import Caller
 from sdcp.cache.refs import LOG, Ref
-from sdcp.transport.base import Client, NoResponse, Response, Role
+from sdcp.transport.base import Client, Downloader, NoResponse, NotOffered, Response, Role
 
 # Another implementation can ignore these headers.
 ROLE_HEADER = "sdcp-role"
 INSTANCE_HEADER = "sdcp-instance"
 LEASE_HEADER = "sdcp-lease-ms"
+# Asks for the start of the body in this header of the response, in hex, to save a copy of the rest.
+START_HEADER = "sdcp-body-start"
 
 _STRONG_ETAG = re.compile(r'"[!#-~]{0,200}"')
 _FAILURES: dict[int, type[CacheError]] = {
@@ -64,6 +68,18 @@ class Peers:
             return b""
         _expect(ref, response, 200)
         return response.body if response.headers.get("content-type") == media_type else b""
+
+    @contextmanager
+    def download_as(self, ref: Ref, media_type: str) -> Iterator[Iterator[bytes | memoryview]]:
+        """As `fetch_as`, but blocking and in chunks. Raises NotOffered, NoResponse or CacheError."""
+        if not isinstance(self._client, Downloader):
+            raise NotOffered
+        headers = {"accept": media_type, ROLE_HEADER: "cache", START_HEADER: "1"}
+        with self._client.download(str(ref), headers, self._timeout_s) as (head, chunks):
+            _expect(ref, head, 200, 404)
+            found = head.status == 200 and head.headers.get("content-type") == media_type
+            start = bytes.fromhex(head.headers.get(START_HEADER, ""))
+            yield chain(filter(None, [start]), chunks) if found else iter(())
 
     async def present(self, refs: Sequence[Ref]) -> list[bool]:
         """Which of these objects their one peer holds: none, if it offers no batches."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sdcp.transport.base import Response, Role, TimedOut, Unreachable
+from sdcp.transport.bulk.client import BulkClient
 from sdcp.transport.h2.connection import REVOKED, length_header
 from sdcp.transport.h2.outbound import NotProcessed, Outbound
 from sdcp.transport.tls.credentials import Credentials
@@ -37,6 +38,8 @@ class Http2Client:
         credentials.client_context()  # bad files are an error now, not at the first request
         credentials.revoked()
         self._credentials = credentials
+        self._bulk = BulkClient(credentials)
+        self.download = self._bulk.download
         self._sweeping: asyncio.TimerHandle | None = None
         self._pools: dict[tuple[str, str], _Pool] = {}
         self._closed = False
@@ -86,6 +89,7 @@ class Http2Client:
     async def close(self) -> None:
         """Fails the requests in flight, and any later one, with Unreachable."""
         self._closed = True
+        self._bulk.close()
         if self._sweeping is not None:
             self._sweeping.cancel()
         pending: list[asyncio.Future[None]] = []

@@ -15,7 +15,7 @@ from h2.settings import SettingCodes, Settings
 from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 
 from sdcp.transport.base import Identity
-from sdcp.transport.tls.credentials import identify
+from sdcp.transport.tls.credentials import identify_peer
 
 REVOKED = "its certificate has been revoked"
 
@@ -124,8 +124,7 @@ class Connection(asyncio.Protocol):
             self.abort("the peer does not offer HTTP/2")
             return
         self.certificate = tls.getpeercert(binary_form=True)
-        names = tls.getpeercert().get("subjectAltName", ())
-        self.peer = identify(value for kind, value in names if kind == "URI")
+        self.peer = identify_peer(tls)
         self._h2.initiate_connection()
         self._h2.increment_flow_control_window(4 * _WINDOW_BYTES)
         self._flush_soon()

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from h2 import events
 from h2.errors import ErrorCodes
@@ -29,6 +30,19 @@ class _PeerUsage:
     buffered_bytes: int = 0
 
 
+class Accepted(Protocol):
+    """A connection as its server sees it."""
+
+    peer: Identity | None
+    closed: asyncio.Future[None]
+
+    def sweep(self, now: float) -> None: ...
+
+    def abort_if(self, revoked: Revoked) -> None: ...
+
+    def close(self, reason: str) -> None: ...
+
+
 @dataclass
 class ServerState:
     """What the connections of one server have in common."""
@@ -37,7 +51,7 @@ class ServerState:
     prefix: str
     limits: Limits
     revoked: Callable[[], Revoked] = Revoked
-    connections: set["Inbound"] = field(default_factory=set)
+    connections: set["Accepted"] = field(default_factory=set)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
     buffered_bytes: int = 0
     shares: dict[Identity | None, _PeerUsage] = field(default_factory=dict)

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from sdcp.errors import SdcpError
 from sdcp.transport.base import Handler
+from sdcp.transport.bulk.inbound import BulkInbound
 from sdcp.transport.h2.inbound import Inbound, ServerState
 from sdcp.transport.h2.limits import Limits
-from sdcp.transport.tls.credentials import Credentials
+from sdcp.transport.tls.credentials import BULK_ALPN, Credentials
 from sdcp.transport.uris import split
 
 _log = logging.getLogger(__name__)
@@ -31,6 +32,19 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise SdcpError(f"cannot listen on {host}:{port}: {cause}") from None
+
+
+class _ByAlpn(asyncio.Protocol):
+    """Hands a connection to the protocol that its handshake has chosen."""
+
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        bulk = transport.get_extra_info("ssl_object").selected_alpn_protocol() == BULK_ALPN
+        protocol = (BulkInbound if bulk else Inbound)(self._state)
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
 
 
 class Server:
@@ -105,7 +119,7 @@ class Server:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             await self._loop.connect_accepted_socket(
-                lambda: Inbound(self._state),
+                lambda: _ByAlpn(self._state),
                 accepted,
                 ssl=self._credentials.server_context(),
                 ssl_handshake_timeout=self._state.limits.handshake_s,

@@ -20,6 +20,7 @@ from sdcp.transport.uris import normalise
 
 ROLES: tuple[Role, ...] = get_args(Role)
 ROLE_URN = "urn:sdcp:role:"
+BULK_ALPN = "x-sdcp-bulk-1"
 
 _NO_PASSWORD = "-"  # so that OpenSSL never prompts for one
 _T = TypeVar("_T")
@@ -65,6 +66,7 @@ class _Loaded(NamedTuple):
     validities: list[Validity]  # of the chain and its authority
     server: ssl.SSLContext
     client: ssl.SSLContext
+    bulk: ssl.SSLContext | None  # only for a cache
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,11 @@ class Credentials:
     def client_context(self) -> ssl.SSLContext:
         return self._loaded.current().client
 
+    def bulk_context(self) -> ssl.SSLContext:
+        if (context := self._loaded.current().bulk) is None:
+            raise SdcpError(f"{self.cert} is not a cache daemon's")
+        return context
+
     def _load(self, previous: _Loaded | None) -> _Loaded:
         roots, chain = read_certificates(self.ca), read_certificates(self.cert)
         read_key(self.key, chain[0], self.cert)
@@ -134,7 +141,12 @@ class Credentials:
         server.num_tickets = 0  # no resumption, so no early data and no outlived certificate
         validities = [*(Validity.of(c, self.cert) for c in chain), Validity.of(authority, self.ca)]
         der, client = chain[0].public_bytes(Encoding.DER), self._context(ssl.PROTOCOL_TLS_CLIENT)
-        return _Loaded(identity, der, validities, server, client)
+        bulk = None
+        if identity.role == "cache":
+            bulk = self._context(ssl.PROTOCOL_TLS_CLIENT)
+            bulk.set_alpn_protocols([BULK_ALPN])
+            server.set_alpn_protocols(["h2", BULK_ALPN])
+        return _Loaded(identity, der, validities, server, client, bulk)
 
     def _context(self, side: int) -> ssl.SSLContext:
         context = ssl.SSLContext(side)
@@ -189,6 +201,12 @@ def identify(uris: Iterable[str]) -> Identity | None:
     except ValueError:
         return None
     return Identity(roles[0], bases.pop()) if len(roles) == len(bases) == 1 else None
+
+
+def identify_peer(tls: ssl.SSLObject | ssl.SSLSocket) -> Identity | None:
+    """Who is at the other end of a connection."""
+    names: Any = (tls.getpeercert() or {}).get("subjectAltName", ())
+    return identify(value for kind, value in names if kind == "URI")
 
 
 def read_certificates(path: Path) -> list[x509.Certificate]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -30,8 +31,13 @@ class Renewed(Generic[_T]):
         self._stamps: object = None
         self._refusal = ""
         self._retry_at = 0.0
+        self._lock = threading.Lock()
 
     def current(self) -> _T:
+        with self._lock:
+            return self._current()
+
+    def _current(self) -> _T:
         stamps = [*map(_stamp, self._paths)]
         if self.last is None:
             self.last = self._load(None)
