@@ -16,9 +16,10 @@ from sdcp.errors import SdcpError
 _TIMEOUT_S = 900
 
 
-def connect() -> httpx.Client:
+def connect(key: str = "") -> httpx.Client:
     """A client that ignores proxies, and is cheap to make."""
-    return httpx.Client(timeout=_TIMEOUT_S, trust_env=False, verify=_authorities())
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    return httpx.Client(headers=headers, timeout=_TIMEOUT_S, trust_env=False, verify=_authorities())
 
 
 @cache
@@ -32,13 +33,14 @@ def complete(
     prompt: list[int],
     max_tokens: int,
     on_tokens: Callable[[int], None] = lambda count: None,
+    key: str = "",
     **members: object,
 ) -> Run:
     """Streams a completion, and calls `on_tokens` with the count so far at each delivery."""
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **members}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     try:
-        with connect() as client:
+        with connect(key) as client:
             began = time.perf_counter()
             with client.stream("POST", f"{url}/completions", json=body) as response:
                 if response.is_error:

@@ -23,6 +23,7 @@ class Server:
     url: str
     pid: int
     state_dir: Path
+    key: str = ""
 
     def complete(
         self,
@@ -33,14 +34,16 @@ class Server:
         **members: object,
     ) -> Run:
         control = {"tokens": True, **(sdcp or {})}
-        return complete(f"{self.url}/v1", prompt, max_tokens, on_tokens, sdcp=control, **members)
+        return complete(
+            f"{self.url}/v1", prompt, max_tokens, on_tokens, self.key, sdcp=control, **members
+        )
 
     def instances(self, role: str | None = None) -> list[dict[str, Any]]:
         listed = json.loads((self.state_dir / "cluster.json").read_text())["instances"]
         return [instance for instance in listed if role in (None, instance["role"])]
 
     def metrics(self, label: str = "role") -> dict[tuple[str, str], float]:
-        with connect() as client:
+        with connect(self.key) as client:
             return parse_metrics(client.get(f"{self.url}/metrics").text, label)
 
 

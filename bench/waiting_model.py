@@ -16,8 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp.engine.base import EngineOptions, Job
-from sdcp.engine.load import load
-from sdcp.models import locate
 
 VARIABLE = "BENCH_RECORDING"  # names the file that `record` wrote
 PASS_S, DRAFT_STEP_S = 0.008, 0.0013
@@ -26,6 +24,9 @@ _SPARE_TOKENS = 26  # the longest proposal, past the end of an answer
 
 
 def record(target: str, draft: str, prompts: Sequence[list[int]], tokens: int, path: Path) -> None:
+    from sdcp.engine.load import load  # here, so that any release can import the engines below
+    from sdcp.models import locate
+
     scorer = load(locate(target), EngineOptions())
     texts = [list(prompt) for prompt in prompts]
     starts = [0] * len(texts)
@@ -94,3 +95,7 @@ class Draft(_Replay):
         ids, top, rest = answer["drafts"][position]
         row[:] = rest
         row[ids] = top
+
+
+class FreeDraft(Draft):
+    wait_s = 0.0

@@ -52,7 +52,7 @@ async def complete(rig, schema=RECORDS, **params):
 )
 async def test_no_kind_of_drafter_changes_the_output(rig, sampling):
     await rig.verifier(scorer())
-    await rig.drafter(scorer(noise=1), "model", suffix=False, ahead=True)
+    await rig.drafter(scorer(noise=1), "model", suffix=False)
     await rig.drafter(scorer(noise=1, vocab=200), "narrow")
     await rig.drafter("suffix")
     rig.grammar_tokenizer = None  # this one is told of no grammar, and proposes what none allows

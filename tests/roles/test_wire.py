@@ -109,16 +109,14 @@ RARER_MODES = ("dense", "one-hot", "seeded")
 
 @pytest.mark.parametrize(
     "mode",
-    ["sparse", "coupled", "ahead", *(pytest.param(m, marks=pytest.mark.full) for m in RARER_MODES)],
+    ["sparse", "coupled", *(pytest.param(m, marks=pytest.mark.full) for m in RARER_MODES)],
 )
 async def test_6_4_sampled_sequences_follow_the_target_through_all_roles(rig, mode):
-    target = ToyScorer(vocab=3, delay_s=0.02 * (mode == "ahead"))
+    target = ToyScorer(vocab=3)
     await rig.router()
     verifier = await rig.verifier(target)
     source = (lambda tokens, limit: [0, 1]) if mode == "one-hot" else ToyScorer(vocab=3, noise=3)
-    drafter = await rig.drafter(
-        source, suffix=False, sparse_top=0 if mode == "dense" else 2, ahead=mode == "ahead"
-    )
+    await rig.drafter(source, suffix=False, sparse_top=0 if mode == "dense" else 2)
     request = {
         "max_tokens": 3,
         "sampling": {"temperature_milli": 3000} | ({"seed": 1} if mode == "seeded" else {}),
@@ -137,7 +135,6 @@ async def test_6_4_sampled_sequences_follow_the_target_through_all_roles(rig, mo
     expected = [400 * chance(sequence) for sequence in sequences]
     assert stats.chisquare([counts[s] for s in sequences], expected).pvalue > 1e-6
     accepted = verifier.metric("sdcp_spec_decode_num_accepted_tokens_total")
-    assert (drafter.metric("sdcp_drafts_made_ahead") > 0) == (mode == "ahead")
     assert 100 < accepted < verifier.metric("sdcp_spec_decode_num_draft_tokens_total")
 
 

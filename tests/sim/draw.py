@@ -71,7 +71,6 @@ def shape(random, theme):
         drafter_options={
             "max_sessions": choice((1, 64, 64)),
             "suffix": choice((True, False)),
-            "ahead": choice((True, False, False, False)),
             "sparse_top": choice((0, 8)),
             "proposal_timeout_s": choice((0.5, 30)),
         },

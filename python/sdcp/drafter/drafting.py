@@ -19,10 +19,9 @@ _Call = tuple[bytes, Callable[[], None]]  # on the selector, for that session
 class Drafting:
     """The event loop's handle on the selector. Its calls reach the selector in their order."""
 
-    def __init__(self, selector: ProposerSelector, thread: EngineThread, ahead: bool) -> None:
+    def __init__(self, selector: ProposerSelector, thread: EngineThread) -> None:
         self._selector = selector
         self._thread = thread
-        self._ahead = ahead
         self._calls: list[_Call] = []  # for the next turn
         self._futures: dict[bytes, asyncio.Future[Draft]] = {}
 
@@ -60,8 +59,6 @@ class Drafting:
                 future.set_result(draft)
             else:
                 future.set_exception(draft)
-        if self._ahead and not self._thread.due:  # it gives way within a step, so it is no load
-            await self._thread.call(self._work_ahead)
 
     def _work(self, calls: list[_Call], asked: list[bytes]) -> dict[bytes, Draft | DraftingFailed]:
         """One turn on the engine's thread. A proposer that raises fails the sessions concerned."""
@@ -75,12 +72,6 @@ class Drafting:
             return self._selector.propose() | failed
         except Exception as error:
             return dict.fromkeys(asked, _failure(error))
-
-    def _work_ahead(self) -> None:
-        try:
-            self._selector.work_ahead(lambda: self._thread.due)
-        except Exception:
-            log.exception("drafting ahead failed")
 
 
 def _failure(error: Exception) -> DraftingFailed:

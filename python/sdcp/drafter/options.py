@@ -23,7 +23,7 @@ class DrafterOptions(KvOptions):
     max_sessions: PositiveInt = 1024
     prefill_tokens: PositiveInt = 512
     suffix: bool = True  # beside a model, copy from earlier text in rounds where that is better
-    ahead: bool = False  # draft while a verdict is awaited; for a drafter with cores of its own
+    ahead: bool = False  # ignored, with a warning
     sparse_top: Annotated[int, between(0, 4096)] = 64  # tokens in a q row; 0 sends dense rows
     target_vocab: PositiveInt | None = None  # the target's logit width, if an assignment lacks it
     proposal_timeout_s: PositiveFloat = 30.0  # after this long a proposal is sent again

@@ -1,7 +1,5 @@
 """Chooses a proposer for each round. It belongs to the engine's thread."""
 
-from collections.abc import Callable
-
 from sdcp.drafter.proposers.base import Context, DraftingFailed, Proposer, Setup
 from sdcp.drafter.proposers.function import FunctionProposer
 from sdcp.drafter.proposers.model import ModelProposer
@@ -93,10 +91,6 @@ class ProposerSelector:
         for session_id in results:
             del self._candidates[session_id]
         return results
-
-    def work_ahead(self, interrupted: Callable[[], bool]) -> None:
-        for proposer in self.proposers:
-            proposer.work_ahead(interrupted)
 
     def park(self, session: bytes) -> None:
         self._candidates.pop(session, None)

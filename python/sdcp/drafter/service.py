@@ -52,6 +52,8 @@ class Drafter(EngineRole):
         grammar_tokenizer: GrammarTokenizer | None = None,
     ) -> None:
         super().__init__(host, executor, reporting, grammar_tokenizer)
+        if options.ahead:
+            log.warning("drafter.ahead is ignored, since drafting ahead does not pay: unset it")
         self.server = source.server
         self._options = options
         self._source = source
@@ -67,7 +69,7 @@ class Drafter(EngineRole):
         setup = Setup(source, options, runner, host.now, random, mbps, thread.wake_threadsafe)
         selector = ProposerSelector(setup)
         self._proposers = selector.proposers
-        self._drafting = Drafting(selector, thread, options.ahead)
+        self._drafting = Drafting(selector, thread)
         timeout_s = options.proposal_timeout_s
         self._driver = Driver(host, self._drafting, self._kv, self._tasks, self._status, timeout_s)
         self._rules = list(rules_on_offer(host.extensions))
@@ -103,11 +105,10 @@ class Drafter(EngineRole):
 
     def _readings(self) -> list[Reading]:
         share = self._driver.accepted_share or 0.0
-        made_ahead = sum(proposer.made_ahead for proposer in self._proposers)
         return [
             *super()._readings(),
             Reading("accepted_share", "Smoothed share of proposed tokens accepted.", share),
-            Reading("drafts_made_ahead", "Proposals that were ready.", made_ahead),
+            Reading("drafts_made_ahead", "Always 0.", 0),
             *(reading for proposer in self._proposers for reading in proposer.readings()),
         ]
 

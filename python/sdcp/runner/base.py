@@ -28,6 +28,7 @@ class Pass(NamedTuple, Generic[T]):
     starved: list[Sequence]  # left out because no KV could be found for them
     culprit: tuple[Sequence, Exception] | None = None  # the pass failed, with this one alone in it
     loss: Loss | None = None  # there will be no further pass
+    long_prefill: int = 0  # its tokens of a prompt that will need many more passes
 
 
 class Runner(Protocol):

@@ -8,10 +8,11 @@ import math
 
 from sdcp.runner.costs import CostCurve
 
-_BESIDE_STREAMS = 2.0  # a pass with prefill, against that of the running streams alone
-_LONGEST = 5.0  # any pass that a newcomer may have to wait out, against one of a single token
+_BESIDE_STREAMS = 2.75  # a pass with prefill, against that of the running streams alone
+_LONGEST = 10.0  # a prefill that a newcomer may have to wait out, against a pass of one token
+_LONGEST_SHARED = 6.0  # any pass, where scopes share the engine
 _LEAST_S = 0.01  # a shorter pass is not worth cutting
-_LEAST_FREE_ROWS = 1.25  # times those that a pass carries at no cost; fewer would waste it
+_LEAST_FREE_ROWS = 1.5  # times those that a pass carries at no cost; fewer would waste it
 _GUESSED_FREE_ROWS = 4
 _SMOOTHING = 0.5
 
@@ -38,9 +39,11 @@ class PassBudget:
         elif limited:  # a short pass costs more for each token, and says nothing of a long one
             self._token_s += _SMOOTHING * (min(token_s, 2 * self._token_s) - self._token_s)
 
-    def longest(self) -> float:
+    def longest(self, shared: bool) -> float:
         """The tokens of the longest pass."""
-        return self._within(_LONGEST, 1) if self._decoding else math.inf
+        return (
+            self._within(_LONGEST_SHARED if shared else _LONGEST, 1) if self._decoding else math.inf
+        )
 
     def beside(self, rows: int) -> float:
         """The tokens of prefill that may join so many rows of running streams."""

@@ -132,7 +132,7 @@ class ModelRunner:
             results = {sequence: judges[sequence](rows) for sequence, rows in _served(step, logits)}
         except Exception as error:
             return error
-        return Pass(results, step.tokens, seconds, step.starved)
+        return Pass(results, step.tokens, seconds, step.starved, long_prefill=step.long_prefill)
 
     def _finish(self, step: Step, outcome: Pass[T] | Exception) -> Pass[T]:
         """Records a pass. After a failure nothing was drawn, so its wants can be made again."""

@@ -20,6 +20,7 @@ PAGE_TOKENS = 32  # KV leaves the engine in pages of about this many positions
 _LOGITS_BYTES = 256 << 20
 _ROWS_AT_LEAST = 65  # the longest proposal and one more
 _SHORTLIST_AT_LEAST = 32
+_MANY_PASSES = 8
 
 # For each sequence, after how many of its last tokens logits are wanted. 0 only prefills.
 Wants = abc.Mapping[Sequence, int]
@@ -34,6 +35,7 @@ class Step(NamedTuple):
     starved: list[Sequence]  # left out because no KV could be found for them
     prefill_tokens: int = 0
     limited: bool = False  # more would have been in it, but for a limit on its tokens
+    long_prefill: int = 0  # its tokens of a prompt that will need many more passes
 
     @property
     def tokens(self) -> int:
@@ -149,7 +151,7 @@ class Scheduler:
         starved: list[Sequence] = []
         prefill_most = prefill_left = int(min(self._prefill_tokens, prefill_tokens))
         rows_left, tokens_left, limited = self._max_rows, most_tokens, False
-        self._headroom = self._claims = None
+        long_prefill, self._headroom, self._claims = 0, None, None
         if self._refused:
             wants = list(wants)
             self._refused.intersection_update(sequence for sequence, _ in wants)
@@ -164,6 +166,10 @@ class Scheduler:
             end = first_row + rows
             is_prefill = backlog > CATCH_UP_TOKENS
             if is_prefill and backlog > (allowed := int(max(0, min(prefill_left, tokens_left)))):
+                if backlog > _MANY_PASSES * prefill_most:
+                    if prefill_left < prefill_most:
+                        continue  # a prompt ends in this pass, and need not wait for so long a one
+                    long_prefill = allowed
                 end, rows, limited = start + allowed, 0, True
             elif not is_prefill and end - start > tokens_left and jobs:
                 limited = True
@@ -186,9 +192,9 @@ class Scheduler:
             chosen[sequence.number] = sequence
             sequence.cached = end
         kv_ops, self._kv_ops = self._kv_ops, []
-        return Step(
-            kv_ops, jobs, list(chosen.values()), starved, prefill_most - prefill_left, limited
-        )
+        prefilled = prefill_most - prefill_left
+        long_prefill = min(long_prefill, prefilled)
+        return Step(kv_ops, jobs, list(chosen.values()), starved, prefilled, limited, long_prefill)
 
     def _reserve(self, sequence: Sequence, tokens: int, chosen: dict[int, Sequence]) -> bool:
         """Reserves blocks for so many tokens, if need be by preempting others."""

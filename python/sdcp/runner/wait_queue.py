@@ -97,7 +97,7 @@ class WaitQueue:
         ordered.sort(key=lambda want: (ranks[want[0].scope], want[0].priority))
         if self._budget is None:
             return self._scheduler.plan(ordered)
-        longest = self._budget.longest()
+        longest = self._budget.longest(shared)
         rows = sum(rows for _, rows in rounds)
         if shared:
             rows = int(min(rows, longest))

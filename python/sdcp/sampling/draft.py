@@ -1,6 +1,5 @@
 """Draws draft tokens from a draft model's logits, with the q rows that rule 2 needs."""
 
-import copy
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -67,12 +66,6 @@ class DraftSampler:
         if profile != self._sampling:
             self._sampling, self.profile = profile, profile_of(profile)
 
-    def branch(self, tokens: list[int]) -> "DraftSampler":
-        """A copy for which `tokens` are committed too. The chain must be empty."""
-        branch = copy.copy(self)
-        branch.output = self.output + tokens
-        return branch
-
     def pick(self, draft: Draft, logits: Logits, random: Random) -> float:
         """Appends the model's choice, and returns its confidence. Raises BadLogits."""
         if not isinstance(logits, np.ndarray):
@@ -90,7 +83,7 @@ class DraftSampler:
             logits = logits[: len(allowed)]
             np.copyto(logits, -np.inf, where=~allowed[: len(logits)])
         if self.rule != Rule.SPECULATIVE:
-            token, confidence = self.likeliest(logits, len(draft.tokens))
+            token, confidence = self._likeliest(logits, len(draft.tokens))
         elif self.sends_dense_rows:
             row = np.empty(width, np.float32)
             token, confidence = sampling.draft_dense(logits, self.profile, random.random(), row)
@@ -103,7 +96,7 @@ class DraftSampler:
         draft.tokens.append(token)
         return confidence
 
-    def likeliest(self, row: Row, position: int) -> tuple[int, float]:
+    def _likeliest(self, row: Row, position: int) -> tuple[int, float]:
         """The token that the verifier is likeliest to put at a position, and the confidence."""
         if self.rule == Rule.COUPLED:
             return sampling.draft_coupled(row, self.profile, self._key, len(self.output) + position)

@@ -8,6 +8,7 @@ from sdcp.runner.costs import CostCurve
 
 _BUSY_PERCENT = 50
 _LONGEST_CONSIDERED = 16
+_TAKEN_FROM_PREFILL = 0.15
 _HOPEFUL_ALPHA = 0.75
 _BATCH_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 # Evidence fades, so that speculation which was found not to pay is tried again later.
@@ -45,6 +46,17 @@ class Pacing:
             return M_LIMIT
         length, _ = self._best(batch_size, self._acceptance.alpha, self._draft_s)
         return M_LIMIT if length == _LONGEST_CONSIDERED else length
+
+    def prefill_cap(self, batch_size: int, prefill_tokens: int) -> int:
+        """The longest M at which the rounds take little from a pass with so much prefill."""
+        most_s = (1 + _TAKEN_FROM_PREFILL) * self.costs.estimate(prefill_tokens)
+        lengths = range(2, _LONGEST_CONSIDERED + 1)
+        dear = (
+            m
+            for m in lengths
+            if self.costs.estimate(prefill_tokens + batch_size * (m + 1)) > most_s
+        )
+        return next(dear, M_LIMIT + 1) - 1
 
     def draft_limit(self, now: float) -> int | None:
         """The most sessions at once for which drafting beats self-decoding; None if any number."""

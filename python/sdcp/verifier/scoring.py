@@ -153,7 +153,7 @@ class Batcher:
         if done.culprit is not None:
             await self._check_engine()
             self._blame(*done.culprit)
-        await self._deliver(done.results)
+        await self._deliver(done.results, done.long_prefill)
 
     async def _check_engine(self) -> None:
         """Gives up every session if the engine fails by itself, so that none is blamed for that."""
@@ -205,7 +205,7 @@ class Batcher:
             await self._deliver(judged)
         return bool(calls)
 
-    async def _deliver(self, results: dict[Sequence, _Result]) -> None:
+    async def _deliver(self, results: dict[Sequence, _Result], long_prefill: int = 0) -> None:
         if any(type(result) is BadLogits for result in results.values()):
             await self._check_engine()
         load, load_cap = self._thread.load.percent, None
@@ -222,6 +222,8 @@ class Batcher:
             if load_cap is None:
                 batch_size = len(results.keys() | self._wants.keys() | self._ahead.keys())
                 load_cap = self.pacing.load_cap(batch_size, load)
+                if long_prefill and self.pacing.costs:
+                    load_cap = min(load_cap, self.pacing.prefill_cap(len(results), long_prefill))
             self._perform(session, session.on_scored(result, load, load_cap))
 
     def _blame(self, sequence: Sequence, error: Exception) -> None:

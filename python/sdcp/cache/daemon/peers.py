@@ -71,7 +71,7 @@ class Peers:
 
     @contextmanager
     def download_as(self, ref: Ref, media_type: str) -> Iterator[Iterator[bytes | memoryview]]:
-        """As `fetch_as`, but blocking and in chunks. Raises NotOffered, NoResponse or CacheError."""
+        """As `fetch_as`, but blocking and in chunks. Raises NoResponse or CacheError."""
         if not isinstance(self._client, Downloader):
             raise NotOffered
         headers = {"accept": media_type, ROLE_HEADER: "cache", START_HEADER: "1"}

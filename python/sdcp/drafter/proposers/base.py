@@ -54,7 +54,6 @@ class Proposer:
 
     longest: float = math.inf  # it is not asked once a session holds this many tokens
     step_s = 0.0  # what one token takes it, from which an untimed verifier's speed is guessed
-    made_ahead = 0  # counts its proposals that `work_ahead` had made
     offers_rule_2 = True  # False if its tokens come from a party that the router has not vetted
 
     @classmethod
@@ -82,9 +81,6 @@ class Proposer:
         again in the next turn, which `Setup.wake` asks for. A draft is never empty.
         """
         raise NotImplementedError
-
-    def work_ahead(self, interrupted: Callable[[], bool]) -> None:
-        """Uses idle time while verdicts are awaited, if `drafter.ahead` is set."""
 
     def park(self, session: bytes) -> None:
         """Notes that a session has left, and may come back."""

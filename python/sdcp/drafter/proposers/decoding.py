@@ -5,7 +5,6 @@ as the model then picks those very tokens, it has the logits of the next without
 """
 
 from collections import abc, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
@@ -26,21 +25,12 @@ class PartialDraft:
     sampler: DraftSampler
     sequence: Sequence
     plan: Plan
+    suffixes: SuffixIndex | None = None  # of the committed tokens, for guesses
     draft: Draft = field(default_factory=Draft)
     confidences: list[float | None] = field(default_factory=list)  # None: the grammar forced it
-    reaches: list[float] = field(default_factory=lambda: [1.0])  # chance that the first i stand
-    rows: list[Logits] | None = None  # the logits of each token, if they are wanted
-    suffixes: SuffixIndex | None = None  # of the committed tokens, for guesses
+    reach: float = 1.0  # the chance that all its tokens stand
     stuck: bool = False  # the model cannot give it another token
     error: Exception | None = None  # of a pass that failed with this draft alone in it
-
-    def resumed(self, sampler: DraftSampler, plan: Plan) -> "PartialDraft":
-        """A draft that was made ahead, as this round's, within this round's limit."""
-        length = min(len(self.draft.tokens), sampler.limit)
-        draft, rows = self.draft.cut(length), (self.rows or [])[:length]
-        self.sequence.set_draft(list(draft.tokens))
-        confidences, reaches = self.confidences[:length], self.reaches[: length + 1]
-        return PartialDraft(sampler, self.sequence, plan, draft, confidences, reaches, rows)
 
 
 _Guesses = abc.Mapping[PartialDraft, list[int]]
@@ -57,25 +47,23 @@ class Decoder:
         self._random = random
         self._timed = False
 
-    def run(
-        self, works: abc.Sequence[PartialDraft], interrupted: Callable[[], bool] = lambda: False
-    ) -> None:
+    def run(self, works: abc.Sequence[PartialDraft]) -> None:
         """Drafts until each should stop. One whose prefill is not over is left without a token."""
         works = [work for work in works if self._goes_on(work)]
         while True:
             guesses = self._guesses(works)
-            scored = self.step(works, guesses)
+            scored = self._step(works, guesses)
             for work, guess in guesses.items():
                 self._pick_along(work, scored.get(work, ()), guess)
             for work, rows in scored.items():
                 if work not in guesses and self._pick(work, rows[0]):
                     work.sequence.extend_draft(work.draft.tokens[-1])
             works = [work for work in scored if not work.stuck and self._goes_on(work)]
-            if not works or interrupted():
+            if not works:
                 return
 
-    def step(
-        self, works: abc.Sequence[PartialDraft], guesses: _Guesses | None = None
+    def _step(
+        self, works: abc.Sequence[PartialDraft], guesses: _Guesses
     ) -> dict[PartialDraft, Logits]:
         """The next logits of each draft that gets so far in one pass, and those after its guess.
 
@@ -83,7 +71,7 @@ class Decoder:
         """
         by_sequence = {work.sequence: work for work in works}
         wants = dict.fromkeys(by_sequence, 1)
-        for work, guess in (guesses or {}).items():
+        for work, guess in guesses.items():
             work.sequence.set_draft(work.sequence.draft + guess)
             wants[work.sequence] += len(guess)
         done = self._runner.forward(wants)
@@ -96,7 +84,7 @@ class Decoder:
             by_sequence[done.culprit[0]].error = done.culprit[1]
         return {by_sequence[sequence]: rows for sequence, rows in done.results.items()}
 
-    def has_room(self, sequence: Sequence) -> bool:
+    def _has_room(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) + len(sequence.draft) <= self._runner.longest
 
     def _guesses(self, works: abc.Sequence[PartialDraft]) -> _Guesses:
@@ -131,15 +119,13 @@ class Decoder:
         except BadLogits:
             work.stuck = True
             return False
-        if work.rows is not None:
-            work.rows.append(row)
         self._note(work, confidence)
         return True
 
     def _note(self, work: PartialDraft, confidence: float | None) -> None:
         chance = 1 if confidence is None else self.confidence[work.sampler.rule].chance(confidence)
         work.confidences.append(confidence)
-        work.reaches.append(work.reaches[-1] * chance)
+        work.reach *= chance
 
     def _goes_on(self, work: PartialDraft) -> bool:
         """Adds the tokens that the grammar forces, and says whether the model should draft more."""
@@ -148,11 +134,11 @@ class Decoder:
             sampler.certain([token], work.draft)
             work.sequence.extend_draft(token)
             self._note(work, None)
-        return not tokens or (self.has_room(work.sequence) and self._wants_more(work))
+        return not tokens or (self._has_room(work.sequence) and self._wants_more(work))
 
     def _wants_more(self, work: PartialDraft, scored: bool = False) -> bool:
         stopped = work.draft.tokens[-1] in work.sampler.contract["stop"]
-        return not stopped and work.plan.worth_more(len(work.confidences), work.reaches[-1], scored)
+        return not stopped and work.plan.worth_more(len(work.confidences), work.reach, scored)
 
     def _time(self, seconds: float) -> None:
         """Smooths `step_s`. A step that waited for a verifier on shared cores counts in part."""

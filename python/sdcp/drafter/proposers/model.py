@@ -1,16 +1,13 @@
 """Drafts from a small model, the usual source."""
 
 from collections import abc
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
 from sdcp._native.sampling import SuffixIndex
 from sdcp.drafter.length import Forecast
-from sdcp.drafter.proposers.ahead import Lookahead
 from sdcp.drafter.proposers.base import Context, DraftingFailed, Proposals, Proposer, Setup
 from sdcp.drafter.proposers.decoding import Decoder, PartialDraft
-from sdcp.engine.base import Logits
 from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.scheduler import Sequence
 from sdcp.service.metrics import Reading
@@ -22,7 +19,6 @@ class _State:
     suffixes: SuffixIndex | None
     forecast: Forecast = field(default_factory=Forecast)
     work: PartialDraft | None = None  # this round's, once the model has been chosen for it
-    ready: PartialDraft | None = None  # drafted ahead for this round
 
 
 class ModelProposer(Proposer):
@@ -35,7 +31,6 @@ class ModelProposer(Proposer):
         self._setup = setup
         self._decoder = Decoder(runner, setup.random)
         self._states: dict[bytes, _State] = {}
-        self._lookaheads: dict[bytes, Lookahead] = {}
 
     @classmethod
     def create(cls, setup: Setup) -> Self | None:
@@ -51,13 +46,12 @@ class ModelProposer(Proposer):
         self._states[session.id] = _State(sequence, suffixes)
 
     def commit(self, session: Context, tokens: list[int]) -> None:
-        state, lookahead = self._states[session.id], self._lookaheads.pop(session.id, None)
+        state = self._states[session.id]
         if state.work is not None:
             calibration = self._decoder.confidence[session.sampler.rule]
             calibration.learn(state.work.confidences, state.work.draft.tokens, tokens)
         state.forecast.learn(tokens)
         state.work = None
-        state.ready = lookahead.draft_for(session.sampler, tokens) if lookahead else None
         state.sequence.commit(known := self._known(tokens))
         if state.suffixes is not None:
             state.suffixes.extend(known)
@@ -72,15 +66,13 @@ class ModelProposer(Proposer):
 
     def propose(self, sessions: abc.Sequence[Context]) -> Proposals:
         works = {session: self._work(session) for session in sessions}
-        self._decoder.run([work for s, work in works.items() if not self._states[s.id].ready])
+        self._decoder.run(list(works.values()))
         self.step_s = self._decoder.step_s
         waiting = False
         for session, work in works.items():
             if work.draft.tokens:
                 forced = [confidence is None for confidence in work.confidences]
                 self._states[session.id].forecast.proposed(work.draft.tokens, forced)
-                if work.rows is not None:
-                    self._lookaheads[session.id] = Lookahead(work)
                 yield session, work.draft
             elif work.error is not None:
                 yield session, DraftingFailed(f"the draft model failed: {work.error!r}")
@@ -91,34 +83,20 @@ class ModelProposer(Proposer):
         if waiting:
             self._setup.wake()
 
-    def work_ahead(self, interrupted: Callable[[], bool]) -> None:
-        while not interrupted():
-            if not (open_ := [each for each in self._lookaheads.values() if not each.exhausted]):
-                return
-            Lookahead.advance(open_, self._decoder, interrupted)
-
     def park(self, session: bytes) -> None:
-        self._lookaheads.pop(session, None)
         self._states[session].sequence.park()
 
     def close(self, session: bytes) -> None:
-        self._lookaheads.pop(session, None)
         self._runner.close(self._states.pop(session).sequence)
 
     def readings(self) -> list[Reading]:
         return self._runner.readings()
 
     def _work(self, session: Context) -> PartialDraft:
-        state, sampler = self._states[session.id], session.sampler
-        if state.work is None and state.ready is not None:
-            self.made_ahead += 1
-            state.work = state.ready.resumed(sampler, state.forecast.plan)
-        elif state.work is None:
-            # Logits processors follow the output as it grows, and cannot follow a guess.
-            looks_ahead = self._setup.options.ahead and not sampler.chain
-            rows: list[Logits] | None = [] if looks_ahead else None
-            plan, suffixes = state.forecast.plan, state.suffixes
-            state.work = PartialDraft(sampler, state.sequence, plan, rows=rows, suffixes=suffixes)
+        state = self._states[session.id]
+        if state.work is None:
+            plan = state.forecast.plan
+            state.work = PartialDraft(session.sampler, state.sequence, plan, state.suffixes)
         return state.work
 
     def _known(self, tokens: list[int]) -> list[int]:
