@@ -26,17 +26,17 @@ class Subject(NamedTuple):
     victims: Callable[[], dict[str, int]]  # waits until all is well; a pid for each verifier's URI
 
 
+def wait_for_verifiers(server: served.Server) -> dict[str, int]:
+    while server.metrics()["sdcp_scrape_up", "verifier"] < 2:
+        time.sleep(0.2)
+    return {each["uri"]: each["pid"] for each in server.instances("verifier")}
+
+
 @contextmanager
 def verifiers(target: str, draft: str) -> Iterator[Subject]:
     flags = ["--target", target, "--draft", draft, "--processes", "--verifiers", "2"]
     with served.serve(flags, _CONFIG) as server:
-
-        def victims() -> dict[str, int]:
-            while server.metrics()["sdcp_scrape_up", "verifier"] < 2:
-                time.sleep(0.2)
-            return {each["uri"]: each["pid"] for each in server.instances("verifier")}
-
-        yield Subject(server, victims)
+        yield Subject(server, lambda: wait_for_verifiers(server))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A router and two verifiers on loopback, each with a cache daemon of its own, as on three hosts."""
+"""A router and two verifiers on loopback, each with its own cache daemon, as on three hosts."""
 
 import socket
 import subprocess
@@ -17,7 +17,7 @@ _VERIFIER_HOSTS = (1, 2)
 
 
 class Hosts:
-    """Starts the roles. `daemons` has the process of each verifier's daemon, by the verifier's URI."""
+    """Starts the roles. `daemons` has the process of each verifier's daemon, by its URI."""
 
     def __init__(self, folder: Path, stack: ExitStack, target: str, config: str) -> None:
         self._folder, self._stack = folder, stack

@@ -76,7 +76,9 @@ def failover(options: argparse.Namespace, flags: list[str], prompts: list[Prompt
     pauses = {}
     for publish in ("true", "false"):  # in turn: four verifiers at once need too much memory
         with served.serve(flags, both_roles(f"{_NO_ENGINE_LEVEL}\npublish_kv = {publish}")) as s:
-            pauses[publish] = [pause_s(wait_for_verifiers(s), prompt) for _ in range(options.runs)]
+            pauses[publish] = [
+                pause_s(s, wait_for_verifiers(s), prompt) for _ in range(options.runs)
+            ]
     print_table(
         ["failover pause with target_kv, s", "without, s", "ratio"],
         [[spread(pauses["true"]), spread(pauses["false"]), ratio(pauses["false"], pauses["true"])]],

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 
-from sdcp.cache.base import CacheError, Conflict, Missing, Unavailable
+from sdcp.cache.base import CacheError, Conflict, Denied, Full, Missing, Unavailable
 from sdcp.cache.daemon import permissions
 from sdcp.cache.daemon.logs import Logs
 from sdcp.cache.logstore.embedded import EmbeddedLogs
@@ -28,14 +28,20 @@ class _InMemory:
 class Store:
     """What outlives the calls. Logs also outlive a crash of the cache."""
 
-    def __init__(self):
+    def __init__(self, log_bytes):
         self.resolve = Resolver(URI, ()).resolve
-        self.file = LogFile(_InMemory())
+        self.file = LogFile(_InMemory(), log_bytes)
         self.logs = Logs(EmbeddedLogs(self.file), None, self.resolve, replicated=True)
         self.objects = {}  # bytes and their writer's role, by reference
         self.undeleted = {}  # objects of sessions that nobody has asked to delete, and whose
         self.draining = False
+        self.full = False  # whatever its budget says
         self._files = deque()
+
+    def check_room(self):
+        if self.full:
+            raise Full("the log store is full")
+        self.file.check_budget()
 
     def as_file(self, data):
         """The path lasts long enough to be opened."""
@@ -130,11 +136,16 @@ class CacheClient:
 
     async def create_log(self, ref):
         store = self._store
-        return await self._call(
-            f"create {ref}", lambda: store.logs.create(self._role, store.resolve(ref))
-        )
+
+        async def work():
+            store.check_room()
+            return await store.logs.create(self._role, store.resolve(ref))
+
+        return await self._call(f"create {ref}", work)
 
     async def read_log(self, ref):
+        if self._process.misconfigured:
+            raise Denied(f"{ref} is not a plain reference to this cache or a listed peer")
         store = self._store
         return await self._call(
             f"read {ref}", lambda: store.logs.read(self._role, store.resolve(ref))
@@ -149,7 +160,7 @@ class CacheClient:
     async def probe(self):
         async def work():
             if self._role == "router":
-                self._store.file.check_budget()
+                self._store.check_room()
 
         await self._call("probe", work)
 

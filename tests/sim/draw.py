@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sdcp.protocol.codes import Rule
 from sdcp.router.request import Request, Speculation
-from tests.sim.model import VOCAB, Cost
+from tests.sim.model import CONTEXT, VOCAB, Cost
 from tests.sim.world import TARGET, Shape
 
 _DRAFTERS = (0.5, 1.0, 1.0, 20.0, "suffix")
@@ -51,6 +51,9 @@ def shape(random, theme):
         delay_s=choice((0.0002, 0.002, 0.01)),
         target_cost=Cost(choice((0.002, 0.01, _SLOW_PASS_S)), 0.0003),
         kv_blocks=choice((16, 4096)),
+        # Every request fits the last verifier, which is sound.
+        contexts=() if plain else (choice((CONTEXT, CONTEXT, 64)),) * (verifiers - 1),
+        misconfigured=("v0",) if verifiers > 1 and not plain and random.random() < 0.15 else (),
         ttl_ms=5000 if theme.spans_s[1] > 10 else choice((1000, 2000, 5000)),
         router_options={
             "always_speculate": choice((True, True, False)),

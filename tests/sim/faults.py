@@ -13,10 +13,10 @@ KINDS = (
     *("lost request", "lost reply", "repeated", "delayed", "reordered", "partition", "pause"),
     *("router crash", "verifier crash", "drafter crash", "cache crash"),
     *("router drain", "verifier drain", "drafter drain", "cache drain"),
-    *("reconnection", "lie", "eviction", "damaged KV"),
+    *("reconnection", "lie", "eviction", "damaged KV", "full store", "dead task"),
 )
 _MIX = ("crash", "pause", "weather", "drain", "reconnect", "lie", "partition") * 2
-_MIX += ("evict", "crash_cache")
+_MIX += ("evict", "crash_cache", "fill_store", "kill_task")
 
 
 class Faults:
@@ -97,6 +97,22 @@ class Faults:
         self._busy.add(node.name)
         await node.spawn(stop())
         await self._restart(node)
+
+    async def kill_task(self):
+        if (node := self._victim([*self._world.routers, *self._world.verifiers])) is None:
+            return
+        self._note("dead task", node.name)
+        self._busy.add(node.name)
+        node.kill_timer()
+        while node.alive:
+            await asyncio.sleep(0.05)
+        await self._restart(node)
+
+    async def fill_store(self):
+        self._note("full store")
+        self._world.store.full = True
+        await asyncio.sleep(self._span_s())
+        self._world.store.full = False
 
     async def reconnect(self):
         """It resumes, perhaps at the same router, while its stream is still being served."""

@@ -52,7 +52,11 @@ def _of_verifier(verifier):
     driver = verifier._driver
     batcher = driver.batcher
     return {
-        "sessions": driver.live or driver._changed or batcher._sequences or batcher._slots,
+        "sessions": driver.live
+        or driver._spans
+        or driver._changed
+        or batcher._sequences
+        or batcher._slots,
         "ended sessions": driver._ended,
         "queued sessions": batcher.waiting or batcher._ahead or batcher._expected,
         "replies": driver._replies,
@@ -81,7 +85,7 @@ def _of_runner(runner):
     scheduler = runner.scheduler
     return {
         "waiting sequences": runner._queue._line or runner._queue._suspects,
-        "KV": scheduler.used_blocks,
+        "KV": scheduler.used_blocks or scheduler._refused or runner._open_in,
         "stray blocks": len(scheduler._scorer.pinned) != len(scheduler.prefixes),
     }
 

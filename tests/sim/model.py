@@ -13,6 +13,12 @@ from sdcp.protocol.contract import profile_of
 VOCAB = 16
 CONTEXT = 4096
 _ROWS = 4093
+BREAKAGES = ("raises", "NaN", "panics", "hangs")
+_HANG_S = 9.0
+
+
+class Panic(BaseException):
+    """As Rust's is."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Scorer:
     block_tokens = 8
     block_bytes = 64
     kv_layout = "hashes"
+    breakage = None  # one of BREAKAGES
+    has_failed = False
 
     def __init__(self, spend, cost, blocks, noise=0.0):
         self.blocks = blocks
@@ -49,6 +57,10 @@ class Scorer:
         self._table = _table(noise)
 
     def score(self, jobs):
+        self.has_failed = self.breakage is not None
+        if self.breakage in ("raises", "panics"):
+            raise (Panic if self.breakage == "panics" else RuntimeError)("it is broken")
+        self._spend(_HANG_S * (self.breakage == "hangs"))
         rows = []
         for sequence, start, tokens, wanted in jobs:
             held = self.sequences.setdefault(sequence, [])
@@ -60,7 +72,8 @@ class Scorer:
                 held.append(state)
             rows += [state % _ROWS for state in held[len(held) - wanted :]]
         self._spend(self._cost.pass_s + self._cost.token_s * sum(len(job.tokens) for job in jobs))
-        return self._table.take(rows, axis=0)
+        logits = self._table.take(rows, axis=0)
+        return logits * np.nan if self.breakage == "NaN" else logits
 
     def release(self, sequence):
         self.sequences.pop(sequence, None)

@@ -1,15 +1,21 @@
 """The product with one safeguard removed. Each takes pytest's `monkeypatch`."""
 
 from sdcp._native import sampling
+from sdcp.aio import Tasks
 from sdcp.cache.base import Append, CacheError
 from sdcp.cache.logstore import log_file
 from sdcp.drafter.driver import Driver as DrafterDriver
 from sdcp.drafter.proposers.model import ModelProposer
+from sdcp.health import Health
+from sdcp.router import service as router_service
 from sdcp.router import session as router_session
+from sdcp.runner.self_check import SelfCheck
+from sdcp.service import status
 from sdcp.verifier import appends
 from sdcp.verifier.driver import Driver
 from sdcp.verifier.scoring import Batcher
 from sdcp.verifier.session import Session
+from tests.sim.cache import CacheClient
 
 
 def without_fencing(monkeypatch):
@@ -109,3 +115,34 @@ def without_freeing_draft_kv(monkeypatch):
 
 def without_deleting_rows(monkeypatch):
     monkeypatch.setattr(DrafterDriver, "_discard_rows", lambda self, proposal: None)
+
+
+async def _nothing(*_):
+    pass
+
+
+def without_probing_the_cache(monkeypatch):
+    monkeypatch.setattr(CacheClient, "probe", _nothing)
+
+
+def without_checking_the_engine(monkeypatch):
+    monkeypatch.setattr(SelfCheck, "run", _nothing)
+
+
+def without_essential_tasks(monkeypatch):
+    monkeypatch.setattr(Tasks, "spawn_essential", lambda self, name, work: self.spawn(work))
+
+
+def without_checking_that_verifiers_reach_the_logs(monkeypatch):
+    monkeypatch.setattr(status, "reach_log", _nothing)
+
+
+def without_placing_by_context(monkeypatch):
+    monkeypatch.setattr(router_service, "roomy", lambda request, verifiers: list(verifiers))
+
+
+def without_ending_troubles(monkeypatch):
+    set_trouble = Health.set
+    monkeypatch.setattr(
+        Health, "set", lambda self, cause, why: why and set_trouble(self, cause, why)
+    )

@@ -14,7 +14,7 @@ from tests.sim.faults import Faults
 from tests.sim.loop import Violation
 from tests.sim.trace import Trace
 from tests.sim.witness import Witness
-from tests.sim.world import World
+from tests.sim.world import Injected, World
 
 _RECOVERY_S = 45.0  # from the last fault to the last token; a call to the cache may take 30 s
 _LONGEST_CALL_S = 600.0
@@ -90,12 +90,13 @@ def run(seed, with_faults=True, traced=False):
 
 @contextlib.contextmanager
 def _logs_watched(world, traced):
-    """No fault here is a reason for a role to log an error."""
+    """No fault here but a planted bug is a reason for a role to log an error."""
 
     class Handler(logging.Handler):
         def emit(self, record):
             world.trace("says", record.name, getattr(record, "session", ""), record.getMessage())
-            if record.levelno >= logging.ERROR:
+            planted = record.exc_info and record.exc_info[0] is Injected
+            if record.levelno >= logging.ERROR and not planted:
                 world.loop.fail("error", self.format(record))
 
     logger = logging.getLogger("sdcp")

@@ -5,11 +5,13 @@ world.run(main())  # which awaits world.start(), then uses world.processes["r0"]
 """
 
 import asyncio
+import contextlib
 from dataclasses import dataclass, field
 from random import Random
 
 from sdcp.drafter.options import DrafterOptions, Source
 from sdcp.drafter.service import Drafter
+from sdcp.errors import SdcpError
 from sdcp.router.options import RouterOptions
 from sdcp.router.registry import Peer
 from sdcp.router.request import Target
@@ -42,6 +44,9 @@ class Shape:
     target_cost: model.Cost = _TARGET_COST
     draft_cost: model.Cost = _DRAFT_COST
     kv_blocks: int = 1 << 16
+    contexts: tuple = ()  # of the first verifiers, where that is not the model's
+    misconfigured: tuple = ()  # the names of verifiers whose daemon refuses the routers' logs
+    log_bytes: int = 1 << 30
     ttl_ms: int = 5000
     router_options: dict = field(default_factory=dict)
     verifier_options: dict = field(default_factory=dict)
@@ -54,6 +59,22 @@ class Node(Process):
     role = identity = scorer = None
     tamper = None  # may change each request that it sends
     listening = True  # a router's front end
+    misconfigured = False
+
+    def kill_timer(self):
+        """Has the task raise that applies the role's deadlines."""
+
+        def die(*_):
+            raise Injected
+
+        if self.identity.role == "router":
+            self.role.registry.expire = die
+        else:
+            self.role._driver.tick = die
+
+
+class Injected(Exception):
+    """A bug that the simulator has planted."""
 
 
 class World:
@@ -63,7 +84,7 @@ class World:
         self.loop = VirtualLoop(self.random)
         self.trace = trace or (lambda *event: None)
         self.network = Network(self.loop, self.random, shape.delay_s, self.trace)
-        self.store = cache.Store()
+        self.store = cache.Store(shape.log_bytes)
         self.processes = self.network.listeners
         for name in ("wires", cache.NAME):
             self.processes[name] = Process(self.loop, name)
@@ -92,6 +113,7 @@ class World:
         node = self.processes[name] = Node(self.loop, name)
         role = {"r": "router", "v": "verifier", "d": "drafter"}[name[0]]
         node.identity = Identity(role, f"https://{name}")
+        node.misconfigured = name in self.shape.misconfigured
         host = Host(
             node.identity.uri,
             HttpClient(self.network, node, self._witness),
@@ -107,6 +129,14 @@ class World:
                 node.role.start()
             else:
                 await node.role.start()
+            node.spawn(exit_on_failure())
+
+        async def exit_on_failure():
+            with contextlib.suppress(SdcpError):
+                await node.role.watch()
+            node.listening = False
+            node.kill()
+            self.network.disconnect(node)
 
         return node.spawn(start())
 
@@ -120,6 +150,7 @@ class World:
     def _verifier(self, node, host):
         shape = self.shape
         node.scorer = model.Scorer(self.loop.spend, shape.target_cost, shape.kv_blocks)
+        node.scorer.context = dict(enumerate(shape.contexts)).get(int(node.name[1:]), model.CONTEXT)
         options = VerifierOptions(**shape.verifier_options)
         return Verifier(host, options, _CARD, node.scorer, Engine(), self._reporting())
 

@@ -72,7 +72,8 @@ def _knows(router, uri):
 
 
 class Rig:
-    def __init__(self, folder, extensions=True, card=None):
+    def __init__(self, folder, extensions=True, card=None, cache=()):
+        self._cache_options = dict(cache)
         self.folder = folder
         self.extensions = extensions
         self.card = card or toy.card()
@@ -92,8 +93,10 @@ class Rig:
         self.nodes.append(node)
         client = Http2Client(endpoint[2])
         node.stack.push_async_callback(client.close)
-        options = CacheOptions(node.uri, self.folder / "logs", self.folder / "sockets")
-        node.role = await CacheDaemon.start(options, client)
+        options = CacheOptions(
+            node.uri, self.folder / "logs", self.folder / "sockets", **self._cache_options
+        )
+        node.role = await CacheDaemon.start(options, client, alone=True)
         node.stack.push_async_callback(node.role.close)
         await self._listen(node, endpoint)
         return self

@@ -58,7 +58,7 @@ verifiers:
 drafters:
   main:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    trusted: true  # false keeps it from rule 2 and from other pools' KV
+    trusted: true  # false keeps it from rule 2 and from other pods' KV
     replicas: 2
 
 # Every pool takes these keys, and its own are merged over them, but `resources` and `models` replace.

@@ -2,23 +2,26 @@
 
 import fcntl
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from sdcp.cache.folders import try_lock
-from sdcp.errors import SdcpError
 from sdcp.memory import free_host_bytes
 from sdcp.models import Checkpoint
+
+log = logging.getLogger(__name__)
 
 _SHARE = 0.6  # of the memory that is free once the weights are loaded
 _LEAST_FREE = 0.1  # of it, however large the weights: they may be bound for a GPU
 _PARTS = {"verifier": 3, "drafter": 1}
-_TAKEN = 0.6  # of what is left, by an engine that cannot know how many more will come
+# Of what is left, by an engine that cannot know how many more will come.
+_TAKEN = {"verifier": 3 / 4, "drafter": 1 / 3}
 
 
 class _Claim(NamedTuple):
@@ -45,28 +48,30 @@ def divide(configured: int | None, engines: Sequence[tuple[str, int]]) -> list[i
 
 
 @contextmanager
-def claim(folder: Path, configured: int | None, weights: int) -> Iterator[int]:
+def claim(folder: Path, role: str, configured: int | None, weights: int) -> Iterator[int]:
     """Takes bytes for an engine that starts by itself, and holds them in a locked file."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(folder / "lock", "ab") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            others = list(_live_claims(folder))
-            free = free_host_bytes() + sum(map(_used_bytes, others))
-            budget = _budget(configured, free, weights + sum(c.weight_bytes for c in others))
-            kv_bytes = max(1, int(_TAKEN * (budget - sum(c.kv_bytes for c in others))))
-            own = _Claim(os.getpid(), psutil.Process().memory_info().rss, weights, kv_bytes)
-            path = folder / f"{os.urandom(8).hex()}.json"
-            file = path.open("w")
-            try_lock(file.fileno())
-            print(json.dumps(own._asdict()), file=file, flush=True)
-    except OSError as error:
-        raise SdcpError(f"cannot use {folder}: {error.strerror}") from None
-    with file:
+
+    def take(others: Sequence[_Claim]) -> int:
+        free = free_host_bytes() + sum(map(_used_bytes, others))
+        budget = _budget(configured, free, weights + sum(c.weight_bytes for c in others))
+        return max(1, int(_TAKEN[role] * (budget - sum(c.kv_bytes for c in others))))
+
+    with ExitStack() as stack:
         try:
-            yield kv_bytes
-        finally:
-            path.unlink(missing_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with open(folder / "lock", "ab") as turn:
+                fcntl.flock(turn, fcntl.LOCK_EX)
+                kv_bytes = take(list(_live_claims(folder)))
+                own = _Claim(os.getpid(), psutil.Process().memory_info().rss, weights, kv_bytes)
+                path = folder / f"{os.urandom(8).hex()}.json"
+                file = stack.enter_context(path.open("wb", buffering=0))
+                stack.callback(path.unlink, missing_ok=True)
+                try_lock(file.fileno())
+                file.write(json.dumps(own._asdict()).encode())
+        except OSError as error:
+            log.warning("sizing KV as if alone on this host: %s: %s", folder, error.strerror)
+            kv_bytes = take(())
+        yield kv_bytes
 
 
 def _live_claims(folder: Path) -> Iterator[_Claim]:

@@ -273,7 +273,7 @@ async def _load(
     if not (kv_bytes := member.kv_bytes) and not engine.kv_tokens:
         claims = State.of_host(member.settings.state_dir).kv_claims
         weights = await asyncio.to_thread(kv_budget.weight_bytes, card.folder)
-        claim = kv_budget.claim(claims, member.settings.kv_memory_bytes, weights)
+        claim = kv_budget.claim(claims, member.role, member.settings.kv_memory_bytes, weights)
         kv_bytes = stack.enter_context(claim)
     engine = replace(engine, host_kv_bytes=kv_bytes)
     loop = asyncio.get_running_loop()

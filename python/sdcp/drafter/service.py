@@ -87,6 +87,9 @@ class Drafter(EngineRole):
         self.handle = Routes(routes, self.metrics if host.extensions else None).handle
 
     async def start(self) -> None:
+        if self._check is not None:
+            await self._check.run()
+            self._thread.wake()  # to free its KV
         self._tasks.spawn_essential("engine", self._thread.run(self._turn))
         self._tasks.spawn_essential("timer", self._expire_parked())
         await super().start()
@@ -95,9 +98,9 @@ class Drafter(EngineRole):
         if (runner := self._runner) is None or (check := self._check) is None:
             await self._drafting.turn()
             return
-        failures = runner.failed_passes
+        doubts = runner.doubts
         await self._drafting.turn()
-        if runner.failed_passes != failures or check.is_due:
+        if runner.doubts != doubts or check.is_due:
             await check.run()
 
     def _counts(self) -> tuple[int, int]:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Take = Callable[[int, Delta, list[Event]], Awaitable[None]]  # a choice's index, and its output
 
 _STARTS_AT_ONCE = 16  # of one request's choices, so that others' come in between
-_LOGPROBS_AT_ONCE = 32
+_LOGPROBS_AT_ONCE = _LONG_DELTA_TOKENS = 32
 
 
 class _Choice(Completion):
@@ -67,6 +67,21 @@ class Job:
         self.outputs = [OutputParser(request.tools, tokenizer, each.id) for each in choices]
         self._jobs = jobs
         self._caller = caller
+        self._charged = [0] * len(choices)  # tokens of output, here or at an earlier router
+        self._turn = asyncio.Lock()
+
+    def inherit(self) -> None:
+        """Leaves out of the charge what the sessions had committed before."""
+        self._charged = [each.generation.session.committed for each in self.completions]
+
+    def charge(self, index: int) -> None:
+        """Charges for a choice's output so far, whether or not its client has read it."""
+        completion = self.completions[index]
+        committed = completion.generation.session.committed
+        length = len(completion.token_ids) if completion.finish_reason else committed
+        if length > self._charged[index]:
+            self._jobs.tenants.charge_output(self._caller.tenant, length - self._charged[index])
+            self._charged[index] = length
 
     def logprobs(self, index: int) -> Iterator[list[Logprob]]:
         """Those of a choice's tokens so far, a few at a time."""
@@ -116,8 +131,13 @@ class Job:
         try:
             async for delta in completion:
                 meter.take(delta)
-                self._jobs.tenants.charge_output(self._caller.tenant, len(delta.token_ids))
-                await take(index, delta, output.parse(delta))
+                self.charge(index)
+                if len(delta.token_ids) <= _LONG_DELTA_TOKENS:
+                    await take(index, delta, output.parse(delta))
+                    continue
+                async with self._turn:  # as in a replay; all choices' at once would stall the loop
+                    await take(index, delta, output.parse(delta))
+                    await asyncio.sleep(0)
         except GenerationFailed:
             outcome = "failed"
             if self._jobs.aborted:
@@ -151,6 +171,7 @@ class Jobs:
         self.aborted = False
 
     def find(self, job_id: str, caller: Caller) -> Job | None:
+        """The caller's running job with this id, or with this id of the caller's own."""
         return self._running.get((job_id, caller.tenant))
 
     def abort(self) -> None:
@@ -254,6 +275,7 @@ class Jobs:
                 _Choice.resume(each, model, asked.params) for each in generations
             ]
             with self._listed(request, completions, caller) as job:
+                job.inherit()
                 yield job, note
 
     @contextmanager
@@ -263,9 +285,15 @@ class Jobs:
         if self.aborted:
             raise ShuttingDown
         job = Job(self, request, completions, caller)
-        self._running[job.id, caller.tenant] = job
+        names = [(job.id, caller.tenant)]
+        if caller.request_id and self.find(caller.request_id, caller) is None:
+            names.append((caller.request_id, caller.tenant))
+        self._running |= dict.fromkeys(names, job)
         try:
             yield job
         finally:
-            if self.find(job.id, caller) is job:  # else this router has adopted it since
-                del self._running[job.id, caller.tenant]
+            for index in range(len(completions)):
+                job.charge(index)
+            for name in names:
+                if self._running.get(name) is job:  # else this router has adopted it since
+                    del self._running[name]

@@ -63,6 +63,8 @@ def read_keys(path: Path, others: Sequence[Key] = ()) -> list[Key]:
     except ValidationError as errors:
         first = errors.errors(include_input=False)[0]
         where = ".".join(map(str, first["loc"]))
+        if len(first["loc"]) < 3 and where not in _File.model_fields:  # it may name a secret
+            raise SdcpError(f'{path}: give each key a table: [keys.NAME] and key = "..."') from None
         raise SdcpError(f"{path}: {where}: {first['msg'].lower()}") from None
     keys = {key.secret: key for key in others}
     for name, entry in entries.items():

@@ -91,10 +91,7 @@ class Preparer:
 
     def context(self, model: ServedModel) -> int:
         """The longest context that any of the model's verifiers offers."""
-        target = model.target
-        verifiers = self.router.registry.shortlist(target, self.router.host.now())
-        reported = (verifier.status.get("x_context", target.context) for verifier in verifiers)
-        return max(reported, default=target.context)
+        return self.router.registry.context(model.target, self.router.host.now())
 
     async def prepare(
         self, decode: Callable[[], Request], size_bytes: int = 0, party: Hashable = None

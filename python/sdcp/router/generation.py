@@ -45,6 +45,7 @@ class Generation(Driver):
         self.contract = session.contract
         self._owner_log = owner_log
         self._first = first
+        self._unrecorded = False  # it has no owner log, so no client has heard of it
         self._updating = asyncio.Lock()
         self._epoch: Epoch | None = None
 
@@ -114,7 +115,11 @@ class Generation(Driver):
         if self._first is not None:
             if self._epoch is None:  # it may have no commit log, so no router could resume it
                 raise NotReady(f"the session did not begin: {session.transcript.failure}")
-            await self._record_for_client()  # while the verifier reads the prompt
+            try:
+                await self._record_for_client()  # while the verifier reads the prompt
+            except NotReady:
+                self._unrecorded = True
+                raise
         elif not session.admitted:
             raise NotReady(f"the session cannot be taken over: {session.transcript.failure}")
 
@@ -151,7 +156,9 @@ class Generation(Driver):
             self._end_span()
         with contextlib.suppress(CacheError, log.BrokenLog, Superseded):
             await self._free_peers()
-        await self.clean_up(self._owner_log is not None and self._owner_log.is_promised)
+        # A short session can end before its owner log is written, and still be promised.
+        refused = self._first is not None and (session.refusal is not None or self._unrecorded)
+        await self.clean_up(keep_log=self._owner_log is not None and not refused)
 
     def _end_span(self) -> None:
         session = self.session

@@ -87,10 +87,6 @@ class OwnerLog:
         self.inherited: Updates = []
         self.verifier: str | None = None  # where the last owner had it, as of `look_up`
 
-    @property
-    def is_promised(self) -> bool:
-        return self._known
-
     async def look_up(self) -> SessionSpec:
         """Reads the log of an existing session. The next `record` takes it over."""
         try:

@@ -41,13 +41,16 @@ def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
 
 
 def roomy(request: Request, verifiers: Sequence[Instance]) -> list[Instance]:
-    """Those whose context holds the request, or else those with the longest.
+    """Those whose context holds the request, or else those with about the most room.
 
     An answer without a limit is taken to need some room, and not all of the longest context.
     """
     contexts = [v.status.get("x_context", request.target.context) for v in verifiers]
     answer = _UNLIMITED_ANSWER_TOKENS if request.max_tokens is None else request.max_tokens
-    needed = min(len(request.prompt) + max(1, answer), max(contexts))
+    longest = max(contexts, default=0)
+    needed = len(request.prompt) + max(1, answer)
+    if needed > longest:  # contexts that memory has cut differ a little, and should share the load
+        needed = longest - max(0, longest - len(request.prompt)) // 10
     return [v for v, context in zip(verifiers, contexts, strict=True) if context >= needed]
 
 

@@ -4,6 +4,7 @@ A move costs the session its KV, so it is made only if the rest of its output wo
 that twice over. A session moves at most once for each verifier that joins.
 """
 
+import heapq
 from collections import Counter
 from collections.abc import Collection, Iterator
 
@@ -15,6 +16,7 @@ _NEW_S = 60.0
 _BUSY_PERCENT = 80
 _HAND_OVER_S = 0.1  # the fence and the calls
 _LEAST_EXPECTED_TOKENS = 64
+_NEWCOMERS_AT_ONCE = 4
 _SHARE_AT_ONCE = 8  # of the difference; other routers are moving theirs, unseen until a report
 
 
@@ -22,21 +24,26 @@ def moves(
     sessions: Collection[Session], registry: Registry, now: float
 ) -> Iterator[tuple[Session, Instance]]:
     """Yields sessions with their destinations. Start each move before taking the next."""
-    for newcomer in registry.joined_since(now - _NEW_S):
-        if "x_token_us" not in newcomer.status:
-            continue
-        shifts = Counter[Instance]()
-        for session in sessions:
-            if session.destination is not None:
-                shifts.update({session.destination: 1})
-                shifts[session.verifier] -= session.phase is Phase.MOVING
+    newcomers = [v for v in registry.joined_since(now - _NEW_S) if "x_token_us" in v.status]
+    if not newcomers:
+        return
+    latest = max(newcomer.joined_at for newcomer in newcomers)
+    movable = [s for s in sessions if s.placed_at < latest and _is_on_a_busy_one(s)]
+    movable.sort(key=_length)
+    shifts = Counter[Instance]()  # by the moves that are under way
+    for session in sessions:
+        if session.destination is not None:
+            shifts[session.destination] += 1
+            shifts[session.verifier] -= session.phase is Phase.MOVING
+    for newcomer in heapq.nsmallest(_NEWCOMERS_AT_ONCE, newcomers, lambda v: _count(v) + shifts[v]):
         moved = 0
-        for session in sorted(filter(_is_on_a_busy_one, sessions), key=_length):
+        for session in movable:
             there = _count(newcomer) + shifts[newcomer]
             gap = _count(session.verifier) + shifts[session.verifier] - there
             if (
                 gap >= 2
                 and moved <= gap // _SHARE_AT_ONCE
+                and session.destination is None
                 and session.placed_at < newcomer.joined_at
                 and registry.serves(newcomer, session.target)
                 and placement.can_serve(newcomer, session.request, session.contract)

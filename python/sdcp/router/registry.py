@@ -1,7 +1,7 @@
 """The live verifiers and drafters, as their status reports show them (section 6.1). No I/O."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
@@ -144,6 +144,9 @@ class Instance:
     def load_score(self) -> float:
         """How busy it is, in sessions. Those placed since its last report count too."""
         return self.sessions + self.elsewhere + self.status["queue"] + self.status["load"] / 25
+
+
+Narrow = Callable[[list[Instance]], list[Instance]]  # keeps those that can take a certain session
 
 
 class Registry:
@@ -299,18 +302,26 @@ class Registry:
             return instance.name == target.name
         return instance.model == target.weights
 
-    def verifiers(self, target: Target, now: float) -> list[Instance]:
+    def verifiers(self, target: Target, now: float, narrow: Narrow = list) -> list[Instance]:
         """Those that serve the target, the least loaded first; avoided ones only if all are."""
-        return self._ranked(self._alive("verifier", now), target)
+        return self._ranked(self._alive("verifier", now), target, narrow)
 
-    def shortlist(self, target: Target, now: float, also: Iterable[str] = ()) -> list[Instance]:
+    def shortlist(
+        self, target: Target, now: float, also: Iterable[str] = (), narrow: Narrow = list
+    ) -> list[Instance]:
         """As `verifiers`, but only some of every kind, and those with the given URIs."""
         named = (i for i in map(self.instances.get, also) if i and i.identity.role == "verifier")
         alive = [*self._candidates("verifier", now), *(i for i in named if i.is_alive(now))]
-        return self._ranked(dict.fromkeys(alive), target)
+        return self._ranked(dict.fromkeys(alive), target, narrow)
 
-    def _ranked(self, alive: Iterable[Instance], target: Target) -> list[Instance]:
-        serving = [verifier for verifier in alive if self.serves(verifier, target)]
+    def context(self, target: Target, now: float) -> int:
+        """The longest context of the target's verifiers, whether or not they can serve now."""
+        serving = (v for v in self._candidates("verifier", now) if self.serves(v, target))
+        reported = (verifier.status.get("x_context", target.context) for verifier in serving)
+        return max(reported, default=target.context)
+
+    def _ranked(self, alive: Iterable[Instance], target: Target, narrow: Narrow) -> list[Instance]:
+        serving = narrow([verifier for verifier in alive if self.serves(verifier, target)])
         sound = [verifier for verifier in serving if verifier.fault is None]
         staying = [verifier for verifier in sound if not verifier.draining]
         return sorted(staying or sound or serving, key=lambda verifier: verifier.load_score)

@@ -127,13 +127,15 @@ class Router:
         """Returns once a verifier holds the session. Raises BadRequest, Overloaded or NotReady."""
         self._check_room()
         contract.check_prompt(request)
-        now = self.host.now()
-        verifiers = self.registry.shortlist(request.target, now, self._affinity.holders(request))
-        if not verifiers:
+
+        def narrow(verifiers: list[Instance]) -> list[Instance]:
+            return roomy(request, [v for v in verifiers if honours(v, request)] or verifiers)
+
+        holders = self._affinity.holders(request)
+        able = self.registry.shortlist(request.target, self.host.now(), holders, narrow)
+        if not able:
             raise NotReady(f"no verifier is serving {request.target.name}")
-        able = [v for v in verifiers if honours(v, request)]
-        contract.check_fit(request, (able or verifiers)[0])
-        able = roomy(request, able)
+        contract.check_fit(request, able[0])
         if request.max_tokens is None:
             request = replace(request, max_tokens=contract.portable_room(request, able))
         return await self._open_at_any(request, able)
@@ -280,24 +282,24 @@ class Router:
         role, url = instance.identity.role, f"{instance.uri}/x-watch"
         if role == "verifier":
             url += "?" + urlencode({"log": self._probe_ref})
+        suspected = False  # it has failed to reach logs that we could reach just afterwards
         while not instance.lost:
-            once = "&wait=0" if instance.unreachable_logs else ""
+            once = "&wait=0" if suspected or instance.unreachable_logs else ""
             try:
                 await self.host.call(role, "GET", url + once, timeout_s=2 * WATCH_S)
             except Unreachable as error:
                 self._cluster.lose(instance, str(error))
             except (NoResponse, Problem) as error:
+                before, suspected = suspected, False
                 if isinstance(error, Problem) and error.status == 502 and role == "verifier":
-                    await self._blame_for_logs(instance, error.detail)
-                await asyncio.sleep(_RECHECK_S)
+                    suspected = not await failure_of(reach_log(self.host.cache, self._probe_ref))
+                    if before and suspected:
+                        self._set_unreachable_logs(instance, error.detail)
+                await asyncio.sleep(_RECHECK_S if before or not suspected else 0)
             else:
+                suspected = False
                 self._set_unreachable_logs(instance, None)
                 await asyncio.sleep(0.01)
-
-    async def _blame_for_logs(self, verifier: Instance, why: str) -> None:
-        """Holds unreachable logs against a verifier, unless they are out of our own reach too."""
-        if await failure_of(reach_log(self.host.cache, self._probe_ref)) is None:
-            self._set_unreachable_logs(verifier, why)
 
     def _set_unreachable_logs(self, verifier: Instance, why: str | None) -> None:
         before = verifier.trouble

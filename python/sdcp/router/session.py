@@ -466,9 +466,10 @@ class Session:
             in_doubt = verifier.variant.precision != self._precision
             return verifier.uri != holder, self._tried[verifier.uri], in_doubt
 
-        verifiers = self._registry.verifiers(self.target, now)
-        able = [v for v in verifiers if placement.can_serve(v, self.request, self.contract)]
-        return min(able, key=rank, default=None)
+        def able(verifiers: list[Instance]) -> list[Instance]:
+            return [v for v in verifiers if placement.can_serve(v, self.request, self.contract)]
+
+        return min(self._registry.verifiers(self.target, now, able), key=rank, default=None)
 
     def on_no_successor(self, now: float) -> Effects:
         """Fails a session that has waited in vain, and names the variants that it passed over."""

@@ -5,11 +5,13 @@ growth of all that are running, since a sequence that loses its KV has to be com
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from sdcp.runner.sequence import URGENT, Sequence
 
 _HEADROOM_TOKENS = 256  # or as many as it has generated, if that is more
+_SMALL_SHARE = 1 / 8  # of all KV
+_MOST_PASSINGS = 32
 
 
 def headroom(sequence: Sequence, block_tokens: int) -> int:
@@ -20,22 +22,38 @@ def headroom(sequence: Sequence, block_tokens: int) -> int:
 
 
 class Claims:
-    """Ranks the holders of KV at one moment: by how much their scope holds, priority and age."""
+    """Ranks those who hold or await KV at one moment.
 
-    def __init__(self, holders: Collection[Sequence]) -> None:
+    The scope that holds less comes first, and within a scope the lower priority, then the older.
+    `refused` counts, for each that waits to be admitted, how many have passed it.
+    """
+
+    def __init__(self, holders: Collection[Sequence], refused: Mapping[Sequence, int]) -> None:
         self._holders = holders
+        self._refused = refused
         self._held = Counter[bytes | None]()
-        for holder in holders:
-            self._held[holder.scope] += holder.blocks * holder.is_running
+        self._oldest: dict[bytes | None, int] = {}
+        for each in (*holders, *refused):
+            self._held[each.scope] += each.blocks * each.is_running
+            self._oldest[each.scope] = min(each.number, self._oldest.get(each.scope, each.number))
 
-    def _rank(self, sequence: Sequence) -> tuple[int, float, int]:
+    def _rank(self, sequence: Sequence) -> tuple[int, int, float, int]:
         """The lower has the better claim."""
-        return self._held[sequence.scope], sequence.priority, sequence.number
+        scope, number = sequence.scope, sequence.number
+        return self._held[scope], self._oldest.get(scope, number), sequence.priority, number
 
-    def must_wait_for(self, sequence: Sequence, refused: Collection[Sequence]) -> bool:
-        """Whether one of those that have been refused admission comes before it."""
+    def ahead_of(self, sequence: Sequence) -> list[Sequence]:
+        """Those that wait to be admitted, and come before it."""
         rank = self._rank(sequence)
-        return sequence.priority != URGENT and any(self._rank(each) < rank for each in refused)
+        return [each for each in self._refused if self._rank(each) < rank]
+
+    def may_pass(self, sequence: Sequence, share: float, ahead: list[Sequence]) -> bool:
+        """Whether it may go first. A small one of a scope that has nothing may, for a while."""
+        return sequence.priority == URGENT or (
+            share <= _SMALL_SHARE
+            and not self._held[sequence.scope]
+            and all(e.scope != sequence.scope and self._refused[e] < _MOST_PASSINGS for e in ahead)
+        )
 
     def victims(self, sequence: Sequence, blocks: int) -> list[Sequence]:
         """Those that `sequence` may preempt to get `blocks`, the first to go first.

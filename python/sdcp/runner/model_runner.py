@@ -14,6 +14,7 @@ from sdcp.errors import one_line
 from sdcp.runner.base import Loss, Pass, T
 from sdcp.runner.budget import PassBudget
 from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
+from sdcp.runner.sequence import CATCH_UP_TOKENS
 from sdcp.runner.thread import EngineThread
 from sdcp.runner.wait_queue import WaitQueue
 from sdcp.service.metrics import Reading
@@ -40,7 +41,8 @@ class ModelRunner:
         self.vocab, self.longest = scorer.vocab, self.scheduler.longest
         self._thread = thread
         self._now = thread.now
-        self.failed_passes = 0
+        self.doubts = 0  # counts the passes that failed, or gave unusable logits
+        self._widest = self._deepest = 0  # the most tokens, and the last position, of any prefill
         self._budget = PassBudget()
         self._queue = WaitQueue(self.scheduler, self._budget)
         self._forward_s = 0.0
@@ -112,8 +114,11 @@ class ModelRunner:
             outcome = EngineLost(f"a pass raised {type(panic).__name__}: {one_line(panic)}")
             outcome.raised = True
         if isinstance(outcome, EngineLost):
-            return Pass({}, 0, 0.0, [], loss=_loss(step, outcome))
+            return Pass({}, 0, 0.0, [], loss=self._loss(step, outcome))
         return self._finish(step, outcome)
+
+    def doubt(self) -> None:
+        self.doubts += 1
 
     def forward(self, wants: Wants) -> Pass[Logits]:
         """Runs one pass on the calling thread, and gives the rows of logits for each want."""
@@ -143,10 +148,13 @@ class ModelRunner:
                 self._last_failure = ""
                 prefilled = step.prefill_tokens > 0
                 self._budget.observe(outcome.tokens, outcome.seconds, prefilled, step.limited)
+            for job in step.jobs if step.prefill_tokens else ():
+                self._widest = max(self._widest, len(job.tokens))
+                self._deepest = max(self._deepest, job.start + len(job.tokens))
             self.scheduler.done(step)
             self._queue.forget(outcome.results)
             return outcome
-        self.failed_passes += 1
+        self.doubt()
         if repr(outcome) != self._last_failure:
             self._last_failure = repr(outcome)
             log.error("a forward pass failed", exc_info=outcome)
@@ -156,17 +164,19 @@ class ModelRunner:
         alone = bool(suspects) and len(step.sequences) == 1
         return Pass({}, 0, 0.0, step.starved, (suspects[0], outcome) if alone else None)
 
+    def _loss(self, step: Step, error: EngineLost) -> Loss:
+        """Finds the suspect. A part that was killed, or fell silent, says nothing of any session.
 
-def _loss(step: Step, error: EngineLost) -> Loss:
-    """Finds the suspect. A part that was killed, or fell silent, says nothing of any session."""
-    if not error.raised or not step.jobs:
-        return Loss(error)
-    sizes = [len(job.tokens) * (job.start + len(job.tokens)) for job in step.jobs]
-    largest = sizes.index(max(sizes))
-    alone = len(step.jobs) == 1
-    if _OUT_OF_MEMORY.search(str(error)) and 2 * sizes[largest] > sum(sizes):
-        return Loss(error, step.sequences[largest], is_proven=True)
-    return Loss(error, step.sequences[0] if alone else None)
+        A lack of memory is held against a prefill only if it is larger than any before it.
+        """
+        if not error.raised or not step.jobs:
+            return Loss(error)
+        for sequence, (_, start, tokens, rows) in zip(step.sequences, step.jobs, strict=True):
+            unprecedented = len(tokens) > self._widest or start + len(tokens) > self._deepest
+            is_prefill = len(tokens) - rows > CATCH_UP_TOKENS
+            if is_prefill and unprecedented and _OUT_OF_MEMORY.search(str(error)):
+                return Loss(error, sequence, is_proven=True)
+        return Loss(error, step.sequences[0] if len(step.jobs) == 1 else None)
 
 
 def _served(step: Step, logits: Logits) -> list[tuple[Sequence, Logits]]:

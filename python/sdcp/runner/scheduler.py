@@ -86,7 +86,7 @@ class Scheduler:
         self._max_rows = max(_ROWS_AT_LEAST, _LOGITS_BYTES // (4 * scorer.vocab))
         self._numbers = itertools.count(1)
         self._holders: dict[int, Sequence] = {}
-        self._refused: set[Sequence] = set()  # they wait to be admitted
+        self._refused: dict[Sequence, int] = {}  # they wait; how many have passed each
         self._headroom: int | None = None  # of the running sequences, as last summed in this plan
         self._claims: Claims | None = None
         self._private_blocks = 0
@@ -117,7 +117,7 @@ class Scheduler:
         sequence.shared, sequence.loaded_blocks = [], {}
         sequence.blocks = sequence.cached = sequence.offered = 0
         sequence.admitted = False
-        self._refused.discard(sequence)
+        self._refused.pop(sequence, None)
         self._headroom = self._claims = None
         self._trim()
 
@@ -144,17 +144,18 @@ class Scheduler:
         """Serves wants in order: a sequence, and for how many of its last tokens it needs logits.
 
         A want of 0 rows only prefills. A want is met when its job has rows; the rest ask again.
-        The pass has at most `most_tokens`, unless its first round alone has more.
+        The pass has at most `most_tokens`, but always room for one round.
         """
         jobs: list[Job] = []
         chosen: dict[int, Sequence] = {}
         starved: list[Sequence] = []
         prefill_most = prefill_left = int(min(self._prefill_tokens, prefill_tokens))
         rows_left, tokens_left, limited = self._max_rows, most_tokens, False
-        long_prefill, self._headroom, self._claims = 0, None, None
+        long_prefill, has_round = 0, False
+        self._headroom = self._claims = None
         if self._refused:
             wants = list(wants)
-            self._refused.intersection_update(sequence for sequence, _ in wants)
+            self._refused = {s: self._refused[s] for s, _ in wants if s in self._refused}
         for sequence, rows in wants:
             committed = len(sequence.tokens)
             total = committed + len(sequence.draft)
@@ -171,7 +172,7 @@ class Scheduler:
                         continue  # a prompt ends in this pass, and need not wait for so long a one
                     long_prefill = allowed
                 end, rows, limited = start + allowed, 0, True
-            elif not is_prefill and end - start > tokens_left and jobs:
+            elif not is_prefill and end - start > tokens_left and has_round:
                 limited = True
                 continue
             if end == start or rows > rows_left:
@@ -181,6 +182,8 @@ class Scheduler:
                 continue
             if is_prefill:
                 prefill_left -= min(backlog, end - start)
+            else:
+                has_round = True
             rows_left -= rows
             tokens_left -= end - start
             tokens = sequence.tokens[start:end]
@@ -203,7 +206,8 @@ class Scheduler:
             return True
         if not sequence.admitted:
             if not self._admit(sequence, extra, chosen):
-                self._refused.add(sequence)
+                if sequence not in self._refused:
+                    self._refused[sequence], self._claims = 0, None
                 return False
         elif not self._make_room(sequence, extra, chosen, lambda _: 0):
             return False
@@ -214,16 +218,19 @@ class Scheduler:
         return True
 
     def _admit(self, sequence: Sequence, extra: int, chosen: dict[int, Sequence]) -> bool:
-        if self._refused and self._ranking().must_wait_for(sequence, self._refused):
-            return False
         growth = self._growth if sequence.priority != URGENT else lambda _: 0
         wanted = max(
             extra, min(headroom(sequence, self.block_tokens), self.blocks - sequence.blocks)
         )
+        ahead = self._ranking().ahead_of(sequence) if self._refused else []
+        if ahead and not self._ranking().may_pass(sequence, wanted / self.blocks, ahead):
+            return False
         if not self._make_room(sequence, wanted, chosen, growth):
             return False
+        for other in self._refused.keys() & ahead:
+            self._refused[other] += 1
         sequence.admitted, self._claims = True, None
-        self._refused.discard(sequence)
+        self._refused.pop(sequence, None)
         if self._headroom is not None:
             self._headroom += wanted - extra
         return True
@@ -262,7 +269,7 @@ class Scheduler:
 
     def _ranking(self) -> Claims:
         if self._claims is None:
-            self._claims = Claims(self._holders.values())
+            self._claims = Claims(self._holders.values(), self._refused)
         return self._claims
 
     def _trim(self) -> None:

@@ -105,5 +105,5 @@ class WaitQueue:
         if not shared or not ordered:
             return self._scheduler.plan(ordered, prefill)
         own_rows = sum(rows for each, rows in rounds if each.scope == ordered[0][0].scope)
-        prefill = min(prefill, max(longest - own_rows, longest / 2))
+        prefill = min(prefill, max(longest - own_rows, longest / 2)) if own_rows else longest
         return self._scheduler.plan(ordered, prefill, longest)

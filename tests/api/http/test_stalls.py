@@ -8,12 +8,8 @@ import pytest
 
 from sdcp.api import server
 from sdcp.api.http import connections
-from sdcp.frontend.completion import ServedModel
-from sdcp.models import Tokenizer
-from tests.api.serving import Cluster, serve
+from tests.api.serving import serve
 from tests.support.cache import until
-from tests.support.tiny_tokenizer import TOKENIZER_SIZE, save_tokenizer
-from tests.support.toy import ToyScorer
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
@@ -27,15 +23,8 @@ STALLS = {
 
 
 @pytest.fixture
-def scorer():
-    return ToyScorer(vocab=TOKENIZER_SIZE)
-
-
-@pytest.fixture
-async def cluster(rig, scorer, tmp_path):
-    save_tokenizer(tmp_path)
-    router, verifier = (await rig.router()).role, await rig.verifier(scorer)
-    return Cluster(rig, router, verifier, ServedModel(rig.target, Tokenizer.load(tmp_path)))
+def cluster(toy):
+    return toy
 
 
 @contextlib.asynccontextmanager

@@ -12,14 +12,14 @@
 {{- end -}}
 {{- $ownPool := replace "*" (printf "%s-*" $pool.name) (get $caches $pool.group) -}}
 
-{{- /* No drafter's daemon is trusted where there are logs. Its own pool's share draft KV. */ -}}
+{{- /* No drafter's daemon is trusted where there are logs. A trusted pool's share draft KV. */ -}}
 {{- $trusted := list $caches.router $caches.verifier -}}
 {{- $peers := concat $trusted (list $caches.drafter $caches.untrusted) -}}
-{{- if eq $pool.role "drafter" -}}
+{{- if eq $pool.group "drafter" -}}
   {{- $trusted = append $trusted $ownPool -}}
 {{- end -}}
 {{- $cache := dict "peers" $peers "trusted_caches" $trusted -}}
-{{- $_ := set $cache "kv_peers" (ternary (list) (list $ownPool) (eq $pool.role "router")) -}}
+{{- $_ := set $cache "kv_peers" (ternary (list) (list $ownPool) (has $pool.group (list "router" "untrusted"))) -}}
 {{- $node := dict -}}
 {{- $config := dict "version" 1 "state_dir" "/var/lib/sdcp" "cache" $cache "node" $node "metrics" (dict "host" "0.0.0.0") -}}
 

@@ -42,7 +42,7 @@ initContainers:
       - {name: cache, containerPort: 7000}
       - {name: cache-metrics, containerPort: 9000}
     startupProbe:
-      httpGet: {path: /ready, port: 9000}
+      httpGet: {path: /live, port: 9000}  # not /ready: a full log store must not keep pods down
       initialDelaySeconds: {{ int $root.Values.dnsCacheSeconds }}
       periodSeconds: 2
       timeoutSeconds: 15

@@ -18,6 +18,7 @@ from sdcp.service.rate import TokenBucket
 log = logging.getLogger("sdcp.access")
 
 MAX_HEADER_BYTES = 16 << 10
+OWN_ID = "sdcp.own_id"  # set in a scope whose response must keep its own X-Request-Id
 _REQUEST_ID = re.compile("[!-~]{1,200}")
 _LINES_PER_S, _BURST_S = 10, 20
 _QUOTED_CHARS = 100
@@ -80,7 +81,7 @@ class Access:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                if request_id:
+                if request_id and not scope.get(OWN_ID):
                     others = [field for field in message["headers"] if field[0] != b"x-request-id"]
                     message["headers"] = [*others, (b"x-request-id", request_id.encode())]
                 if status >= 400 and scope["path"] != "/health":

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self, TypeVar
 
@@ -26,10 +27,14 @@ class Uploads:
 
     def __init__(self, options: ApiOptions) -> None:
         self._options = options
-        self._arriving_bytes = 0
+        self._arriving = Counter[object]()  # bytes, by tenant
 
     async def read(self, request: Request) -> bytes:
-        """Reads a body. Its start is outside the budget, so stalled uploads block no small one."""
+        """Reads a body. Its start is outside the budget, so stalled uploads block no small one.
+
+        A key may always have one body's worth arriving, whatever the others do.
+        """
+        tenant = request.auth.tenant
         limit, budget = self._options.max_body_bytes, self._options.buffered_bytes
         too_large = f"the body is over {limit} bytes", "request_too_large"
         if int(request.headers.get("content-length", 0)) > limit:
@@ -42,15 +47,16 @@ class Uploads:
                     if len(data) > limit:
                         raise ApiError(413, *too_large)
                     more = max(0, len(data) - _SPARED_BYTES) - charged
-                    if more and self._arriving_bytes + more > max(budget, limit):
+                    own = self._arriving[tenant] + more
+                    if more and own > limit and self._arriving.total() + more > budget:
                         raise Overloaded(f"over {budget} bytes of requests are arriving at once")
-                    self._arriving_bytes += more
+                    self._arriving[tenant] = own
                     charged += more
             return bytes(data)
         except (TimeoutError, ClientDisconnect):
             raise ApiError(408, "the body did not arrive in time") from None
         finally:
-            self._arriving_bytes -= charged
+            self._arriving -= Counter({tenant: charged})
             data.clear()  # a traceback would keep it until the next garbage collection
 
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from sdcp.api.http.access import OWN_ID
 from sdcp.api.http.body import Uploads
 from sdcp.api.http.responses import ApiError, WhileConnected, json_response
 from sdcp.api.http.sse import EventStream, check_event_id, check_sent
@@ -45,7 +46,7 @@ class OpenAiRoutes:
                 lambda: parse().request(), len(data), caller.tenant
             )
             body, created = parse(), int(time.time())
-            resumable = body.sdcp.resumable
+            resumable = scope[OWN_ID] = body.sdcp.resumable  # clients resume by that header
 
             def note(others: list[str]) -> bytes:
                 return ResumeNote(body, created, others).encode()
@@ -64,7 +65,8 @@ class OpenAiRoutes:
         arrived_at, event_id = time.monotonic(), request.headers.get("last-event-id", "")
         check_event_id(event_id)
 
-        async def serve(_scope: Scope, _receive: Receive, send: Send) -> None:
+        async def serve(scope: Scope, _receive: Receive, send: Send) -> None:
+            scope[OWN_ID] = True
             check = partial(check_sent, event_id)
             adoption = self._jobs.adopt(job_id(request_id), request.auth, ResumeNote.decode, check)
             async with adoption as (job, note):
@@ -78,7 +80,8 @@ class OpenAiRoutes:
     async def _update(self, request: Request, request_id: str) -> Response:
         update = SamplingUpdate.parse(await self._uploads.read(request))
         # Another key's request looks like none, so that ids cannot be probed.
-        if (job := self._jobs.find(job_id(request_id), request.auth)) is None:
+        find = partial(self._jobs.find, caller=request.auth)
+        if (job := find(job_id(request_id)) or find(request_id)) is None:
             raise ApiError(404, "no running request of yours has this id", "request_not_found")
         if not (changes := update.model_dump(exclude_none=True)):
             raise ApiError(400, "give at least one of temperature, top_p and top_k")

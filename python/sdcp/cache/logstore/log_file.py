@@ -49,8 +49,15 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
-# Readers of format 1 may lack this table, and delete logs behind its back. Hence the nonce.
-_RELEASED = "CREATE TABLE released (log INTEGER PRIMARY KEY, nonce TEXT NOT NULL)"
+# Readers of format 1 may not know these tables, and delete logs behind its back. Hence the nonce.
+# Nobody released the logs from before there was a budget, so they do not count against it.
+_BUDGET_SCHEMA = """
+BEGIN;
+CREATE TABLE released (log INTEGER PRIMARY KEY, nonce TEXT NOT NULL);
+CREATE TABLE budget (since_s REAL NOT NULL);
+INSERT INTO budget VALUES ({since_s});
+COMMIT;
+"""
 _DOOMED = "deleted/"  # begins the name of a log that is partly deleted
 _PAGE_BYTES = 4096
 _COLUMNS = 6
@@ -116,7 +123,6 @@ class LogFile:
         # Deleted records linger in the write-ahead log until it is truncated.
         self._lingering = True
         self._truncate_due = False
-        self._charged_after_s = -math.inf
         try:
             self._prepare(path)
             self._load()
@@ -141,9 +147,9 @@ class LogFile:
         if not tables:
             self._db.executescript(_SCHEMA)
         if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'released'").fetchone():
-            self._db.execute(_RELEASED)
-            # Nobody released the logs from before there was a budget, so they must not fill it.
-            self._charged_after_s = time.time() if tables else -math.inf
+            self._db.executescript(_BUDGET_SCHEMA.format(since_s=time.time() if tables else 0))
+        (since_s,) = self._db.execute("SELECT coalesce(max(since_s), 0) FROM budget").fetchone()
+        self._charged_after_s = float(since_s)
 
     def _load(self) -> None:
         heads: OrderedDict[str, _Head] = OrderedDict()  # by the time of their last write
@@ -310,7 +316,8 @@ class LogFile:
         """Deletes the rows of these logs. Only the last may be long, and it is only shortened."""
         self._lingering = True
         if heads[-1].pages > self._step_pages and heads[-1].count > 1:
-            self._shorten(heads.pop())
+            self._shorten(heads[-1])
+            heads = heads[:-1]
         ids, lasts = json.dumps([h.id for h in heads]), json.dumps([h.last for h in heads])
         self._db.execute(_CHAIN + "DELETE FROM records WHERE id IN chain", (lasts, -1))
         self._db.execute(f"DELETE FROM logs WHERE id IN {_LISTED}", (ids,))

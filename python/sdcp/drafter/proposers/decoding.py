@@ -118,6 +118,7 @@ class Decoder:
             confidence = work.sampler.pick(work.draft, row, self._random)
         except BadLogits:
             work.stuck = True
+            self._runner.doubt()
             return False
         self._note(work, confidence)
         return True

@@ -4,7 +4,7 @@
     {prefix}/v1/records/{space}/{offset}  the records of one write
     {prefix}/v1/released/{space}          nothing; the log may go when room is short
     {prefix}/v1/sweep                     when the last sweep began, and how many logs it left
-    {prefix}/v1/usage                     how much of the budget they take
+    {prefix}/v1/usage                     how much of the budget they take, and since when it applies
     {prefix}/v1/probe                     nothing
 
 A tag holds the log's size, highest epoch and time of writing. So an append needs no read: it
@@ -194,8 +194,7 @@ class EtcdLogs:
         last = _SWEEP.fullmatch(note or b"")
         if last and abs(now_ms - int(last[1])) < period_s * 1000:
             self._count = int(last[2])
-            usage = (await self._etcd.read(pb.Range(key=self._usage_key))).pairs
-            self._usage = int(usage[0].value) if usage and usage[0].value.isdigit() else 0
+            self._usage, _ = await self._read_usage()
         elif claim := await self._note_sweep(note, now_ms):
             await self._sweep(now_ms - age_s * 1000)
             await self._note_sweep(claim, now_ms)
@@ -216,8 +215,15 @@ class EtcdLogs:
         result = await self._etcd.submit("sweep", txn)
         return note if isinstance(result, Result) and result.outcome.succeeded else None
 
+    async def _read_usage(self) -> tuple[int, int]:
+        """The last sweep's usage, and the time of the first: nobody released an earlier log."""
+        pairs = (await self._etcd.read(pb.Range(key=self._usage_key))).pairs
+        noted = _SWEEP.fullmatch(pairs[0].value) if pairs else None
+        return (int(noted[1]), int(noted[2])) if noted else (0, int(time.time() * 1000))
+
     async def _sweep(self, cutoff_ms: float) -> None:
         """Drops the logs from before the cut-off, and released ones that are over the budget."""
+        _, since_ms = await self._read_usage()
         prefix, count, usage = self._released_key(""), 0, 0
         marked = {
             _text(pair.key[len(prefix) :])
@@ -233,7 +239,7 @@ class EtcdLogs:
                 head = _parse(etag)
                 if head and head.written_unix_ms <= cutoff_ms:
                     old.append((space, etag))
-                elif head:
+                elif head and head.written_unix_ms >= since_ms:
                     usage += head.charge
                     if space in marked:
                         released.append((head.written_unix_ms, head.charge, space, etag))
@@ -251,7 +257,7 @@ class EtcdLogs:
             unmark = pb.Operation(delete=pb.Delete(key=self._released_key(space)))
             await self._etcd.submit(space, pb.Txn(success=[unmark]))
         self._count, self._usage = count - len(evicted), usage
-        await self._set(self._usage_key, b"%d" % usage)
+        await self._set(self._usage_key, b"%d.%d" % (usage, since_ms))
 
     async def close(self) -> None:
         await self._etcd.close()
