@@ -100,7 +100,8 @@ def test_only_trusted_pools_are_trusted(many, tmp_path):
         assert (own in UriSet(big.verifier.trusted_drafters)) == (name == "sdcp-drafter-main")
         assert (own in UriSet(big.node.routers)) == (role == "router")
         assert cache in UriSet(big.cache.peers)
-        assert (cache in UriSet(big.cache.trusted_caches)) == (name != "sdcp-untrusted-guest")
+        for holder in (router, big):
+            assert (cache in UriSet(holder.cache.trusted_caches)) == (role != "drafter")
         assert (cache in UriSet(big.cache.kv_peers)) == (name == "sdcp-verifier-big")
         assert (volume(pod, "etcd") is None) == (role == "drafter")
 

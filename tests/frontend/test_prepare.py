@@ -25,7 +25,7 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def preparer(tokenizer):
-    registry = SimpleNamespace(shortlist=lambda *_: [])
+    registry = SimpleNamespace(context=lambda target, _: target.context)
     router = SimpleNamespace(registry=registry, host=SimpleNamespace(now=float))
     targets = [Target(name, tokenizer.digest, tokenizer.size, CONTEXT) for name in ("one", "two")]
     preparer = Preparer(router, [ServedModel(target, tokenizer) for target in targets], 4)

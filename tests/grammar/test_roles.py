@@ -78,6 +78,7 @@ async def test_rule_2_takes_forced_and_sampled_tokens_in_one_proposal(rig, spars
 async def test_forced_tokens_are_proposed_without_a_pass_of_the_draft_model(rig):
     await rig.verifier(scorer())
     await rig.drafter(draft := scorer(sign=-1), suffix=False)
+    draft.passes.clear()  # of its check at the start
     done = await complete(rig, {"const": RECORDS})
     assert done.tally.accepted == done.tally.drafted > 40
     assert draft.passes == []

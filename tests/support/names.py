@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dns import asyncresolver, message, rcode, rrset
 
 from sdcp.transport import discovery, uris
+from sdcp.transport.bulk import client as bulk
 from sdcp.transport.h2 import client
 from sdcp.transport.h2.server import listen
 
@@ -52,7 +53,8 @@ async def serving_names(monkeypatch):
     resolver.nameservers = ["127.0.0.1"]
     monkeypatch.setattr(asyncresolver, "default_resolver", resolver)
     monkeypatch.setattr(discovery, "_PERIOD_S", 0.05)
-    monkeypatch.setattr(client, "address", lambda url: ("127.0.0.1", uris.address(url)[1]))
+    for module in (client, bulk):
+        monkeypatch.setattr(module, "address", lambda url: ("127.0.0.1", uris.address(url)[1]))
     try:
         yield server
     finally:

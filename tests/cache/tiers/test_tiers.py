@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from sdcp.cache.base import Denied, Missing, Unavailable
+from sdcp.cache.daemon.peers import START_HEADER
 from sdcp.cache.refs import parse_path
 from sdcp.cache.tiers import envelope
 from sdcp.cache.tiers.base import key
 from sdcp.cache.tiers.disk import DiskBlobStore
+from sdcp.transport.base import NotOffered
+from sdcp.transport.bulk.client import BulkClient
 from tests.support.cache import until
 
 NAME = "scopes/a/target_kv-1"
@@ -117,7 +120,12 @@ class Peer(StoreTier):
             await self._running.wait()
             response = await handle(request)
             if response.headers.get("content-type") == envelope.MEDIA_TYPE:
-                return response._replace(body=self._change(response.body))
+                headers = dict(response.headers)
+                start = bytes.fromhex(headers.pop(START_HEADER, ""))
+                whole = self._change(start + bytes(response.body))
+                if start:
+                    headers[START_HEADER], whole = whole[: len(start)].hex(), whole[len(start) :]
+                return response._replace(headers=headers, body=whole)
             return response
 
         self.writer.daemon.handle = faulty
@@ -136,6 +144,15 @@ class Peer(StoreTier):
         return {}
 
 
+class PeerWithoutBulk(Peer):
+    async def open(self, **options):
+        def refuse(*_):
+            raise NotOffered
+
+        self._patch.setattr(BulkClient, "download", refuse)
+        await super().open(**options)
+
+
 def full(name):
     return pytest.param(name, marks=pytest.mark.full)
 
@@ -144,9 +161,10 @@ STORES = ["disk", full("redis"), full("s3")]
 stores_only = pytest.mark.parametrize("tier", STORES, indirect=True)
 
 
-@pytest.fixture(params=[*STORES, "peer"])
+@pytest.fixture(params=[*STORES, "peer", "peer without bulk"])
 def tier(request, new_host, monkeypatch):
-    kind = {"disk": Disk, "redis": Redis, "s3": S3, "peer": Peer}[request.param]
+    peers = {"peer": Peer, "peer without bulk": PeerWithoutBulk}
+    kind = {"disk": Disk, "redis": Redis, "s3": S3, **peers}[request.param]
     server = request.getfixturevalue(request.param) if kind in (Redis, S3) else None
     return kind(new_host, monkeypatch, server)
 

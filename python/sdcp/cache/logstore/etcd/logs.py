@@ -4,7 +4,7 @@
     {prefix}/v1/records/{space}/{offset}  the records of one write
     {prefix}/v1/released/{space}          nothing; the log may go when room is short
     {prefix}/v1/sweep                     when the last sweep began, and how many logs it left
-    {prefix}/v1/usage                     how much of the budget they take, and since when it applies
+    {prefix}/v1/usage                     their part of the budget, and since when it applies
     {prefix}/v1/probe                     nothing
 
 A tag holds the log's size, highest epoch and time of writing. So an append needs no read: it
