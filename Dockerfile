@@ -24,7 +24,7 @@ COPY python python
 RUN maturin build --release --locked --out dist
 RUN python -m venv --without-pip /opt/sdcp \
     && uv pip install --system-certs --python /opt/sdcp/bin/python --constraint constraints.txt \
-        "$(echo dist/*.whl)[redis,s3]"
+        "$(echo dist/*.whl)[otlp,redis,s3]"
 
 FROM ${PYTHON_IMAGE}
 RUN useradd --uid 10001 --user-group --no-log-init --no-create-home --home-dir /tmp sdcp \
