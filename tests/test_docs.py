@@ -19,7 +19,7 @@ PACKAGE = ROOT / "python/sdcp"
 SOURCE_FOLDERS = {".ci", "bench", "deploy", "examples", "proto", "python", "rust", "tests"}
 SOURCE_FOLDERS |= {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
 # These look like source paths, but are a pattern or lie in the state folder.
-NOT_SOURCE = {"session.py", "driver.py", "cache/objects", "pki/", "certs/", "sockets/"}
+NOT_SOURCE = {"session.py", "driver.py", "cache/objects", "pki/", "certs/", "sockets/", "kv/"}
 
 
 def prose(page):
