@@ -99,7 +99,6 @@ REFUSED = [
     (as_format({"const": "a" * 140_000}), "over 131072 characters"),
     (as_format({"anyOf": [True] * 10_000}), "over 10000 subschemas"),
     (as_format(chain(3000)), "lead too deep"),  # this would overflow a role's stack
-    (as_format({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}), "to compile"),
 ]
 
 
@@ -109,6 +108,9 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(api):
             await chat(api, response_format)
         assert refusal.value.param == "response_format"
         assert cause in refusal.value.body["message"]
+    # This takes about as long as the router allows, so on a quick machine the verifier refuses it.
+    with pytest.raises(openai.BadRequestError, match=r"over 1 s to compile|mask took over 0\.25 s"):
+        await chat(api, as_format({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}))
     with pytest.raises(openai.BadRequestError, match="ignore_eos leaves"):
         await chat(api, {"type": "json_object"}, extra_body={"ignore_eos": True})
     assert (await chat(api, as_format({"const": 1}))).choices[0].message.content == "1"
