@@ -108,7 +108,7 @@ def stored(etcd, prefix, revision=0):
 
 def keys_of_logs(answer):
     keys = (base64.b64decode(pair["key"]) for pair in answer.get("kvs", ()))
-    return [key for key in keys if not key.endswith(b"/v1/sweep")]
+    return [key for key in keys if not key.endswith((b"/v1/sweep", b"/v1/usage", b"/v1/probe"))]
 
 
 async def test_one_of_many_daemons_reads_the_logs_for_a_sweep(host_options, tmp_path, monkeypatch):
@@ -116,7 +116,7 @@ async def test_one_of_many_daemons_reads_the_logs_for_a_sweep(host_options, tmp_
     stores, scans, read_keys = [EtcdLogs(options) for _ in range(5)], [], Etcd.read
 
     async def counted(self, keys):
-        scans.append(bool(keys.range_end))
+        scans.append(bool(keys.range_end) and b"/heads/" in keys.key)
         return await read_keys(self, keys)
 
     monkeypatch.setattr(Etcd, "read", counted)
