@@ -236,6 +236,19 @@ async def test_a_request_is_placed_where_it_fits(rig, set_aside):
         await serves(rig, [1] * 300)
 
 
+async def test_a_prompt_is_not_too_long_because_the_verifier_that_it_fits_is_down(rig):
+    router = (await rig.router()).role
+    await rig.verifier(ToyScorer(context=64))
+    large = await rig.verifier(ToyScorer(context=256))
+    await large.kill()
+    await until(lambda: not router.registry.instances[large.uri].is_alive(router.host.now()))
+    with pytest.raises(NotReady, match="room for 100 tokens"):
+        await serves(rig, [1] * 100)
+    with pytest.raises(BadRequest, match="too long"):
+        await serves(rig, [1] * 300)
+    assert await serves(rig, [1] * 10)
+
+
 @pytest.mark.parametrize("token", [-100, 2**32, 2**70])
 async def test_a_long_prompt_with_an_impossible_token_is_a_bad_request(rig, token):
     await rig.router()

@@ -68,6 +68,15 @@ class Client:
             notice_s = random.choice((0.0, world.network.lag_s()))
             world.loop.call_later(notice_s, stream.cancel, context=router.context)
 
+    def _knows_no_room(self, router):
+        """A restarted router may not have heard yet of a verifier that the prompt fits."""
+        request, known = self._request, router.role.registry.instances.values()
+        return all(
+            each.status.get("x_context", request.target.context) <= len(request.prompt)
+            for each in known
+            if each.identity.role == "verifier"
+        )
+
     async def _stream(self, router, connection):
         """Runs in the router's process, as a front end does."""
         world, label, count = self._world, self.label, len(self.tokens)
@@ -80,6 +89,9 @@ class Client:
             world.trace("refused", router.name, label, refusal)
             return
         except SdcpError as error:
+            if isinstance(error, BadRequest) and self._knows_no_room(router):
+                world.trace("refused", router.name, label, error)
+                return
             world.loop.fail("succeeds", f"{router.name} refused session {label}: {error}")
             return
         world.trace("adopted" if label else "admitted", router.name, generation.id)

@@ -131,6 +131,7 @@ class Outages:
                 prompt = [1] * self.random.choice((2, 60 if longest > _SMALL_CONTEXT else 40))
                 if (failure := await self._ask(name, prompt)) is not None:
                     fail("ready", f"{name} says that it is ready, and then: {failure}")
+                await asyncio.sleep(1.0)  # its log may have taken the last room, until released
             elif self._sound() and not self._store_is_down:
                 fail("recovers", f"{name} could serve, and says: {trouble}")
 

@@ -155,6 +155,8 @@ class Registry:
     def __init__(self, peers: Iterable[Peer], seed: str = "") -> None:
         self._random = Random(seed)
         self._kinds: dict[str, list[list[Instance]]] = {}  # by role, until an instance changes
+        self._lost: list[Instance] = []
+        self._lost_at = -1.0
         self._peers = {peer.uri: peer for peer in peers}
         self._patterns = UriSet(self._peers).patterns
         self.instances: dict[str, Instance] = {}
@@ -315,10 +317,27 @@ class Registry:
         return self._ranked(dict.fromkeys(alive), target, narrow)
 
     def context(self, target: Target, now: float) -> int:
-        """The longest context of the target's verifiers, whether or not they can serve now."""
-        serving = (v for v in self._candidates("verifier", now) if self.serves(v, target))
-        reported = (verifier.status.get("x_context", target.context) for verifier in serving)
-        return max(reported, default=target.context)
+        """The longest context of the target's verifiers, those that were lost of late included."""
+
+        def longest(instances: Iterable[Instance]) -> int:
+            serving = (
+                i for i in instances if i.identity.role == "verifier" and self.serves(i, target)
+            )
+            return max((v.status.get("x_context", target.context) for v in serving), default=0)
+
+        lost = longest(self._lost_verifiers(now))
+        return max(longest(self._candidates("verifier", now)) or target.context, lost)
+
+    def _lost_verifiers(self, now: float) -> list[Instance]:
+        """In a large cluster they are looked for only once a second."""
+        if len(self.instances) <= _ALL_COMPARED or now >= self._lost_at + 1:
+            self._lost = [
+                i
+                for i in self.instances.values()
+                if i.identity.role == "verifier" and not i.is_alive(now)
+            ]
+            self._lost_at = now
+        return self._lost
 
     def _ranked(self, alive: Iterable[Instance], target: Target, narrow: Narrow) -> list[Instance]:
         serving = narrow([verifier for verifier in alive if self.serves(verifier, target)])
