@@ -18,6 +18,14 @@ from sdcp.verifier.session import Session
 from tests.sim.cache import CacheClient
 
 
+def caught_at(monkeypatch, mutate, checker, violation_of, seeds):
+    """The first seed at which this checker objects to the mutant, or None."""
+    with monkeypatch.context() as patch:
+        mutate(patch)
+        found = ((seed, violation_of(seed)) for seed in seeds)
+        return next((seed for seed, each in found if each and each.kind == checker), None)
+
+
 def without_fencing(monkeypatch):
     """The log takes a record from whoever has one."""
     head = log_file.LogFile._head

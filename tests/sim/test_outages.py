@@ -25,12 +25,6 @@ def test_probes_tell_the_truth_through_every_kind_of_outage(seeds):
     ],
 )
 def test_the_checker_fails_without_each_safeguard(monkeypatch, mutate, checker):
-    def objects(seed):
-        violation, _ = outages.run(seed)
-        return violation is not None and violation.kind == checker
-
-    with monkeypatch.context() as patch:
-        mutate(patch)
-        seed = next(filter(objects, range(100)), None)
+    seed = mutants.caught_at(monkeypatch, mutate, checker, lambda s: outages.run(s)[0], range(100))
     assert seed is not None
     assert outages.run(seed)[0] is None

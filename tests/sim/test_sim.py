@@ -49,13 +49,7 @@ def test_a_run_without_faults_gives_the_expected_output_and_fails_for_that_alone
     ],
 )
 def test_the_simulator_notices_a_missing_safeguard(monkeypatch, mutate, checker):
-    def objects(seed):
-        violation = run(seed).violation
-        return violation is not None and violation.kind == checker
-
-    with monkeypatch.context() as patch:
-        mutate(patch)
-        seed = next(filter(objects, range(300)), None)
+    seed = mutants.caught_at(monkeypatch, mutate, checker, lambda s: run(s).violation, range(300))
     assert seed is not None
     assert run(seed).violation is None
 

@@ -71,7 +71,7 @@ def portable_room(request: Request, verifiers: Sequence[Instance]) -> int | None
     A context that memory cuts short differs a little at each start, so it counts with a margin.
     """
     whole = request.target.context
-    contexts = [verifier.status.get("x_context", whole) for verifier in verifiers]
+    contexts = [verifier.context(request.target) for verifier in verifiers]
     rooms = [(c if c >= whole else c * 9 // 10) - len(request.prompt) for c in contexts]
     return min((room for room in rooms if room > 0), default=None)
 
@@ -126,7 +126,7 @@ def check_fit(request: Request, verifier: Instance) -> None:
 
 
 def _max_new(request: Request, verifier: Instance) -> int:
-    context = verifier.status.get("x_context", request.target.context)
+    context = verifier.context(request.target)
     room = context - len(request.prompt)
     if room < 1:
         raise BadRequest(

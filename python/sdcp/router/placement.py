@@ -36,7 +36,7 @@ def can_serve(verifier: Instance, request: Request, contract: Contract) -> bool:
     return (
         contract["rule"] in verifier.rules
         and honours(verifier, request)
-        and needed <= verifier.status.get("x_context", needed)
+        and needed <= verifier.context(request.target)
     )
 
 
@@ -45,7 +45,7 @@ def roomy(request: Request, verifiers: Sequence[Instance]) -> list[Instance]:
 
     An answer without a limit is taken to need some room, and not all of the longest context.
     """
-    contexts = [v.status.get("x_context", request.target.context) for v in verifiers]
+    contexts = [verifier.context(request.target) for verifier in verifiers]
     answer = _UNLIMITED_ANSWER_TOKENS if request.max_tokens is None else request.max_tokens
     longest = max(contexts, default=0)
     needed = len(request.prompt) + max(1, answer)

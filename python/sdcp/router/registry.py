@@ -136,6 +136,10 @@ class Instance:
     def has(self, feature: str) -> bool:
         return feature in self.status.get("x_features", ())
 
+    def context(self, target: Target) -> int:
+        """The tokens that a session of this verifier may hold: the model's, unless it says less."""
+        return self.status.get("x_context", target.context)
+
     def shares(self, tokenizer: bytes) -> bool:
         """Whether it has this tokenizer. One that does not say will refuse a contract itself."""
         return self.status.get("x_tokenizer", tokenizer) == tokenizer
@@ -323,7 +327,7 @@ class Registry:
             serving = (
                 i for i in instances if i.identity.role == "verifier" and self.serves(i, target)
             )
-            return max((v.status.get("x_context", target.context) for v in serving), default=0)
+            return max((verifier.context(target) for verifier in serving), default=0)
 
         lost = longest(self._lost_verifiers(now))
         return max(longest(self._candidates("verifier", now)) or target.context, lost)

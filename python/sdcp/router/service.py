@@ -135,7 +135,7 @@ class Router:
         able = self.registry.shortlist(request.target, self.host.now(), holders, narrow)
         if not able:
             raise NotReady(f"no verifier is serving {request.target.name}")
-        room, length = able[0].status.get("x_context", request.target.context), len(request.prompt)
+        room, length = able[0].context(request.target), len(request.prompt)
         if room <= length < self.registry.context(request.target, self.host.now()):
             raise NotReady(f"no verifier with room for {length} tokens can serve now")
         contract.check_fit(request, able[0])
