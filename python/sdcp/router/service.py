@@ -238,7 +238,8 @@ class Router:
             for instance in self.registry.expire(self.host.now()):
                 self.incidents.note_loss(instance, "its status lapsed")
             for instance in self.registry.recall(self.host.now()):
-                self.incidents.note_on(instance, "recovered", "it is no longer set aside")
+                if instance.trouble is None:  # else it recovers when that ends
+                    self.incidents.note_on(instance, "recovered", "it is no longer set aside")
             for generation in self.generations.values():
                 generation.perform(generation.session.on_tick(self.host.now()))
             self._rebalance()
