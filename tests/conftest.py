@@ -2,6 +2,7 @@ import gc
 
 import pytest
 
+from sdcp.drafter.length import Plan
 from tests.support.rig import Rig
 
 
@@ -9,6 +10,12 @@ from tests.support.rig import Rig
 async def rig(tmp_path):
     async with Rig(tmp_path) as rig:
         yield rig
+
+
+@pytest.fixture
+def longest_drafts(monkeypatch):
+    """Draft models in this process fill each proposal. Else its length follows measured times."""
+    monkeypatch.setattr(Plan, "worth_more", lambda plan, drafted, *_: drafted < len(plan._round_s))
 
 
 def pytest_collection_finish():

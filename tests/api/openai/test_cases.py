@@ -74,7 +74,7 @@ def first_uses(tokens):
     return [index for index, token in enumerate(tokens) if token not in tokens[:index]]
 
 
-async def test_a_stop_token_at_each_place_in_an_accepted_block(api):
+async def test_a_stop_token_at_each_place_in_an_accepted_block(api, longest_drafts):
     places = set()
     for end in first_uses(api.plain[: 5 * (M + 1)]):
         before = await api.metrics()

@@ -208,7 +208,7 @@ async def test_text_logprobs_keep_parts_of_characters_apart(api):
     assert choice.logprobs.text_offset == list(range(6))
 
 
-async def test_the_sdcp_member_steers_speculation(api):
+async def test_the_sdcp_member_steers_speculation(api, longest_drafts):
     async def run(**control):
         [choice] = (await api.create(PROMPT, max_tokens=60, sdcp=control)).choices
         return choice.sdcp
@@ -217,7 +217,7 @@ async def test_the_sdcp_member_steers_speculation(api):
     assert near["accepted"] > 20 > far["accepted"] and far["drafted"] > 0
     assert (alone["rounds"], alone["drafted"]) == (60, 0)
     short = await run(**api.near, m_max=1)
-    assert 0 < short["drafted"] <= short["rounds"] < near["drafted"]
+    assert 0 < short["drafted"] <= short["rounds"] and near["drafted"] > 2 * near["rounds"]
     with pytest.raises(openai.InternalServerError) as failure:
         await run(**api.far, ladder=["fail"])
     assert failure.value.code == "generation_failed"
