@@ -21,8 +21,8 @@ PATIENCE_S = 90
 _PORTS = itertools.count(10_000 + os.getpid() % 200 * 100)
 
 
-def until(condition, what):
-    deadline = time.monotonic() + PATIENCE_S
+def until(condition, what, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
@@ -67,6 +67,7 @@ class Shell:
             "SDCP_ALWAYS_SPECULATE": "true",
             BRAKES: str(self.brakes),
         }
+        self.program, self.module = [sys.executable], "sdcp"
         self._started = []
 
     def __enter__(self):
@@ -75,7 +76,7 @@ class Shell:
     def __exit__(self, *_):
         for process in self._started:
             if process.poll() is None:
-                for each in (*psutil.Process(process.pid).children(), process):
+                for each in (*psutil.Process(process.pid).children(recursive=True), process):
                     with suppress(psutil.NoSuchProcess):
                         each.kill()
             with process:
@@ -84,7 +85,7 @@ class Shell:
     def python(self, *args, environ=(), **streams):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
         process = subprocess.Popen(
-            [sys.executable, *map(str, args)],
+            [*map(str, (*self.program, *args))],
             env=self.environ | dict(environ),
             cwd=self.folder,
             text=True,
@@ -94,7 +95,7 @@ class Shell:
         return process
 
     def start(self, *args, **options):
-        return self.python("-m", "sdcp", *args, **options)
+        return self.python("-m", self.module, *args, **options)
 
     def daemon(self, *args, **options):
         """Its `log` is the file that gets its stderr."""
@@ -140,8 +141,11 @@ class Api:
         except httpx.TransportError:
             return None
 
-    def wait(self, instances):
-        until(lambda: self.health() == 200 and len(self.alive()) == instances, "every instance")
+    def wait(self, instances, patience_s=PATIENCE_S):
+        def all_there():
+            return self.health() == 200 and len(self.alive()) == instances
+
+        until(all_there, "every instance", patience_s)
         return self
 
     def status(self):

@@ -55,6 +55,10 @@ STATUS = {
     "x_kv_milli": 250,
     "x_pass_us": 8000,
     "x_token_us": 40,
+    "x_engine": "vllm 0.36.0",
+    "x_device": "cuda",
+    "x_adapters": [{"name": "sql", "model": HASH}],
+    "x_head": {"name": "mtp", "model": HASH, "accept_milli": 700},
 }
 _HEAD = {"session": SESSION, "epoch": 1}
 _PREFIX = {"round": 4, "committed": 11, "digest": HASH}
@@ -106,6 +110,7 @@ MESSAGES = {
         "x_features": ["sparse"],
         "x_policies": [POLICY],
         "x_self_decode": False,
+        "x_no_head": True,
         "x_priority": -3,
         "x_options": OPTIONS,
     },

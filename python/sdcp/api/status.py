@@ -89,20 +89,28 @@ def _describe(jobs: Jobs, refusals: Refusals, uptime_s: float) -> Json:
 
 
 def _instance(instance: Instance, targets: list[str]) -> Json:
-    accept_milli, kv_milli = instance.status.get("accept_milli"), instance.status.get("x_kv_milli")
+    head = instance.status.get("x_head")
     return {
         "role": instance.identity.role,
         "uri": instance.uri,
         "name": instance.name,
         "model": None if instance.model is None else instance.model.hex(),
         "precision": instance.variant.precision,
+        "engine": instance.status.get("x_engine"),
+        "device": instance.status.get("x_device"),
+        "adapters": list(instance.adapters),
+        "head": head and {"name": head["name"], "acceptance": _share(head.get("accept_milli"))},
         "targets": targets,
         "alive": not instance.lost,
         "trusted": instance.peer.trusted,
         "load": instance.status["load"],
         "queue": instance.status["queue"],
         "sessions": instance.sessions,
-        "acceptance": None if accept_milli is None else accept_milli / 1000,
-        "kv_used": None if kv_milli is None else kv_milli / 1000,
+        "acceptance": _share(instance.status.get("accept_milli")),
+        "kv_used": _share(instance.status.get("x_kv_milli")),
         "trouble": instance.fault,
     }
+
+
+def _share(milli: int | None) -> float | None:
+    return None if milli is None else milli / 1000

@@ -26,9 +26,10 @@ app = typer.Typer(
 )
 pki = typer.Typer(help="Make a certificate authority, and certificates for the roles.")
 
-_CLUSTER = ("state_dir", "verifiers", "processes")
-_TARGET_ENGINE = ("engine", "device", "dtype", "threads", "tensor_parallel")
-_DRAFT_ENGINE = ("engine", "device", "draft_dtype", "threads")
+_SERVING = ("served_name", *API, "state_dir", "verifiers", "processes")
+_TARGET = ("target", "head", "adapter")
+_TARGET_ENGINE = ("engine", "engine_arg", "device", "dtype", "threads", "tensor_parallel")
+_DRAFT_ENGINE = ("engine", "draft_engine_arg", "device", "draft_dtype", "threads")
 
 Trust = Annotated[
     list[str] | None, typer.Option(metavar="URI", help="A drafter that may use rule 2. Repeats.")
@@ -70,7 +71,7 @@ def generate(
 
 
 @app.command()
-@takes("target", "draft", "served_name", *API, *_CLUSTER, *ENGINES, "no_extensions", *SERVER)
+@takes("target", "draft", "adapter", *_SERVING, *ENGINES, "no_extensions", *SERVER)
 def serve(**flags: Any) -> None:
     """Serve the OpenAI API, with every role on this machine."""
     from sdcp.cluster.serve import serve
@@ -80,7 +81,7 @@ def serve(**flags: Any) -> None:
 
 
 @app.command()
-@takes(*API, *NODE, "no_extensions", *SERVER)
+@takes("adapter", *API, *NODE, "no_extensions", *SERVER)
 def router(
     targets: Targets = None, served_names: ServedNames = None, trust: Trust = None, **flags: Any
 ) -> None:
@@ -90,10 +91,19 @@ def router(
 
 
 @app.command()
-@takes("target", "served_name", "router", *NODE, *_TARGET_ENGINE, "no_extensions", *SERVER)
+@takes(*_TARGET, "served_name", "router", *NODE, *_TARGET_ENGINE, "no_extensions", *SERVER)
 def verifier(**flags: Any) -> None:
     """Run a verifier, which holds the target model."""
     _run("verifier", settings_from(flags))
+
+
+@app.command()
+@takes(*_TARGET, *_TARGET_ENGINE, *SERVER)
+def worker(**flags: Any) -> None:
+    """Run this machine's ranks of a verifier on vLLM that spans several."""
+    from sdcp.cluster.worker import run_worker
+
+    process.run(run_worker(settings_from(flags)))
 
 
 @app.command()

@@ -41,9 +41,16 @@ FLAGS = {
     "config": Flag("FILE", "A TOML file; else $SDCP_CONFIG.", kind=Path),
     "set": Flag("KEY=VALUE", "Any key of the configuration. Repeats.", kind=list[str]),
     "target": Flag("MODEL", "The target: a hub name, a folder or a GGUF file.", "target"),
-    "draft": Flag("MODEL", "A model, a URL, suffix or none. Repeats.", "draft", kind=list[str]),
+    "draft": Flag("MODEL", "A model, head, URL, suffix or none. Repeats.", "draft", kind=list[str]),
+    "adapter": Flag("NAME=LORA", "A LoRA adapter to serve. Repeats.", "adapters", kind=list[str]),
+    "head": Flag("HEAD", "A prediction head: mtp, or an EAGLE-3 or DFlash checkpoint.", "head"),
     "served_name": Flag("NAME", "What clients call the target.", "served_name"),
-    "engine": Flag("MODULE:CLASS", "An engine to replace the built-in.", *_engines("factory")),
+    "engine": Flag("ENGINE", "builtin, llama.cpp, vllm or MODULE:CLASS.", *_engines("factory")),
+    "draft_engine": Flag("ENGINE", "Another one for draft models.", "draft_engine.factory"),
+    "engine_arg": Flag("OPTION", "For llama.cpp or vLLM. Repeats.", "engine.args", kind=list[str]),
+    "draft_engine_arg": Flag(
+        "OPTION", "The same for draft models.", "draft_engine.args", kind=list[str]
+    ),
     "device": Flag("DEVICE", "auto, cpu, cuda or cuda:N.", *_engines("device")),
     "dtype": Flag("DTYPE", "auto, float32, bfloat16, float16 or int8.", "engine.dtype"),
     "draft_dtype": Flag("DTYPE", "For draft models; int8 by default.", "draft_engine.dtype"),
@@ -68,7 +75,10 @@ FLAGS = {
 }
 API = ("host", "port", "api_key")
 NODE = ("ca", "cert", "key", "listen", "state_dir")
-ENGINES = ("engine", "device", "dtype", "draft_dtype", "threads", "tensor_parallel")
+ENGINES = (
+    *("engine", "draft_engine", "engine_arg", "draft_engine_arg"),
+    *("device", "dtype", "draft_dtype", "threads", "tensor_parallel"),
+)
 SERVER = ("metrics_port", "log_level", "log_format", "config", "set")
 
 
@@ -96,8 +106,8 @@ def settings_from(flags: Mapping[str, Any], quiet: bool = False) -> "Settings":
         if not equals:
             raise SdcpError(f"--set needs KEY=VALUE, but {setting!r} has no =")
         entries.append(Given(key.strip(), text, "--set"))
-    for name, value in flags.items():
-        if value not in (None, False, []):
+    for name in filter(flags.__contains__, FLAGS):  # in this order, so --draft-engine has its way
+        if (value := flags[name]) not in (None, False, []):
             value = not name.startswith("no_") if value is True else value
             entries += [Given(key, value, _spelt(name)) for key in FLAGS[name].keys]
     settings = build(entries)
@@ -106,4 +116,4 @@ def settings_from(flags: Mapping[str, Any], quiet: bool = False) -> "Settings":
 
 
 def _spelt(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    return "--draft" if name == "head" else f"--{name.replace('_', '-')}"

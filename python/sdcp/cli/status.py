@@ -70,14 +70,19 @@ def _fetch(url: str, settings: Settings) -> bytes:
 
 
 def _render(status: dict[str, Any]) -> str:
-    rows = [["ROLE", "URI", "STATE", "LOAD", "QUEUE", "SESSIONS", "ACCEPTED", "MODEL"]]
+    rows = [["ROLE", "URI", "STATE", "LOAD", "QUEUE", "SESSIONS", "ACCEPTED", "MODEL", "ENGINE"]]
     models = ", ".join(m["name"] + ("" if m["ready"] else " (not ready)") for m in status["models"])
-    rows.append(["router", status["router"], "up", "-", "-", str(status["sessions"]), "-", models])
+    sessions = str(status["sessions"])
+    rows.append(["router", status["router"], "up", "-", "-", sessions, "-", models, "-"])
     for each in status["instances"]:
         model = each["name"] or (each["model"] or "-")[:16]
         targets = each.get("targets")  # an older router does not say
         if targets == [] or (targets and len(status["models"]) > 1 and targets != [model]):
             model += f" (for {', '.join(targets) or 'no target'})"
+        acceptance = each["acceptance"]
+        if head := each.get("head"):
+            model, acceptance = f"{model} with the head {head['name']}", head["acceptance"]
+        engine = [each.get(key) for key in ("engine", "device", "precision")]
         state = "lost" if not each["alive"] else "faulty" if each.get("trouble") else "up"
         untrusted = each["role"] == "drafter" and not each["trusted"]
         rows.append(
@@ -88,8 +93,9 @@ def _render(status: dict[str, Any]) -> str:
                 f"{each['load']}%",
                 str(each["queue"]),
                 str(each["sessions"]),
-                "-" if each["acceptance"] is None else f"{each['acceptance']:.0%}",
+                "-" if acceptance is None else f"{acceptance:.0%}",
                 model,
+                ", ".join(filter(None, engine)) or "-",
             ]
         )
     troubled = [status, *(each for each in status["instances"] if each["alive"])]

@@ -1,31 +1,79 @@
-"""Loads the built-in engine, or the one that `module:Class` names."""
+"""Loads a model into its engine: the built-in one, llama.cpp, vLLM or a `module:Class`."""
 
 import importlib
+import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 
+from sdcp.cluster.engine_choice import BUILT_IN, LLAMA_CPP, VLLM, choose
 from sdcp.config.settings import EngineSettings
-from sdcp.engine.base import EngineOptions, Scorer
+from sdcp.engine.base import Described, EngineOptions, Rounded, Scorer, Spread
+from sdcp.engine.spec import EngineSpec
+from sdcp.engine.stepping import Stepper
 from sdcp.errors import SdcpError, one_line
+from sdcp.models import Checkpoint, ModelCard
+
+log = logging.getLogger(__name__)
 
 Factory = Callable[[Path, EngineOptions], Scorer]
 
 _BUILT_IN = "sdcp.engine.torch_engine:load"
 
 
-def load(folder: Path, settings: EngineSettings) -> Scorer:
-    """Loads a model into the engine that the settings name. It blocks."""
-    name = settings.factory or _BUILT_IN
+def load(
+    card: ModelCard, settings: EngineSettings, is_drafter: bool, device_share: float = 1.0
+) -> Scorer | Stepper:
+    """Loads a model into the engine that suits it and the settings. A drafter gets a `Scorer`."""
+    spec, name = _spec(card, settings, is_drafter, device_share), _name(card, settings)
+    engine: Scorer | Stepper
+    with _explained(name, card.folder):
+        if name == LLAMA_CPP:
+            from sdcp.engine.llama_cpp import load as llama_cpp
+
+            engine = llama_cpp.load(spec)
+        elif name == VLLM:
+            from sdcp.engine.vllm import load as vllm
+
+            engine = vllm.load(spec)
+        else:
+            engine = find(_BUILT_IN if name == BUILT_IN else name)(card.folder, spec.options)
+    where = f"{engine.engine}, device {engine.device}" if isinstance(engine, Described) else name
+    precision = engine.precision if isinstance(engine, Rounded) else "not stated"
+    log.info("%s runs on the engine %s, precision %s", card.name, where, precision)
+    return engine
+
+
+def follow(card: ModelCard, settings: EngineSettings) -> Spread:
+    """Starts further ranks of a verifier's vLLM engine. It blocks until all machines have met."""
+    if _name(card, settings) != VLLM:
+        raise SdcpError("a worker is a part of a verifier on vLLM; give --engine vllm")
+    with _explained(VLLM, card.folder):
+        from sdcp.engine.vllm import load as vllm
+
+        return vllm.follow(_spec(card, settings, False, 1.0))
+
+
+def _name(card: ModelCard, settings: EngineSettings) -> str:
+    return choose(Checkpoint(card.folder), settings, bool(card.adapters), card.head is not None)
+
+
+def _spec(card: ModelCard, settings: EngineSettings, is_drafter: bool, share: float) -> EngineSpec:
     options = EngineOptions(**{f.name: getattr(settings, f.name) for f in fields(EngineOptions)})
-    factory = find(name)
+    return EngineSpec(card, options, is_drafter, settings.args, settings.max_draft, share)
+
+
+@contextmanager
+def _explained(name: str, folder: Path) -> Iterator[None]:
     try:
-        return factory(folder, options)
+        yield
     except SdcpError:
         raise
     except Exception as error:
+        log.debug("the engine failed", exc_info=True)
         cause = f"{type(error).__name__}: {one_line(error)}"
         raise SdcpError(f"the engine {name} cannot load {folder}: {cause}") from error
 

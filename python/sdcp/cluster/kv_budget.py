@@ -43,8 +43,13 @@ def _budget(configured: int | None, free_bytes: int, weights: int) -> float:
 def divide(configured: int | None, engines: Sequence[tuple[str, int]]) -> list[int]:
     """The bytes for each of the engines that start together, given its role and weight bytes."""
     budget = _budget(configured, free_host_bytes(), sum(weights for _, weights in engines))
-    parts = sum(_PARTS[role] for role, _ in engines)
-    return [max(1, int(budget * _PARTS[role] / parts)) for role, _ in engines]
+    return [max(1, int(budget * share)) for share in shares([role for role, _ in engines])]
+
+
+def shares(roles: Sequence[str]) -> list[float]:
+    """The part of a memory that is due to each of the engines of these roles."""
+    parts = sum(_PARTS[role] for role in roles)
+    return [_PARTS[role] / parts for role in roles]
 
 
 @contextmanager

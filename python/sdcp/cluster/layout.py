@@ -67,7 +67,7 @@ def lay_out(
     )
     members = [Member("cache", shared), Member("router", shared)]
     folder = catalog.cards[settings.target_model].folder
-    for name in settings.drafts:
+    for name in (each for each in settings.drafts if each != catalog.head):
         source = Source.without_model(SUFFIX) if name == SUFFIX else None
         card = None if source or is_url(name) else catalog.cards[name]
         members.append(Member("drafter", replace(shared, draft=(name,)), card, source, folder))
@@ -101,7 +101,11 @@ def lay_out(
 def _with_kv_budgets(members: Sequence[Member], configured: int | None) -> list[Member]:
     engines = [(m.role, kv_budget.weight_bytes(m.card.folder)) for m in members if m.card]
     budgets = iter(kv_budget.divide(configured, engines))
-    return [replace(m, kv_bytes=next(budgets)) if m.card else m for m in members]
+    shares = iter(kv_budget.shares([role for role, _ in engines]))
+    return [
+        replace(m, kv_bytes=next(budgets), device_share=next(shares)) if m.card else m
+        for m in members
+    ]
 
 
 async def keep_renewed(state: State, slots: Sequence[Slot]) -> NoReturn:

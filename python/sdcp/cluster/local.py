@@ -65,7 +65,7 @@ class LocalCluster:
 
     async def __aenter__(self) -> Self:
         for factory in (self.settings.engine.factory, self.settings.draft_engine.factory):
-            if factory is not None:  # a misspelt one should not cost a download
+            if factory is not None and ":" in factory:  # a misspelt one should not cost a download
                 await asyncio.to_thread(engines.find, factory)
         async with AsyncExitStack() as stack:
             self.state = stack.enter_context(claim(self.settings.state_dir))

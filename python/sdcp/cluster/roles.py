@@ -18,16 +18,18 @@ from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cache.daemon.metrics import TierMetrics
 from sdcp.cluster import engines, kv_budget, ports
+from sdcp.cluster.catalog import draft_card, target_card
 from sdcp.cluster.certificates import Expiry
 from sdcp.cluster.state import State
 from sdcp.config.settings import SUFFIX, EngineSettings, NodeSettings, Settings, TraceSettings
 from sdcp.drafter.options import Source
 from sdcp.drafter.proposers.remote.address import is_url
 from sdcp.drafter.service import Drafter
-from sdcp.engine.base import Scorer
+from sdcp.engine.base import Scorer, Spread
+from sdcp.engine.stepping import Stepper
 from sdcp.errors import SdcpError
 from sdcp.grammar.compiler import GrammarTokenizer, load_grammar_tokenizer
-from sdcp.models import ModelCard, Tokenizer, describe, locate
+from sdcp.models import ModelCard, Tokenizer, locate
 from sdcp.router.service import Router
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, Readings
@@ -56,6 +58,7 @@ class Member:
     target_folder: Path | None = None  # where a drafter finds the target's tokenizer
     kv_bytes: int = 0  # its engine's part of the host's budget; with 0 it claims one by itself
     alone: bool = False  # the whole cluster is on this machine, and sdcp has started it
+    device_share: float = 1.0  # its engine's part of a GPU
 
 
 async def start_role(
@@ -190,7 +193,7 @@ async def _make(
         grammar_tokenizer = await _grammar_tokenizer(folder or settings.target, host)
         return Drafter(host, settings.drafter, source, executor, reporting, grammar_tokenizer)
 
-    card = member.card or await asyncio.to_thread(describe, settings.target_model)
+    card = member.card or await asyncio.to_thread(target_card, settings)
     scorer = await _load(card, member, settings.engine, executor, stack)
     grammar_tokenizer = await _grammar_tokenizer(card.folder, host)
     card = replace(card, name=settings.target_name)
@@ -235,8 +238,12 @@ async def _source(
         return member.source or Source.without_model(SUFFIX), folder
     if is_url(settings.drafts[0]):
         return await _served(settings, host, stack), folder
-    card = member.card or await asyncio.to_thread(describe, settings.drafts[0])
+    card = member.card or await asyncio.to_thread(draft_card, settings.drafts[0], settings)
+    card = replace(card, adapters=(), head=None)  # it may be the target's too
     scorer = await _load(card, member, settings.draft_engine, executor, stack)
+    assert not isinstance(scorer, Stepper)
+    if isinstance(scorer, Spread):
+        stack.push_async_callback(asyncio.to_thread, scorer.close)
     return Source(card.name, card.weights, card.tokenizer, scorer), folder or card.folder
 
 
@@ -268,7 +275,7 @@ async def _load(
     engine: EngineSettings,
     executor: Executor,
     stack: AsyncExitStack,
-) -> Scorer:
+) -> Scorer | Stepper:
     log.info("loading %s", card.name)
     if not (kv_bytes := member.kv_bytes) and not engine.kv_tokens:
         claims = State.of_host(member.settings.state_dir).kv_claims
@@ -276,5 +283,5 @@ async def _load(
         claim = kv_budget.claim(claims, member.role, member.settings.kv_memory_bytes, weights)
         kv_bytes = stack.enter_context(claim)
     engine = replace(engine, host_kv_bytes=kv_bytes)
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(executor, engines.load, card.folder, engine)
+    load = partial(engines.load, card, engine, member.role == "drafter", member.device_share)
+    return await asyncio.get_running_loop().run_in_executor(executor, load)

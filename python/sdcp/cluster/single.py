@@ -8,11 +8,12 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from sdcp.aio import together
-from sdcp.cluster.catalog import check_drafts, served_model
+from sdcp.cluster.catalog import check_drafts, served_model, with_adapters
 from sdcp.cluster.roles import Member, reported, start_role
-from sdcp.config.settings import NO_DRAFT, Settings
+from sdcp.config.settings import NO_DRAFT, SUFFIX, Settings
 from sdcp.drafter.proposers.remote.address import is_url, shown
 from sdcp.errors import SdcpError
+from sdcp.models.heads import is_head
 from sdcp.router.service import Router
 from sdcp.transport.base import Role
 from sdcp.transport.h2.server import listen
@@ -70,8 +71,9 @@ async def run_router(
     api = member.settings.api
     async with AsyncExitStack() as stack:
         async with plain.loading(api, public):
-            targets = member.settings.each_target()
-            models = [await asyncio.to_thread(served_model, each) for each in targets]
+            models = []
+            for each in member.settings.each_target():
+                models += with_adapters(each, await asyncio.to_thread(served_model, each))
             router = await start_role(member, stack, reserved)
             assert isinstance(router, Router)
             started()
@@ -100,6 +102,9 @@ async def _for_drafter(settings: Settings) -> Settings:
     if len(settings.drafts) != 1:
         given = ", ".join(map(shown, settings.drafts)) or NO_DRAFT
         raise SdcpError(f"a drafter runs exactly one draft, but was given {given}")
+    name = settings.drafts[0]
+    if name != SUFFIX and not is_url(name) and await asyncio.to_thread(is_head, name):
+        raise SdcpError(f"{name} is a prediction head; give it to `sdcp verifier --draft`")
     if settings.target is None:
         if is_url(settings.drafts[0]):
             raise SdcpError("a drafter with a draft server needs --target, for its tokenizer")

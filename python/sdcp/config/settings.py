@@ -24,6 +24,7 @@ from sdcp.limits import (
     between,
     must_be,
 )
+from sdcp.protocol.codes import M_LIMIT
 from sdcp.router.options import RouterOptions
 from sdcp.transport.h2.limits import Limits
 from sdcp.transport.patterns import UriPattern
@@ -37,6 +38,7 @@ NO_DRAFT = "none"
 # These fields are filled in by sdcp, and have no key. A draft model is never split.
 _DERIVED = {"cache.uri", "cache.folder", "cache.socket_dir", "router.always_speculate"}
 _DERIVED |= {"draft_engine.tensor_parallel", "engine.host_kv_bytes", "draft_engine.host_kv_bytes"}
+_DERIVED |= {"draft_engine.max_draft"}
 _RENAMED = {"api.api_keys": "api.keys"}
 
 
@@ -47,7 +49,11 @@ def _path_as_text(name: object) -> object:
 ModelName = Annotated[Text, Check(_path_as_text, raw=True)]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 _DEVICE = must_be("auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
-_FACTORY = must_be("the form module:Class", re.compile(r"[\w.]+:\w+").fullmatch)
+_FACTORY = must_be(
+    "builtin, llama.cpp, vllm or the form module:Class",
+    re.compile(r"builtin|llama\.cpp|vllm|[\w.]+:\w+").fullmatch,
+)
+_ADAPTER = must_be("the form NAME=ADAPTER", re.compile(r"[^=\s][^=]*(=.+)?").fullmatch)
 _HTTP_URL = must_be("an http or https URL", re.compile(r"https?://[^\s/]+\S*").fullmatch)
 _ADDRESS = must_be("the form HOST:PORT", re.compile(r".*:[0-9]+").fullmatch)
 
@@ -59,6 +65,7 @@ class TargetSettings:
     target: ModelName
     served_name: Text | None = None
     target_weights: Digest | None = None
+    adapters: tuple[Annotated[Text, _ADAPTER], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,9 @@ class EngineSettings(EngineOptions):
 
     device: Annotated[Text, _DEVICE] = "auto"
     dtype: Dtype = "auto"
-    factory: Annotated[Text, _FACTORY] | None = None  # None is the built-in engine
+    factory: Annotated[Text, _FACTORY] | None = None  # None: the best that is installed
+    args: tuple[Text, ...] = ()  # for llama.cpp or vLLM, in its own spelling
+    max_draft: Annotated[int, between(1, M_LIMIT)] | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +156,8 @@ class Settings:
 
     target: ModelName | None = None
     draft: tuple[ModelName, ...] = ()  # models, URLs, "suffix" or "none"; empty for the default
+    head: ModelName | None = None  # a prediction head, for a verifier that is started by itself
+    adapters: tuple[Annotated[Text, _ADAPTER], ...] = ()  # a router needs only their names
     served_name: Text | None = None
     target_weights: Digest | None = None  # for a router, which has no weights to hash
     targets: tuple[TargetSettings, ...] = ()
@@ -179,6 +190,10 @@ class Settings:
             shown(name)  # refuses a bad URL
         if NO_DRAFT in self.draft and len(self.draft) > 1:
             raise SdcpError(f"the draft {NO_DRAFT!r} cannot be given beside another")
+        if self.adapters and not self.extensions:
+            raise SdcpError("adapters need extensions, by which a verifier tells of them")
+        if len(self.adapter_sources) < len(self.adapters):
+            raise SdcpError("two adapters have the same name")
 
     @property
     def target_model(self) -> str:
@@ -191,19 +206,27 @@ class Settings:
         listed = (each.served_name for each in self.targets if each.target == self.target)
         return self.served_name or next(listed, None) or self.target_model
 
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        """Each adapter's folder, file or name on the hub, if given, by its served name."""
+        parts = (each.partition("=") for each in self.adapters)
+        return {name.strip(): source.strip() for name, _, source in parts}
+
     def each_target(self) -> list["Settings"]:
         """What a router serves, as settings with one target each: `target`, then `targets`."""
-        if not self.targets:
-            return [self]
-        found = [replace(self, targets=(), **vars(each)) for each in self.targets]
-        if self.target is not None:
+        found = [replace(self, targets=(), **vars(each)) for each in self.targets] or [self]
+        if self.targets and self.target is not None:
             own = replace(self, targets=(), served_name=self.target_name)
             twins = [e for e in found if (e.target, e.target_name) == (own.target, own.target_name)]
             weights = own.target_weights or next((twin.target_weights for twin in twins), None)
-            found = [replace(own, target_weights=weights), *(e for e in found if e not in twins)]
-        elif self.served_name or self.target_weights:
+            adapters = own.adapters or next((twin.adapters for twin in twins), ())
+            own = replace(own, target_weights=weights, adapters=adapters)
+            found = [own, *(each for each in found if each not in twins)]
+        elif self.targets and (self.served_name or self.target_weights):
             raise SdcpError("served_name and target_weights need a target; or put them in targets")
-        names = [each.target_name for each in found]
+        elif self.targets and self.adapters:
+            raise SdcpError("adapters need a target; or put them in targets")
+        names = [name for each in found for name in (each.target_name, *each.adapter_sources)]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise SdcpError(f"two targets are called {repeated}; give each its own served_name")
         return found

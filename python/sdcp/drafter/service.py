@@ -51,7 +51,7 @@ class Drafter(EngineRole):
         reporting: Reporting,
         grammar_tokenizer: GrammarTokenizer | None = None,
     ) -> None:
-        super().__init__(host, executor, reporting, grammar_tokenizer)
+        super().__init__(host, executor, reporting, grammar_tokenizer, source.scorer)
         if options.ahead:
             log.warning("drafter.ahead is ignored, since drafting ahead does not pay: unset it")
         self.server = source.server

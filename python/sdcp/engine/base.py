@@ -54,6 +54,7 @@ class Job(_JobFields):
     # No later job of the sequence starts below this position, unless the sequence is released.
     # An engine with recurrent state needs no checkpoint before it.
     committed = 0
+    adapter: bytes | None = None  # `Adapter.model` of the sequence's LoRA adapter, if it has one
 
     def __new__(
         cls, sequence: int, start: int, tokens: Sequence[int], rows: int, committed: int = 0
@@ -137,6 +138,26 @@ class Rounded(Protocol):
 
         Engines whose names differ must also differ in `SharedKv.kv_layout`.
         """
+
+
+@runtime_checkable
+class Described(Protocol):
+    """What an engine may also offer, for operators to read."""
+
+    @property
+    def engine(self) -> str:
+        """Its name, with its version if that is not sdcp's."""
+
+    @property
+    def device(self) -> str: ...
+
+
+@runtime_checkable
+class Limited(Protocol):
+    """What a scorer also offers if it can hold only so many sequences."""
+
+    @property
+    def max_sequences(self) -> int: ...
 
 
 @runtime_checkable

@@ -13,40 +13,81 @@ from pathlib import Path
 from sdcp._native import kernels
 from sdcp.engine import cpu
 from sdcp.engine.base import EngineOptions, Scorer, UnsupportedModel
-from sdcp.engine.llama.config import NotFused
+from sdcp.engine.llama.config import ATTENTION_KINDS, NotFused, parse
+from sdcp.engine.paging import PagedScorer
 from sdcp.models import Checkpoint, ModelError
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
+# Some families with recurrent layers list no `layer_types`, but have one of these.
+_RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "linear_conv_kernel_dim")
 
 
 def load(folder: Path, options: EngineOptions) -> Scorer:
+    checkpoint = Checkpoint(folder)
+    check(checkpoint, options)
+    device = "cpu" if checkpoint.is_gguf else _choose_device(options.device)
+    try:
+        # Weights in another format are left to transformers.
+        checkpoint.check(weights=bool(checkpoint.weight_files))
+        checkpoint.check_builtin(weights=True)
+    except ModelError as error:
+        raise UnsupportedModel(str(error)) from None
+    scorer = _load_on(device, checkpoint, options)
+    scorer.device = (
+        device if options.tensor_parallel == 1 else f"{device} x{options.tensor_parallel}"
+    )
+    return scorer
+
+
+def check(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    """Raises UnsupportedModel for what the options and the configuration alone rule out."""
+    folder = checkpoint.folder
     if options.dtype not in DTYPES:
         raise UnsupportedModel(f"dtype {options.dtype} is none of {', '.join(DTYPES)}")
     if options.threads < 0 or options.kv_tokens < 0:
         raise UnsupportedModel("the numbers of threads and of KV tokens cannot be negative")
     if options.tensor_parallel < 1:
         raise UnsupportedModel(f"tensor_parallel must be at least 1, not {options.tensor_parallel}")
-    checkpoint = Checkpoint(folder)
-    if checkpoint.is_gguf and (
-        options.device not in ("auto", "cpu") or options.tensor_parallel > 1
-    ):
+    try:
+        checkpoint.check(weights=False)
+        checkpoint.check_builtin(weights=False)
+    except ModelError as error:
+        raise UnsupportedModel(str(error)) from None
+    if checkpoint.is_gguf:
+        if options.device not in ("auto", "cpu") or options.tensor_parallel > 1:
+            raise UnsupportedModel(
+                f"{folder} is a GGUF file, which the built-in engine runs only on the CPU and in "
+                "one process"
+            )
+        return
+    config = checkpoint.text_config
+    if checkpoint.config.get("quantization_config") or config.get("quantization_config"):
+        raise UnsupportedModel(f"{folder} is quantised, and not as GGUF")
+    kinds = config.get("layer_types")
+    unknown = set(map(str, kinds if isinstance(kinds, list) else ())) - ATTENTION_KINDS
+    if unknown or any(map(config.get, _RECURRENT_KEYS)):
+        kind = min(unknown, default="recurrent")
         raise UnsupportedModel(
-            f"{folder} is a GGUF file, which runs only on the CPU and in one process: "
-            "leave out the device and tensor_parallel, or use the model's safetensors"
+            f"{folder} has {kind} layers, whose state the built-in engine cannot roll back"
         )
-    device = "cpu" if checkpoint.is_gguf else _choose_device(options.device)
+
+
+def is_fast(checkpoint: Checkpoint, options: EngineOptions) -> bool:
+    """Whether a folder of safetensors gets a path with our own kernels, or a fused one on a GPU."""
+    if options.device == "cpu" or not _cuda_devices():
+        return True
+    try:
+        parse(checkpoint.config)
+    except NotFused:
+        return False
+    return True
+
+
+def _load_on(device: str, checkpoint: Checkpoint, options: EngineOptions) -> PagedScorer:
+    folder = checkpoint.folder
     flags = [flag for flag in ("cuda_graphs", "flex_attention") if getattr(options, flag)]
     if flags and device == "cpu":
         raise UnsupportedModel(f"{flags[0]} needs a CUDA device, and this engine runs on the CPU")
-    try:
-        # Weights in another format are left to transformers.
-        checkpoint.check(weights=bool(checkpoint.weight_files))
-    except ModelError as error:
-        raise UnsupportedModel(str(error)) from None
-    if checkpoint.config.get("quantization_config"):
-        raise UnsupportedModel(
-            f"{folder} is quantised; use a GGUF file of it, or its 16-bit or 32-bit original"
-        )
     if options.tensor_parallel > 1:
         from sdcp.engine.parallel import scorer
 

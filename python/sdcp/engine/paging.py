@@ -99,12 +99,14 @@ class _Pool:
 
 
 class PagedScorer:
-    """A `Scorer`, `Rounded` and `SharedKv` on paged KV.
+    """A `Scorer`, `Rounded`, `Described` and `SharedKv` on paged KV.
 
     A refused call raises ValueError, changing nothing.
     """
 
     block_tokens = BLOCK_TOKENS
+    engine = "builtin"
+    device = "cpu"
 
     def __init__(
         self, path: str, precision: str, forward: Forward, vocab: int, context: int, kv: KvStore

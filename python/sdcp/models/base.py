@@ -57,9 +57,12 @@ class Reader(Protocol):
     def check(self, weights: bool) -> None:
         """Raises unless the configuration, and with `weights` every file of them, is whole."""
 
+    def check_builtin(self, weights: bool) -> None:
+        """Raises unless `config`, and with `weights` also `tensors`, can be read."""
+
     @property
     def metadata(self) -> dict[str, Any]:
-        """As much of `config` as can be known without the weights, with the sizes at least."""
+        """At least the vocabulary's size and the context length of `config`, for any engine."""
 
     @property
     def config(self) -> dict[str, Any]: ...

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from sdcp.models.adapters import Adapter
 from sdcp.models.checkpoint import Checkpoint
+from sdcp.models.heads import Head
 from sdcp.models.hub import locate
 from sdcp.models.tokenizer import Tokenizer
 
@@ -16,6 +18,8 @@ class ModelCard:
     folder: Path
     weights: bytes
     tokenizer: bytes
+    adapters: tuple[Adapter, ...] = ()  # these two are of a target
+    head: Head | None = None
 
 
 def describe(name: str | Path) -> ModelCard:

@@ -38,6 +38,10 @@ class Checkpoint:
         """Raises unless the configuration, and with `weights` every file of them, is whole."""
         self._reader.check(weights)
 
+    def check_builtin(self, weights: bool) -> None:
+        """Raises for a GGUF file that only llama.cpp can read: for its architecture or types."""
+        self._reader.check_builtin(weights)
+
     @property
     def config(self) -> dict[str, Any]:
         """The configuration, with the keys of transformers. Empty if a folder has none.
@@ -45,6 +49,12 @@ class Checkpoint:
         A GGUF file's depends on its tensors, so it needs the weights.
         """
         return self._reader.config
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of `config`, which is all of it unless the model has others."""
+        inner = self.config.get("text_config")
+        return inner if isinstance(inner, dict) else self.config
 
     @property
     def config_sha256(self) -> str:

@@ -46,11 +46,13 @@ class FolderReader:
     @classmethod
     def download(cls, offered: Set[str], fetch: Callable[[str], Path], weights: bool) -> Path:
         """Fetches the files that are needed of those `offered`, and returns their folder."""
-        vocabulary = (_TOKENIZER,) if _TOKENIZER in offered else _GPT2_TOKENIZER
+        vocabulary: tuple[str, ...] = (_TOKENIZER,) if _TOKENIZER in offered else _GPT2_TOKENIZER
         if CONFIG not in offered:
             raise ModelError(f"it has no {CONFIG}")
         if not offered >= set(vocabulary):
-            raise ModelError(f"it has no {_TOKENIZER}")
+            if not head_method(read_json(fetch(CONFIG))):
+                raise ModelError(f"it has no {_TOKENIZER}")
+            vocabulary = ()
         if weights and offered.isdisjoint((_WEIGHTS, _WEIGHT_INDEX)):
             raise ModelError(f"it {_NO_WEIGHTS}")
         # Optional files come first, so that an interrupted download never looks complete.
@@ -71,9 +73,12 @@ class FolderReader:
         if weights and not self.weight_files:
             raise ModelError(f"{self.folder} {_NO_WEIGHTS}")
 
+    def check_builtin(self, weights: bool) -> None:
+        """A folder's format is no obstacle. What its configuration says is the engine's concern."""
+
     @cached_property
     def config(self) -> dict[str, Any]:
-        return _read_json(self.folder / CONFIG)
+        return read_json(self.folder / CONFIG)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -109,9 +114,9 @@ class FolderReader:
         return any(all((self.folder / name).is_file() for name in names) for names in layouts)
 
     def tokenizer_parts(self) -> TokenizerParts:
-        settings = _read_json(self.folder / _TOKENIZER_CONFIG)
+        settings = read_json(self.folder / _TOKENIZER_CONFIG)
         if "added_tokens_decoder" not in settings:  # the older layout
-            settings |= _read_json(self.folder / _SPECIAL_TOKENS)
+            settings |= read_json(self.folder / _SPECIAL_TOKENS)
         backend = self._backend(settings)
         speller = Speller(backend)
 
@@ -142,7 +147,7 @@ class FolderReader:
 
     def _stop_tokens(self, eos: int | None, size: int) -> set[int]:
         """The tokenizer's `eos`, and every end-of-sequence id that the configurations name."""
-        generation_config = _read_json(self.folder / _GENERATION_CONFIG)
+        generation_config = read_json(self.folder / _GENERATION_CONFIG)
         sources = (generation_config, self.config, self.config.get("text_config"))
         stops = [
             token for source in sources if source for token in _ids(source.get("eos_token_id"))
@@ -183,6 +188,14 @@ class FolderReader:
         return {"default": inline} if inline else {}
 
 
+def head_method(config: dict[str, Any]) -> str | None:
+    """`eagle3` or `dflash` for the configuration of a prediction head, which has no tokenizer."""
+    said = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    if "dflash" in said or "dflash_config" in config:
+        return "dflash"
+    return "eagle3" if "eagle3" in said or "draft_vocab_size" in config else None
+
+
 def _read(path: Path) -> bytes | None:
     """A file's bytes, or None if there is no such file."""
     try:
@@ -193,7 +206,7 @@ def _read(path: Path) -> bytes | None:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     """A file's JSON object, or an empty one if there is no such file."""
     data = _read(path)
     try:
@@ -206,7 +219,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _shard_names(index: Path) -> list[str]:
-    table = _read_json(index).get("weight_map")
+    table = read_json(index).get("weight_map")
     if not isinstance(table, dict) or not table:
         raise ModelError(f"{index} lists no weights")
     for name in table.values():

@@ -85,6 +85,7 @@ class SessionOpen(TypedDict):
     x_features: NotRequired[list[str]]
     x_policies: NotRequired[list[Policy]]
     x_self_decode: NotRequired[bool]
+    x_no_head: NotRequired[bool]
     x_options: NotRequired[Options]
     x_priority: NotRequired[int]
 
@@ -125,6 +126,14 @@ class Assignment(TypedDict):
     x_priority: NotRequired[int]
 
 
+class NamedModel(TypedDict):
+    """An adapter or a prediction head that a verifier has."""
+
+    name: str
+    model: bytes
+    accept_milli: NotRequired[int]
+
+
 class Status(TypedDict):
     """A drafter's or verifier's heartbeat, with its load and what it can serve (section 6.1)."""
 
@@ -152,6 +161,10 @@ class Status(TypedDict):
     x_kv_milli: NotRequired[int]
     x_pass_us: NotRequired[int]
     x_token_us: NotRequired[int]
+    x_engine: NotRequired[str]
+    x_device: NotRequired[str]
+    x_adapters: NotRequired[list[NamedModel]]
+    x_head: NotRequired[NamedModel]
 
 
 class Proposal(TypedDict):

@@ -36,10 +36,12 @@ def build(
 ) -> Contract:
     """The contract for a request that has passed both checks below. Raises BadRequest."""
     wishes = request.speculation
+    heads = {name: verifier.head_named(name) for name in wishes.drafters or ()}
     if wishes.drafters is not None:
-        drafters = [found for name in wishes.drafters for found in _named(name, drafters)]
+        remote = [name for name, head in heads.items() if head is None]
+        drafters = [found for name in remote for found in _named(name, drafters, verifier)]
     rule = _rule(request, verifier, drafters)
-    weights = request.target.weights or verifier.model
+    weights = request.target.weights or verifier.model_for(request.target)
     assert weights is not None
     contract: Contract = {
         "target": weights,
@@ -56,7 +58,7 @@ def build(
     if not 1 <= contract["m_max"] <= M_LIMIT:
         raise BadRequest(f"m_max must be from 1 to {M_LIMIT}, not {contract['m_max']}")
     if wishes.drafters:
-        contract["drafters"] = sorted({d.model for d in drafters if d.model is not None})
+        contract["drafters"] = sorted(filter(None, {*heads.values(), *(d.model for d in drafters)}))
     if rule != Rule.GREEDY:
         contract["sampling"] = request.sampling.copy()
     if rule == Rule.COUPLED:
@@ -140,10 +142,11 @@ def _max_new(request: Request, verifier: Instance) -> int:
     return min(request.max_tokens, room)
 
 
-def _named(name: str, drafters: Sequence[Instance]) -> list[Instance]:
+def _named(name: str, drafters: Sequence[Instance], verifier: Instance) -> list[Instance]:
     found = [d for d in drafters if d.model is not None and name in (d.name, d.model.hex())]
     if not found:
-        names = ", ".join(sorted({d.name for d in drafters if d.name})) or "none"
+        head = [verifier.status["x_head"]["name"]] if "x_head" in verifier.status else []
+        names = ", ".join(sorted({*head, *(d.name for d in drafters if d.name)})) or "none"
         raise BadRequest(f"no drafter runs {name!r}; those running are: {names}")
     return found
 

@@ -52,6 +52,8 @@ class DrafterAssignment:
             return None
         alive = self._registry.drafters(self._contract["tokenizer"], now)
         fit = [d for d in alive if _may_draft(d, self._contract) and not self._is_resting(d, now)]
+        if "x_head" in self._verifier.status and not self._wishes.drafters:
+            fit = [d for d in fit if not d.has(Feature.NO_MODEL)]  # the head guesses far better
         return min(fit, key=self._rank, default=None)
 
     def _ladder_may_run_out(self, committed: int) -> bool:

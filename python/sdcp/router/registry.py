@@ -23,7 +23,15 @@ _SAMPLE = 16
 _STRIKES = 3
 _STRIKES_FADE_S = 60.0
 _FIRST_REST_S, _LONGEST_REST_S = 5.0, 60.0
-_KIND_KEYS = ("x_tokenizer", "x_vocab", "x_context", "x_rules", "x_features", "x_draining")
+_KIND_KEYS = (
+    "x_tokenizer",
+    "x_vocab",
+    "x_context",
+    "x_rules",
+    "x_features",
+    "x_draining",
+    "x_adapters",
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,20 @@ class Instance:
     def name(self) -> str | None:
         return self.peer.name or self.status.get("x_name")
 
+    @cached_property
+    def adapters(self) -> dict[str, bytes]:
+        """By name, the digest that the model has with each of its LoRA adapters."""
+        return {each["name"]: each["model"] for each in self.status.get("x_adapters", ())}
+
+    def model_for(self, target: Target) -> bytes | None:
+        """The digest under which it runs a target that it serves."""
+        return self.model if target.base is None else self.adapters[target.name]
+
+    def head_named(self, name: str) -> bytes | None:
+        """The digest of its prediction head, if that has this name or this digest in hex."""
+        head = self.status.get("x_head")
+        return head["model"] if head and name in (head["name"], head["model"].hex()) else None
+
     @property
     def rules(self) -> Collection[int]:
         return self.status.get("x_rules", (Rule.GREEDY, Rule.SPECULATIVE))
@@ -118,7 +140,8 @@ class Instance:
     @property
     def kind(self) -> str:
         """A key that is equal for instances that can take the same sessions."""
-        terms = self.variant, self.name, self.peer.trusted, self.fault is None
+        head = self.status["x_head"]["model"] if "x_head" in self.status else None
+        terms = self.variant, self.name, self.peer.trusted, self.fault is None, head
         return repr((*terms, *map(self.status.get, _KIND_KEYS)))
 
     def add_session(self, now: float) -> None:
@@ -300,6 +323,11 @@ class Registry:
             return False
         if instance.identity.role == "drafter":
             return True
+        if (weights := target.variant.weights) and weights in instance.adapters.values():
+            return Variant(weights, instance.variant.precision).matches(target.variant)
+        if target.base is not None:
+            base = replace(target.base, variant=target.variant)
+            return not weights and target.name in instance.adapters and self.serves(instance, base)
         if not instance.variant.matches(target.variant):
             return False
         if instance.model is None:

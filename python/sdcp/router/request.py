@@ -68,6 +68,7 @@ class Target:
     context: int
     weights: bytes | None = None  # None: those of a verifier that reports this name
     variant: Variant = field(default_factory=Variant)  # of a request under way; never stored
+    base: "Target | None" = None  # what it is a LoRA adapter of; not stored, as `variant` says more
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,10 @@ class Router:
         contract.check_prompt(request)
 
         def narrow(verifiers: list[Instance]) -> list[Instance]:
-            return roomy(request, [v for v in verifiers if honours(v, request)] or verifiers)
+            verifiers = [v for v in verifiers if honours(v, request)] or verifiers
+            names = request.speculation.drafters or ()
+            with_head = [v for v in verifiers if any(map(v.head_named, names))] if names else []
+            return roomy(request, with_head or verifiers)
 
         holders = self._affinity.holders(request)
         able = self.registry.shortlist(request.target, self.host.now(), holders, narrow)

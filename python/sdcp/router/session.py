@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from sdcp._native import wire
 from sdcp.errors import SdcpError
-from sdcp.protocol.codes import NOTICE, SELF_DECODING_ENDED, Action, Feature
+from sdcp.protocol.codes import M_LIMIT, NOTICE, SELF_DECODING_ENDED, Action, Feature
 from sdcp.protocol.log import History
 from sdcp.protocol.messages import (
     Assignment,
@@ -194,6 +194,8 @@ class Session:
                 for from_round, sampling in self.policies.updates
             ],
         }
+        if self.request.speculation.drafters == () and "x_head" in self.verifier.status:
+            opening["x_no_head"] = True
         if self._resume is not None:
             opening["resume"] = self._resume
         opening = self.verifier.dialect.message(opening)
@@ -351,6 +353,7 @@ class Session:
         assignment = self._assignment(drafter, state["round"], state["committed"])
         if assignment["digest"] != state["digest"]:
             raise BadOutput("its state does not match its output")
+        assignment["m_init"] = min(assignment["m_init"], state.get("x_m_cap") or M_LIMIT)
         assignment["x_features"] = self.verifier.features
         assignment["x_vocab"] = self.verifier.status.get("x_vocab", self.request.target.vocab)
         assignment = drafter.dialect.message(assignment)

@@ -31,6 +31,19 @@ class Pass(NamedTuple, Generic[T]):
     long_prefill: int = 0  # its tokens of a prompt that will need many more passes
 
 
+def engine_readings(
+    used_blocks: int, blocks: int, preemptions: int, forward_s: float, positions: int
+) -> list[Reading]:
+    """The metrics that every runner has."""
+    return [
+        Reading("kv_blocks_used", "KV blocks that sessions hold.", used_blocks),
+        Reading("kv_blocks", "KV blocks in the budget.", blocks),
+        Reading("kv_preemptions", "Times that a session lost its KV.", preemptions),
+        Reading("forward_seconds", "Time spent in forward passes.", forward_s),
+        Reading("computed_positions", "Positions scored, repeats too.", positions),
+    ]
+
+
 class Runner(Protocol):
     """Runs a model for many sequences. Its methods are called on the event loop."""
 

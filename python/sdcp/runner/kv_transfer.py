@@ -120,7 +120,11 @@ class KvExchange:
             del self._latest[next(iter(self._latest))]
 
     async def fetch(
-        self, scope: bytes | None, tokens: Sequence[int], hints: Iterable[str | None] = ()
+        self,
+        scope: bytes | None,
+        tokens: Sequence[int],
+        hints: Iterable[str | None] = (),
+        adapter: bytes | None = None,
     ) -> dict[bytes, memoryview]:
         """Checked blocks, by digest, that carry on from what the engine has of these tokens.
 
@@ -130,7 +134,7 @@ class KvExchange:
         if self._engine is None or scope is None:
             return loaded_blocks
         kv, scheduler, pages = self._engine
-        chain, each = Chain(scope, scheduler.block_tokens), scheduler.page_blocks
+        chain, each = Chain(scope, scheduler.block_tokens, adapter), scheduler.page_blocks
         count = (len(tokens) - 1) // (each * scheduler.block_tokens)
         wanted = [[chain.digest(tokens, p * each + i) for i in range(each)] for p in range(count)]
         wanted = [page for page in wanted if not all(map(scheduler.prefixes.find, page))]

@@ -11,7 +11,7 @@ from functools import partial
 
 from sdcp.engine.base import EngineLost, Job, Logits, Scorer
 from sdcp.errors import one_line
-from sdcp.runner.base import Loss, Pass, T
+from sdcp.runner.base import Loss, Pass, T, engine_readings
 from sdcp.runner.budget import PassBudget
 from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
 from sdcp.runner.sequence import CATCH_UP_TOKENS
@@ -54,13 +54,9 @@ class ModelRunner:
 
     def readings(self) -> list[Reading]:
         kv = self.scheduler
-        return [
-            Reading("kv_blocks_used", "KV blocks that sessions hold.", kv.used_blocks),
-            Reading("kv_blocks", "KV blocks in the budget.", kv.blocks),
-            Reading("kv_preemptions", "Times that a session lost its KV.", kv.preemptions),
-            Reading("forward_seconds", "Time spent in forward passes.", self._forward_s),
-            Reading("computed_positions", "Positions scored, repeats too.", self._computed),
-        ]
+        return engine_readings(
+            kv.used_blocks, kv.blocks, kv.preemptions, self._forward_s, self._computed
+        )
 
     async def warm_up(self) -> list[tuple[int, float]]:
         def passes() -> list[tuple[int, float]]:

@@ -12,10 +12,14 @@ from sdcp._native import wire
 class Chain:
     """The digest of each full block of a token sequence that only grows."""
 
-    def __init__(self, scope: bytes, block_tokens: int) -> None:
+    def __init__(self, scope: bytes, block_tokens: int, adapter: bytes | None = None) -> None:
         self.scope = scope
         self._block_tokens = block_tokens
-        self._digests = [hashlib.sha256(b"SDCP-KV-1\0" + scope).digest()]
+        domain = b"SDCP-KV-1\0" if adapter is None else b"SDCP-KV-LORA-1\0" + adapter
+        self._digests = [hashlib.sha256(domain + scope).digest()]
+
+    def with_adapter(self, adapter: bytes) -> "Chain":
+        return Chain(self.scope, self._block_tokens, adapter)
 
     def digest(self, tokens: Sequence[int], index: int) -> bytes:
         size, digests = self._block_tokens, self._digests

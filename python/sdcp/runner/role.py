@@ -3,12 +3,13 @@
 import asyncio
 from abc import ABC, abstractmethod
 from concurrent.futures import Executor
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from prometheus_client import CollectorRegistry
 
 from sdcp.aio import Tasks
 from sdcp.cache.probe import failure_of
+from sdcp.engine.base import Described, Rounded
 from sdcp.grammar.compiler import Compiler, GrammarTokenizer
 from sdcp.health import Health
 from sdcp.protocol.codes import Feature, StatusRole
@@ -38,8 +39,14 @@ class EngineRole(ABC):
         executor: Executor,
         reporting: Reporting,
         grammars: GrammarTokenizer | None,
+        engine: object,
     ) -> None:
         self._host = host
+        self._about: dict[str, str] = {}  # of the engine, for the status
+        if isinstance(engine, Described):
+            self._about |= {"x_engine": str(engine.engine), "x_device": str(engine.device)}
+        if isinstance(engine, Rounded) and engine.precision:
+            self._about["x_precision"] = engine.precision
         self._ttl_ms = reporting.ttl_ms
         self._boot = host.entropy(8)
         self._tasks = Tasks()
@@ -121,5 +128,6 @@ class EngineRole(ABC):
             values = {reading.name: reading.value for reading in self._readings()}
             if blocks := values.get("kv_blocks"):
                 status["x_kv_milli"] = min(1000, round(1000 * values["kv_blocks_used"] / blocks))
+            status.update(cast(Status, self._about))
             self._advertise(status)
         return status

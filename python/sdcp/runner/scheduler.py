@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdcp.engine.base import Job, Logits, Scorer, SharedKv
+from sdcp.engine.base import Job, Limited, Logits, Scorer, SharedKv
 from sdcp.runner.kv_claims import Claims, headroom
 from sdcp.runner.prefix_cache import Block, Chain, PrefixIndex
 from sdcp.runner.sequence import CATCH_UP_TOKENS, URGENT
@@ -81,6 +81,7 @@ class Scheduler:
         self.on_page: Callable[[bytes, bytes, list[int]], None] | None = None
         self._scorer = scorer
         self._kv = scorer if isinstance(scorer, SharedKv) else None
+        self._max_sequences = scorer.max_sequences if isinstance(scorer, Limited) else math.inf
         self._prefill_tokens = prefill_tokens
         self._idle_blocks = self.blocks if idle_tokens is None else idle_tokens // self.block_tokens
         self._max_rows = max(_ROWS_AT_LEAST, _LOGITS_BYTES // (4 * scorer.vocab))
@@ -192,6 +193,8 @@ class Scheduler:
             jobs.append(
                 Job(sequence.number, start, tokens, rows, end if end < committed else committed - 1)
             )
+            if sequence.adapter is not None:
+                jobs[-1].adapter = sequence.adapter
             chosen[sequence.number] = sequence
             sequence.cached = end
         kv_ops, self._kv_ops = self._kv_ops, []
@@ -225,6 +228,8 @@ class Scheduler:
         ahead = self._ranking().ahead_of(sequence) if self._refused else []
         if ahead and not self._ranking().may_pass(sequence, wanted / self.blocks, ahead):
             return False
+        if not self._make_slot(sequence, chosen):
+            return False
         if not self._make_room(sequence, wanted, chosen, growth):
             return False
         for other in self._refused.keys() & ahead:
@@ -234,6 +239,16 @@ class Scheduler:
         if self._headroom is not None:
             self._headroom += wanted - extra
         return True
+
+    def _make_slot(self, sequence: Sequence, chosen: dict[int, Sequence]) -> bool:
+        """Keeps within the engine's limit on sequences, if need be by evicting one that is idle."""
+        if len(self._holders) < self._max_sequences or sequence.number in self._holders:
+            return True
+        for other in self._holders.values():
+            if other.number not in chosen and (not other.is_running or sequence.priority == URGENT):
+                self.evict(other)
+                return True
+        return False
 
     def _growth(self, sequence: Sequence | None) -> int:
         """The headroom that is kept for a running sequence, or with None for all of them."""
@@ -310,6 +325,8 @@ class Scheduler:
     def _adopt(self, sequence: Sequence, chain: Chain, chosen: dict[int, Sequence]) -> None:
         """Continues a sequence with blocks that others computed, here or elsewhere."""
         assert self._kv is not None
+        if not self._make_slot(sequence, chosen):
+            return
         self._offer(sequence, chain)
         may_write = bool(sequence.loaded_blocks) and self._reserve(
             sequence, len(sequence.tokens), chosen

@@ -26,6 +26,8 @@ class Sequence:
         self.tokens = tokens
         self.first_length = self.most_tokens = len(tokens)
         self.scope: bytes | None = None
+        self.adapter: bytes | None = None
+        self.head_draft: list[int] = []  # what the engine's head expects after the latest round
         self.priority: float = 0  # the lower goes first, within its scope
         self.admitted = False  # it has blocks of its own
         self.draft: list[int] = []
@@ -42,6 +44,11 @@ class Sequence:
     def describe(self, priority: float, most_tokens: int) -> None:
         """Says how urgent it is, and the length past which it will not grow."""
         self.priority, self.most_tokens = priority, most_tokens
+
+    def use_adapter(self, adapter: bytes) -> None:
+        """Gives a new sequence a LoRA adapter. It shares KV only with others that have it too."""
+        self.adapter = adapter
+        self.chain = self.chain and self.chain.with_adapter(adapter)
 
     def load(self, blocks: dict[bytes, memoryview]) -> None:
         """Offers blocks of KV from the cache, for the scheduler to use in place of a prefill."""

@@ -112,7 +112,7 @@ class DraftSampler:
                 draft.dense_rows.append(np.zeros(self.vocab, np.float32))
                 draft.dense_rows[-1][token] = 1.0
             else:
-                draft.sparse_rows.append(struct.pack("<IIf", 1, token, 1.0))
+                draft.sparse_rows.append(one_hot_row(token))
         return draft
 
     def usable(self, guess: Sequence[int]) -> list[int]:
@@ -167,6 +167,11 @@ class DraftSampler:
         except GrammarFailed:
             self.chain.drop_grammar()
             return None
+
+
+def one_hot_row(token: int) -> bytes:
+    """The sparse q row of a token that was not sampled."""
+    return struct.pack("<IIf", 1, token, 1.0)
 
 
 def _top_only(logits: DeviceLogits) -> Row:

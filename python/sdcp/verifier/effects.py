@@ -16,7 +16,10 @@ from sdcp.verifier.ladder import Control
 
 @dataclass(slots=True)
 class Round:
-    """A proposal to be judged or, with no drafter, a round that the verifier makes by itself."""
+    """A proposal to be judged or, with no drafter, a round that the verifier makes by itself.
+
+    Such a round has tokens if a prediction head has drafted them.
+    """
 
     number: int
     tokens: list[int]

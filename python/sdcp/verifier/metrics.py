@@ -26,6 +26,7 @@ class VerifierMetrics(Collector):
         self.drafted = 0
         self.committed = 0
         self.self_decoded = 0
+        self.head_drafted = self.head_accepted = 0
         self.stale_base = 0
         self.escalations: Counter[Action] = Counter()
 
@@ -42,7 +43,11 @@ class VerifierMetrics(Collector):
         self.rounds_by_length[proposed] += 1
         self.rounds_by_accepted[accepted] += 1
         # Tokens drafted beyond the end of the output were neither accepted nor rejected.
-        self.drafted += proposed if emitted > accepted else accepted
+        drafted = proposed if emitted > accepted else accepted
+        self.drafted += drafted
+        if decision.round.drafter is None:
+            self.head_drafted += drafted
+            self.head_accepted += accepted
         if action and action != Action.FINISH:
             self.escalations[action] += 1
 
@@ -53,6 +58,8 @@ class VerifierMetrics(Collector):
             ("spec_decode_num_drafts", "Proposals verified.", rounds),
             ("spec_decode_num_draft_tokens", "Tokens proposed.", self.drafted),
             ("spec_decode_num_accepted_tokens", "Proposed tokens accepted.", accepted),
+            ("head_draft_tokens", "Of those proposed, a prediction head's.", self.head_drafted),
+            ("head_accepted_tokens", "Of those accepted, a prediction head's.", self.head_accepted),
             ("committed_tokens", "Output tokens committed.", self.committed),
             ("self_decoded_tokens", "Tokens decoded with no proposal.", self.self_decoded),
             ("stale_base_rejections", "Proposals refused for their base.", self.stale_base),

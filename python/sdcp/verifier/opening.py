@@ -39,6 +39,7 @@ class Opener:
     kv: KvExchange
     compiler: Compiler | None
     precision: str | None
+    max_draft: int
 
     async def open(self, call: Call) -> Session:
         opening: SessionOpen = self.host.understood(call.message)
@@ -63,18 +64,22 @@ class Opener:
         hints = [opening.get("prompt_kv")]
         if "resume" in opening:
             hints.append(opening["resume"].get("target_kv"))
-        loaded_blocks = await self.kv.fetch(scope, tokens, hints)
+        adapter = None if contract["target"] == self.card.weights else contract["target"]
+        loaded_blocks = await self.kv.fetch(scope, tokens, hints, adapter)
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
         host, options = self.host, opening.get("x_options", {})
         logged = CommitLog(start_digest, history, etag, len(records), MAX_LOG_BYTES)
         vocab, now = self.runner.vocab, host.now()
+        engine = self.precision, self.max_draft, self.card.head and self.card.head.model
         session = Session(
-            opening, router, logged, self.options, vocab, host.extensions, now, self.precision
+            opening, router, logged, self.options, vocab, host.extensions, now, *engine
         )
         chain = ProcessorChain(options, prompt, constraint)
         judge = Judge(session.id, contract, prompt, history.tokens, chain, options.get("logprobs"))
         sequence = self.runner.open(tokens, scope)
+        if adapter is not None:
+            sequence.use_adapter(adapter)
         sequence.describe(opening.get("x_priority", 0), len(prompt) + contract["max_new"])
         sequence.load(loaded_blocks)
         self.driver.add(session, sequence, judge, opening.get("x_self_decode", False), call.trace)
@@ -90,7 +95,7 @@ class Opener:
 
     def _check_terms(self, opening: SessionOpen) -> None:
         contract = opening["contract"]
-        if contract["target"] != self.card.weights:
+        if contract["target"] not in (self.card.weights, *(a.model for a in self.card.adapters)):
             raise Problem(Kind.BAD_CONTRACT, f"the contract's target is not {self.card.name}")
         check_contract(contract, self.card.tokenizer, rules_on_offer(self.host.extensions))
         check_tokens(contract["stop"], self.runner.vocab, "the stop list", Kind.BAD_CONTRACT)

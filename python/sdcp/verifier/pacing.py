@@ -20,8 +20,8 @@ _EVIDENCE_MOST = 256.0
 class Pacing:
     """Learns costs and acceptance, and from them sets the limits on speculation and waiting."""
 
-    def __init__(self) -> None:
-        self.costs = CostCurve()
+    def __init__(self, costs: CostCurve | None = None) -> None:
+        self.costs = CostCurve() if costs is None else costs
         self._acceptance = Acceptance(_HOPEFUL_ALPHA, weight=16, decay=0.995)
         self._draft_s = 0.0  # from a verdict to the next proposal, for each token in it
         self._evidence = 0.0

@@ -14,9 +14,11 @@ from sdcp.protocol.messages import Sampling
 from sdcp.runner.base import Loss, Runner
 from sdcp.runner.scheduler import Sequence
 from sdcp.runner.self_check import SelfCheck
+from sdcp.runner.stepped import SteppedRunner
 from sdcp.runner.thread import EngineThread
 from sdcp.sampling.judge import Judge, Outcome
 from sdcp.verifier.effects import Decision, Effects, Round
+from sdcp.verifier.head import HeadPacing
 from sdcp.verifier.pacing import Pacing
 from sdcp.verifier.session import Session
 
@@ -54,8 +56,10 @@ class Batcher:
         perform: Callable[[Session, Effects], None],
     ) -> None:
         self.pacing = Pacing()
+        self.head = HeadPacing(self.pacing.costs)
         self.check = SelfCheck(runner, now)
         self._runner = runner
+        self._scores_ahead = not isinstance(runner, SteppedRunner)
         self._thread = thread
         self._now = now
         self._perform = perform
@@ -83,15 +87,20 @@ class Batcher:
 
     def submit(self, session: Session, round_: Round) -> None:
         sequence = self._sequences[session]
+        if sequence.head_draft and round_.drafter is None and session.uses_head:
+            insists, load = "drafters" in session.contract, self._thread.load.percent
+            if length := self.head.length(len(self._slots), load, insists, self._now()):
+                round_ = session.on_head_draft(sequence.head_draft[:length])
         room = session.contract["max_new"] - len(session.output)
         sequence.set_draft(round_.tokens[: room - 1])
         self._slots[sequence].round = round_
         self._want(sequence, len(sequence.draft) + 1)
 
     def score_ahead(self, session: Session, tokens: list[int]) -> None:
-        sequence = self._sequences[session]
-        sequence.set_draft(tokens)
-        self._want(sequence, 1)
+        if self._scores_ahead:
+            sequence = self._sequences[session]
+            sequence.set_draft(tokens)
+            self._want(sequence, 1)
 
     def withdraw(self, session: Session) -> None:
         sequence = self._sequences[session]
@@ -105,7 +114,8 @@ class Batcher:
     def commit(self, session: Session, decision: Decision) -> None:
         self._sequences[session].commit(decision.outcome.emitted)
         if proposed := len(decision.round.tokens):
-            self.pacing.observe_round(decision.outcome.accepted, proposed)
+            pacing = self.head if decision.round.drafter is None else self.pacing
+            pacing.observe_round(decision.outcome.accepted, proposed)
             if decision.round.drafting_s is not None:
                 self.pacing.observe_drafting(decision.round.drafting_s, proposed)
 

@@ -6,9 +6,10 @@ from concurrent.futures import Executor
 from typing import NoReturn
 
 from sdcp.engine.base import EngineLost, Rounded, Scorer, Spread
+from sdcp.engine.stepping import Stepper
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import ModelCard
-from sdcp.protocol.codes import Feature, Rule, StatusRole
+from sdcp.protocol.codes import M_LIMIT, Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
 from sdcp.protocol.messages import Assignment, Output, Policy, SessionState, Status
 from sdcp.protocol.problems import Kind, Problem
@@ -16,6 +17,7 @@ from sdcp.runner.base import Runner, SelfScheduling
 from sdcp.runner.kv_transfer import KvExchange
 from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.role import EngineRole
+from sdcp.runner.stepped import SteppedRunner
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading
 from sdcp.service.routes import ANY_ROLE, Call, Route, Routes, base_uri
@@ -45,12 +47,12 @@ class Verifier(EngineRole):
         host: Host,
         options: VerifierOptions,
         card: ModelCard,
-        scorer: Scorer | SelfScheduling,
+        scorer: Scorer | Stepper | SelfScheduling,
         executor: Executor,
         reporting: Reporting,
         grammar_tokenizer: GrammarTokenizer | None = None,
     ) -> None:
-        super().__init__(host, executor, reporting, grammar_tokenizer)
+        super().__init__(host, executor, reporting, grammar_tokenizer, scorer)
         self._options = options
         self._card = card
         self._spread = scorer if isinstance(scorer, Spread) else None
@@ -58,8 +60,11 @@ class Verifier(EngineRole):
         self._precision = stated or None
         self._polls = 0
         runner: Runner
+        max_draft = M_LIMIT
         if isinstance(scorer, SelfScheduling):
             runner = scorer.runner(self._thread)
+        elif isinstance(scorer, Stepper):
+            runner, max_draft = SteppedRunner(scorer, self._thread), scorer.max_draft
         else:
             runner = ModelRunner(
                 scorer, self._thread, options.prefill_tokens, options.prefix_tokens
@@ -75,7 +80,15 @@ class Verifier(EngineRole):
         self._driver = Driver(host, options, runner, self._thread, kv, self._tasks)
         self._check = self._driver.batcher.check
         self._opener = Opener(
-            host, options, card, self._driver, runner, kv, self._compiler, self._precision
+            host,
+            options,
+            card,
+            self._driver,
+            runner,
+            kv,
+            self._compiler,
+            self._precision,
+            max_draft,
         )
         proposals = Proposals(host, options, self._driver)
         self.metrics.register(self._driver.metrics)
@@ -131,8 +144,12 @@ class Verifier(EngineRole):
     def _advertise(self, status: Status) -> None:
         status["x_name"] = self._card.name
         status["x_model"] = self._card.weights
-        if self._precision:
-            status["x_precision"] = self._precision
+        if adapters := self._card.adapters:
+            status["x_adapters"] = [{"name": each.name, "model": each.model} for each in adapters]
+        if (head := self._card.head) is not None:
+            status["x_head"] = {"name": head.name, "model": head.model}
+            if (share := self._driver.batcher.head.accepted_share) is not None:
+                status["x_head"]["accept_milli"] = round(1000 * share)
         status["x_tokenizer"] = self._card.tokenizer
         status["x_vocab"] = self._runner.vocab
         status["x_context"] = self._runner.longest

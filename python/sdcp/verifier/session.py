@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sdcp._native import wire
 from sdcp._native.sampling import BadLogits, BadRows, DraftRows
 from sdcp.protocol import origins
-from sdcp.protocol.codes import NOTICE, SELF_DECODING_ENDED, Action, Feature, Rule
+from sdcp.protocol.codes import M_LIMIT, NOTICE, SELF_DECODING_ENDED, Action, Feature, Rule
 from sdcp.protocol.contract import check_tokens, first_cap, is_complete
 from sdcp.protocol.log import History
 from sdcp.protocol.messages import (
@@ -28,6 +28,7 @@ from sdcp.protocol.messages import (
 )
 from sdcp.protocol.policies import PolicySchedule
 from sdcp.protocol.problems import Kind, Problem
+from sdcp.sampling.draft import one_hot_row
 from sdcp.sampling.judge import Outcome
 from sdcp.service.rate import TokenBucket
 from sdcp.verifier import effects as do
@@ -81,11 +82,12 @@ class Session:
     __slots__ = (
         "_assignment_seq", "_control", "_decision", "_drafter_extended", "_drafting_since",
         "_etag", "_extensions", "_finish", "_last", "_log_limit", "_log_size", "_logprobs",
+        "_max_draft",
         "_needs_rows", "_options", "_origins", "_policies", "_policies_received", "_policy_seq",
         "_precision", "_rate", "_refusals", "_resumed_round", "_reused", "_router_extended",
         "_router_takes_pushes", "_self_tokens_left", "_vocab", "assignments", "contract",
         "current", "digest", "drafter", "epoch", "id", "idle_since", "log_ref", "output", "phase",
-        "reason", "round", "router", "start_digest",
+        "reason", "round", "router", "start_digest", "uses_head",
     )  # fmt: skip
 
     def __init__(
@@ -98,7 +100,10 @@ class Session:
         extensions: bool,
         now: float,
         precision: str | None = None,
+        max_draft: int = M_LIMIT,
+        head: bytes | None = None,
     ) -> None:
+        """`max_draft` is the engine's limit on M, and `head` the digest of its prediction head."""
         self.id = opening["session"]
         self.epoch = opening["epoch"]
         self.contract = contract = opening["contract"]
@@ -108,6 +113,9 @@ class Session:
         self._options = options
         self._vocab = vocab
         self._precision = precision
+        self._max_draft = max_draft
+        permitted = head is not None and head in contract.get("drafters", [head])
+        self.uses_head = permitted and not opening.get("x_no_head")
         self._needs_rows = contract["rule"] == Rule.SPECULATIVE
         self._extensions = extensions
         features = opening.get("x_features", ())
@@ -121,7 +129,8 @@ class Session:
         self._origins = history.origins.rjust(len(self.output), bytes([origins.SELF_DECODED]))
         self._logprobs = history.logprobs if "logprobs" in opening.get("x_options", {}) else None
         saved = history.last_commit.get("x_ctl", []) if history.last_commit else []
-        self._control = Control(*saved) if len(saved) == 4 else Control(0, 0, 0, contract["m_max"])
+        control = Control(*saved) if len(saved) == 4 else Control(0, 0, 0, contract["m_max"])
+        self._control = control._replace(m_cap=min(control.m_cap, max_draft))
         self._etag, self._log_size, self._log_limit = log.etag, log.size, log.limit
         self._resumed_round = history.round if "resume" in opening else None
         self._reused: int | None = None  # positions of the prompt that were not computed for it
@@ -238,7 +247,8 @@ class Session:
         """Gives a paused session to a drafter."""
         self.drafter, self._assignment_seq = drafter, assignment.get("x_seq")
         self._drafter_extended = Feature.CONTROL in assignment.get("x_features", ())
-        self._control = self._control._replace(m_cap=first_cap(self.contract, assignment["m_init"]))
+        m_cap = min(first_cap(self.contract, assignment["m_init"]), self._max_draft)
+        self._control = self._control._replace(m_cap=m_cap)
         if "sampling" in assignment and not self._policies.updates:
             self._policies.add(self.round + 1, assignment["sampling"], self.round)
 
@@ -367,6 +377,14 @@ class Session:
             return self._withdraw(rows, now) + self._count_refusal(now)
         return self._queue(replace(round_, rows=rows))
 
+    def on_head_draft(self, tokens: list[int]) -> Round:
+        """Gives the round that it has queued by itself a head's draft, whose q is one-hot."""
+        tokens, rows = tokens[: self.contract["m_max"]], None
+        if self._needs_rows:
+            rows = DraftRows.sparse(b"".join(map(one_hot_row, tokens)), tokens, self._vocab)
+        self.current = Round(self.round + 1, tokens, None, rows)
+        return self.current
+
     def on_started(self, reused: int) -> Sampling:
         """Fixes the round's sampling profile, and returns it. `reused` tokens had cached KV."""
         self.phase = SCORING
@@ -457,7 +475,8 @@ class Session:
         accepted, emitted, _ = outcome
         proposed = len(round_.tokens)
         control, action = self._control, CONTINUE
-        if proposed:
+        if round_.drafter is not None:  # a head's rounds are self-decoding, as the ladder sees it
+            load_cap = load_cap if load_cap < self._max_draft else self._max_draft
             control, action = after_round(
                 control, self.contract, accepted, proposed, load, load_cap
             )

@@ -70,6 +70,15 @@ function isGrave({ kind }) {
   return !["reduce", "switch", "self_decode", "adopted", "moved", "recovered"].includes(kind);
 }
 
+function details({ engine, device, precision, head, adapters }) {
+  const lines = [
+    [engine, device, precision].filter(Boolean).join(" · "),
+    head && `head: ${head.name}`,
+    adapters.length && `adapters: ${adapters.join(", ")}`,
+  ];
+  return lines.filter(Boolean).map((line) => element("div", "muted detail", line));
+}
+
 function instanceRow(instance) {
   const load = element("meter", "");
   Object.assign(load, { max: 100, value: instance.alive ? instance.load : 0 });
@@ -78,7 +87,7 @@ function instanceRow(instance) {
     "tr",
     instance.alive ? "" : "lost",
     cell(element("i", "dot"), instance.role),
-    cell(instance.name ?? instance.model?.slice(0, 12) ?? "unknown"),
+    cell(instance.name ?? instance.model?.slice(0, 12) ?? "unknown", ...details(instance)),
     element("td", "muted", instance.uri),
     instance.alive && instance.trouble
       ? element("td", "error", instance.trouble)
@@ -86,7 +95,7 @@ function instanceRow(instance) {
     cell(instance.sessions),
     cell(instance.queue),
     cell(percent(instance.kv_used)),
-    cell(percent(instance.acceptance)),
+    cell(percent(instance.head?.acceptance ?? instance.acceptance)),
   );
 }
 

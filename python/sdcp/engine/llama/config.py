@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# Those of `layer_types` that the built-in engine can score, on one path or another.
+ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 # What transformers assumes of each family where config.json is silent.
 _QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -16,6 +16,7 @@ from torch import Tensor
 from sdcp._native import kernels
 from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.cpu import describe_rounding, describe_weights
+from sdcp.engine.llama.config import ATTENTION_KINDS
 from sdcp.engine.paging import PagedJob, PagedScorer
 from sdcp.engine.torch.attention import Batch, LayerKv
 from sdcp.engine.torch.compute import describe_precision, inference, torch_dtype
@@ -25,7 +26,6 @@ from sdcp.engine.torch.packed_modules import pack_model
 from sdcp.models.checkpoint import Checkpoint
 
 ATTENTION = "sdcp_ragged"
-LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Any other tensor that reaches attention would change its result in a way we do not know.
 KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 PROBE_TOKENS = 8
@@ -104,7 +104,7 @@ def _load_model(
 def _context(config: Any) -> int:
     """The longest context in which our attention gives the model's own logits."""
     kinds = set(getattr(config, "layer_types", None) or ())
-    if unknown := kinds - LAYER_KINDS:
+    if unknown := kinds - ATTENTION_KINDS:
         raise UnsupportedModel(f"its {min(unknown)} layers have a state that cannot be rolled back")
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise UnsupportedModel("its attention is not causal")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ MAX_SHARED_TEMPERATURES = 4
 def deliver(logits: Tensor, keep_on_device: bool) -> Logits:
     """Turns a tensor into `Logits`. It waits for the device, so that a pass can be timed."""
     if keep_on_device:
-        return TorchLogits(_Pass(logits), range(len(logits)))
+        return TorchLogits(PassLogits(logits), range(len(logits)))
     return logits.cpu().float().contiguous().numpy()
 
 
@@ -30,9 +30,29 @@ def _fetch(values: Tensor) -> NDArray[Any]:
     return values.to("cpu", dtype, copy=True).numpy()
 
 
-class _Pass:
+class Reductions(Protocol):
+    """One pass's logits, wherever they are, as `TorchLogits` reads them."""
+
+    vocab: int
+    best: tuple[NDArray[np.int64], NDArray[np.float32]]
+
+    @property
+    def top(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]: ...
+
+    @property
+    def ceilings(self) -> NDArray[np.float32]: ...
+
+    def level(self, temperature: float, rows: slice) -> NDArray[np.float32]: ...
+
+    def fetch(self, rows: slice) -> NDArray[np.float32]: ...
+
+
+class PassLogits:
+    """The `Reductions` of a tensor in this process."""
+
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
+        self.vocab = logits.shape[1]
         self._levels: dict[float, NDArray[np.float32]] = {}
         confidence = logits.softmax(-1, dtype=torch.float32).amax(-1)
         self.best = _fetch(logits.argmax(-1)), _fetch(confidence)
@@ -51,6 +71,9 @@ class _Pass:
     def ceilings(self) -> NDArray[np.float32]:
         rest = self._rest(slice(None))[:, None]
         return _fetch(torch.max_pool1d(rest, CEILING_TOKENS, ceil_mode=True)[:, 0])
+
+    def fetch(self, rows: slice) -> NDArray[np.float32]:
+        return _fetch(self.logits[rows])
 
     def level(self, temperature: float, rows: slice) -> NDArray[np.float32]:
         if temperature not in self._levels:
@@ -73,8 +96,8 @@ class _Pass:
 class TorchLogits:
     """Some rows of one pass's logits, left on the device."""
 
-    def __init__(self, whole: _Pass, rows: range, single: bool = False) -> None:
-        self.vocab = whole.logits.shape[1]
+    def __init__(self, whole: Reductions, rows: range, single: bool = False) -> None:
+        self.vocab = whole.vocab
         self._whole = whole
         self._range = rows
         self._rows = slice(rows.start, rows.stop, rows.step)
@@ -95,8 +118,8 @@ class TorchLogits:
     def __array__(self, dtype: object = None, copy: bool | None = None) -> NDArray[np.float32]:
         if copy is False:
             raise ValueError("logits cannot leave the device without a copy")
-        rows = self._whole.logits[self._rows]
-        return _fetch(rows[0] if self._single else rows)
+        rows = self._whole.fetch(self._rows)
+        return rows[0] if self._single else rows
 
     def best(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         ids, confidence = self._whole.best

@@ -62,14 +62,26 @@ class Expected(NamedTuple):
     paired_head: int = 0
 
 
-def hyperparameters(metadata: Metadata) -> dict[str, Any]:
-    """The part of the configuration that the metadata gives."""
+def sizes(metadata: Metadata) -> dict[str, Any]:
+    """What the configuration of a language model has, whatever its architecture."""
     if (kind := metadata.get("general.type", str, "model")) != "model":
         raise Refused(f"is no model: its general.type is {shown(kind)}")
     family = metadata.get("general.architecture", str)
+    return {
+        "model_type": family,
+        "vocab_size": len(metadata.get("tokenizer.ggml.tokens", list)),
+        "max_position_embeddings": metadata.get(f"{family}.context_length", int, 0),
+    }
+
+
+def hyperparameters(metadata: Metadata) -> dict[str, Any]:
+    """The part of the configuration that the metadata gives, for the built-in engine."""
+    family = sizes(metadata)["model_type"]
     if family not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
-        raise Refused(f"has the architecture {shown(family)}; in GGUF sdcp runs only {known}")
+        raise Refused(
+            f"has the architecture {shown(family)}; the built-in engine runs only {known}"
+        )
     keys = _Keys(metadata, family)
     config: dict[str, Any] = {name: keys.size(key) for key, name in _SIZES.items()}
     heads = config["num_attention_heads"]

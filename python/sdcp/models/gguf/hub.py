@@ -58,7 +58,7 @@ def download(repo: str, tag: str, commit: str, offered: Set[str], weights: bool)
     file = choose(offered, tag)
     if missing := set(parts_of(file)) - offered:
         raise ModelError(f"it is incomplete: {min(missing)} is missing")
-    data = _fetch_header(repo, commit, file, weights)
+    data = _fetch_header(repo, commit, file)
     header = _headers(repo, tag) / f"{commit}-{quote(file, safe='')}"
     try:
         _keep(header, data)
@@ -84,7 +84,7 @@ def _whole(found: object, weights: bool) -> Path | None:
     return None
 
 
-def _fetch_header(repo: str, commit: str, file: str, weights: bool) -> bytes:
+def _fetch_header(repo: str, commit: str, file: str) -> bytes:
     """Reads a file on the hub as far as its header goes, and checks that."""
     data = bytearray()
     with hub.get_session().stream(
@@ -103,7 +103,7 @@ def _fetch_header(repo: str, commit: str, file: str, weights: bool) -> bytes:
 
         try:
             header = parse(read)
-            check_header(header, weights)
+            check_header(header)
         except Refused as refusal:
             raise ModelError(f"{file} {refusal}") from None
     return bytes(data[: header.size])

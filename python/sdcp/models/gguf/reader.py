@@ -11,9 +11,10 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from sdcp import llama_library
 from sdcp.errors import ModelError
 from sdcp.models.base import FLOATS, QUANTISED, Stored, TokenizerParts
-from sdcp.models.gguf import architecture, vocabulary
+from sdcp.models.gguf import architecture, llama_vocabulary, vocabulary
 from sdcp.models.gguf.architecture import REALS, ROPE_FACTORS, Expected
 from sdcp.models.gguf.header import Header, Refused, TensorInfo, parse
 from sdcp.models.gguf_names import parts_of
@@ -32,18 +33,28 @@ class GgufReader:
 
     def check(self, weights: bool) -> None:
         with _blaming(self._first):
-            check_header(self._header, weights)
+            check_header(self._header)
+        if weights:
+            _ = self._stored
+
+    def check_builtin(self, weights: bool) -> None:
+        with _blaming(self._first):
+            architecture.hyperparameters(self._header.metadata)
+            for tensor in self._header.tensors:
+                _check_type(tensor.name, _measure(tensor)[0])
         if weights:
             _ = self.tensors
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
         with _blaming(self._first):
-            return architecture.hyperparameters(self._header.metadata)
+            return architecture.sizes(self._header.metadata)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        config = self.metadata | architecture.options(self.metadata["model_type"], self._stored)
+        with _blaming(self._first):
+            config = architecture.hyperparameters(self._header.metadata)
+        config |= architecture.options(config["model_type"], self._stored)
         if ROPE_FACTORS in self._stored and config["model_type"] == "llama":
             with _blaming(self._first):
                 wanted = Expected(ROPE_FACTORS, (config["head_dim"] // 2,))
@@ -73,11 +84,14 @@ class GgufReader:
 
     def tokenizer_parts(self) -> TokenizerParts:
         with _blaming(self._first):
-            return vocabulary.tokenizer_parts(self._header.metadata)
+            if _has_own_tokenizer(self._header):
+                return vocabulary.tokenizer_parts(self._header.metadata)
+            return llama_vocabulary.tokenizer_parts(self._first, self._header)
 
     def _find(self, name: str, wanted: Expected) -> Stored:
         if (tensor := self._stored.get(name)) is None:
             raise Refused(f"lacks the tensor {name}")
+        _check_type(name, tensor.dtype)
         if tensor.shape != wanted.shape:
             raise Refused(f"has {name} of shape {tensor.shape}; its metadata says {wanted.shape}")
         if len(tensor.shape) == 1 and tensor.dtype in QUANTISED:
@@ -118,12 +132,34 @@ class GgufReader:
         return stored
 
 
-def check_header(header: Header, weights: bool) -> None:
-    """Raises Refused for the faults that show in the header of a first part alone."""
-    architecture.hyperparameters(header.metadata)
-    vocabulary.check(header.metadata)
-    for tensor in header.tensors if weights else ():
+def check_header(header: Header) -> None:
+    """Raises Refused for what shows in a first part's header, and stops every engine."""
+    architecture.sizes(header.metadata)
+    _has_own_tokenizer(header)
+    for tensor in header.tensors:
         _measure(tensor)
+
+
+def check_adapter(file: Path) -> None:
+    """Raises ModelError unless this is a whole GGUF file of a plain LoRA adapter."""
+    header = _read_header(file)
+    with _blaming(file):
+        if header.metadata.get("adapter.type", str, "") != "lora":
+            raise Refused("is no LoRA adapter")
+        if "adapter.alora.invocation_tokens" in header.metadata.values:
+            raise Refused("is an activated LoRA adapter, which sdcp does not implement")
+        list(_lay_out(file, header))
+
+
+def _has_own_tokenizer(header: Header) -> bool:
+    """Whether we implement its tokenizer. Raises Refused if not, unless llama.cpp is installed."""
+    try:
+        vocabulary.check(header.metadata)
+    except Refused as refusal:
+        if not llama_library.is_installed():
+            raise Refused(f"{refusal}. For others, {llama_library.HOW_TO_INSTALL}") from None
+        return False
+    return True
 
 
 @contextmanager
@@ -154,23 +190,28 @@ def _place(header: Header) -> tuple[int, int]:
 def _lay_out(file: Path, header: Header) -> Iterator[tuple[str, Stored]]:
     """Checks that the tensors follow one another, as llama.cpp requires, and end in the file."""
     start, offset, file_size = header.aligned(header.size), 0, file.stat().st_size
+    is_known = True  # the size of the tensor before
     for tensor in header.tensors:
         dtype, size = _measure(tensor)
-        if tensor.offset != offset:
+        if tensor.offset != offset and (is_known or tensor.offset < offset):
             raise Refused(f"is damaged: {tensor.name} is at offset {tensor.offset}, not {offset}")
-        if (end := start + offset + size) > file_size:
+        if (end := start + tensor.offset + size) > file_size:
             raise Refused(f"is cut short: it has {file_size} bytes, and {tensor.name} needs {end}")
-        yield tensor.name, Stored(file, start + offset, dtype, tensor.shape)
-        offset = header.aligned(offset + size)
+        yield tensor.name, Stored(file, start + tensor.offset, dtype, tensor.shape)
+        offset, is_known = header.aligned(tensor.offset + size), tensor.kind in _TYPE_NAMES
 
 
 def _measure(tensor: TensorInfo) -> tuple[str, int]:
-    """A tensor's `Stored.dtype`, and its size in bytes."""
-    kind = _TYPE_NAMES.get(tensor.kind, f"number {tensor.kind}")
-    if kind not in FLOATS and kind not in QUANTISED:
-        known = ", ".join((*QUANTISED, *FLOATS))
-        raise Refused(f"has {tensor.name} of type {kind}; sdcp reads only {known}")
+    """A tensor's `Stored.dtype`, and its size in bytes: 0 if the type is newer than we know."""
+    if (kind := _TYPE_NAMES.get(tensor.kind)) is None:
+        return f"number {tensor.kind}", 0
     block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(tensor.kind)]
     if not tensor.shape or tensor.shape[-1] % block:
         raise Refused(f"is damaged: {tensor.name}, {tensor.shape}, has no whole rows of {kind}")
     return FLOATS.get(kind, kind), math.prod(tensor.shape) // block * block_bytes
+
+
+def _check_type(name: str, dtype: str) -> None:
+    if dtype not in FLOATS.values() and dtype not in QUANTISED:
+        known = ", ".join((*QUANTISED, *FLOATS))
+        raise Refused(f"has {name} of type {dtype}; the built-in engine reads only {known}")

@@ -1,7 +1,7 @@
 """Makes a tokenizer from a GGUF file's metadata. It gives the tokens that llama.cpp does."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import tokenizers
@@ -16,7 +16,7 @@ from sdcp.models.gguf.stop_tokens import named_stops, spelt_stops
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
-_TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
 # The keys that are read here, or that do not change how these two kinds of vocabulary tokenize.
 _FREE_KEYS = (
@@ -52,26 +52,44 @@ def tokenizer_parts(metadata: Metadata) -> TokenizerParts:
     """Reads the tokenizer, its chat templates and its stop tokens."""
     vocabulary = _Vocabulary(metadata)
     tokens, roles = vocabulary.tokens, vocabulary.roles
-    pieces = vocabulary.pieces()
+    pieces = original_pieces(tokens, vocabulary.types, vocabulary.is_byte_level)
     if not pieces:
         raise Refused("has no tokens")
     return TokenizerParts(
         pieces=pieces,
         special={token for token in pieces if vocabulary.types[token] not in _TEXT},
         stop_tokens=vocabulary.stop_tokens,
-        templates={
-            name: source
-            for name, key in _TEMPLATES.items()
-            if (source := metadata.get(key, str, ""))
-        },
+        templates=templates_in(metadata),
         named={
             f"{name}_token": tokens[roles[role]]
-            for role, name in _TEMPLATE_NAMES.items()
+            for role, name in TEMPLATE_NAMES.items()
             if role in roles
         },
         encode=vocabulary.encode,
         spell=vocabulary.spell,
     )
+
+
+def templates_in(metadata: Metadata) -> dict[str, str]:
+    """The chat templates by name."""
+    sources = {name: metadata.get(key, str, "") for name, key in _TEMPLATES.items()}
+    return {name: source for name, source in sources.items() if source}
+
+
+def original_pieces(tokens: list[str], types: Sequence[int], is_byte_level: bool) -> dict[int, str]:
+    """The tokens as they were before conversion, so that both forms have one digest.
+
+    The converter fills gaps in the ids with [PADn], and writes plain spaces in the user-defined
+    tokens of SentencePiece.
+    """
+    pieces = dict(enumerate(tokens))
+    for token, kind in enumerate(types):
+        if kind in (TokenType.UNUSED, TokenType.USER_DEFINED):
+            if pieces[token] == f"[PAD{token}]":
+                del pieces[token]
+            elif not is_byte_level:
+                pieces[token] = pieces[token].replace(" ", SPACE)
+    return pieces
 
 
 class _Vocabulary:
@@ -86,13 +104,13 @@ class _Vocabulary:
         if len(ids) + self.tokens.count("") < size:
             twice = next(piece for i, piece in enumerate(self.tokens) if ids.get(piece, i) != i)
             raise Refused(f"is damaged: it has the token {shown(twice)} twice")
-        self.roles = _roles(metadata, size, {} if pre else _SENTENCEPIECE_ROLES)
+        self.roles = roles_in(metadata, size, {} if pre else _SENTENCEPIECE_ROLES)
         spelt = spelt_stops(ids, self.roles)
         self.stop_tokens = spelt | named_stops(self.roles)
         for token in spelt:
             self.types[token] = TokenType.CONTROL
 
-        self._is_byte_level = pre is not None
+        self.is_byte_level = pre is not None
         self._space_prefix = not pre and metadata.get(f"{_PREFIX}add_space_prefix", bool, True)
         self._encode_plain: Callable[[str], list[int]]
         if pre:
@@ -109,21 +127,6 @@ class _Vocabulary:
         # Phi-3's tokens take the white space after them. llama.cpp too knows that only by the name.
         is_phi3 = re.search("phi-?3", metadata.get("general.name", str, ""), re.IGNORECASE)
         self._stripping = set(whole) - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
-
-    def pieces(self) -> dict[int, str]:
-        """The tokens as they were before conversion, so that both forms have one digest.
-
-        The converter fills gaps in the ids with [PADn], and writes plain spaces in the
-        user-defined tokens of SentencePiece.
-        """
-        pieces = dict(enumerate(self.tokens))
-        for token, kind in enumerate(self.types):
-            if kind in (TokenType.UNUSED, TokenType.USER_DEFINED):
-                if pieces[token] == f"[PAD{token}]":
-                    del pieces[token]
-                elif not self._is_byte_level:
-                    pieces[token] = pieces[token].replace(" ", SPACE)
-        return pieces
 
     def encode(self, text: str, special: bool) -> list[int]:
         """Cuts out control and user-defined tokens, longest first, and merges what is between."""
@@ -142,7 +145,7 @@ class _Vocabulary:
             return bytes.fromhex(piece[3:5])
         if self.types[token] == TokenType.USER_DEFINED:
             return piece.encode()
-        if self._is_byte_level:
+        if self.is_byte_level:
             return backend.byte_level(piece)
         if first and self._space_prefix:
             piece = piece.removeprefix(SPACE)
@@ -162,9 +165,11 @@ def _mark(token: int) -> str:
     return "".join(chr(_SURROGATES[digit]) for digit in divmod(token, len(_SURROGATES)))
 
 
-def _roles(metadata: Metadata, size: int, defaults: Mapping[str, int]) -> dict[str, int]:
+def roles_in(
+    metadata: Metadata, size: int, defaults: Mapping[str, int] | None = None
+) -> dict[str, int]:
     """The ids of `bos`, `eos` and the like. An id that is no token's means that there is none."""
-    roles = dict(defaults)
+    roles = dict(defaults or {})
     for key in metadata.values:
         match = re.fullmatch(r"tokenizer\.ggml\.(\w+)_token_id", key)
         if match and 0 <= (token := metadata.get(key, int)) < size:

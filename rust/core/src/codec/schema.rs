@@ -92,6 +92,7 @@ rules! {
         commit_log: Text, [?] resume: Map(&RESUME),
         [?] x_router: Text, [?] x_features: TEXTS, [?] x_policies: Array(&Map(&POLICY)),
         [?] x_self_decode: Bool, [?] x_options: Map(&OPTIONS), [?] x_priority: Int,
+        [?] x_no_head: Bool,
     }
     SESSION_STATE {
         session: SESSION, epoch: UINT, round: UINT, committed: UINT, digest: HASH, [?] state: UINT,
@@ -111,8 +112,10 @@ rules! {
         [?] x_vocab: UINT, [?] x_context: UINT, [?] x_rules: UINTS, [?] x_features: TEXTS,
         [?] x_boot: Bytes, [?] x_draft_limit: UINT, [?] x_sessions: UINT, [?] x_draining: Bool,
         [?] x_precision: Text, [?] x_trouble: Text, [?] x_kv_milli: MILLI,
-        [?] x_pass_us: UINT, [?] x_token_us: UINT,
+        [?] x_pass_us: UINT, [?] x_token_us: UINT, [?] x_engine: Text, [?] x_device: Text,
+        [?] x_adapters: Array(&Map(&NAMED_MODEL)), [?] x_head: Map(&NAMED_MODEL),
     }
+    NAMED_MODEL { name: Text, model: HASH, [?] accept_milli: MILLI }
     PROPOSAL {
         session: SESSION, epoch: UINT, round: UINT, drafter: Text, base: UINT, base_digest: HASH,
         tokens: NonEmpty(&UINT), [?] q_rows: Text, [?] draft_kv: Text, status: Map(&STATUS),

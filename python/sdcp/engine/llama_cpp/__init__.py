@@ -1,0 +1,1 @@
+"""llama.cpp as a `Scorer`, through the C interface in llama-cpp-python."""

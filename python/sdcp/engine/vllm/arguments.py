@@ -1,0 +1,110 @@
+"""Makes vLLM's configuration from ours and from its own engine arguments."""
+
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from sdcp.engine.base import UnsupportedModel
+from sdcp.engine.paging import host_kv_bytes
+from sdcp.engine.spec import DEFAULT_MAX_DRAFT, EngineSpec, RefusingParser
+from sdcp.engine.vllm import hosts, worker
+from sdcp.models import Checkpoint
+from sdcp.models.heads import Head
+
+_GPU_SHARE = 0.9
+_HEAD_DRAFT = 3  # of a head that drafts token by token
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MOST_LORAS_IN_A_STEP = 8
+# Each needs a part of vLLM's own loop or sampler, or is ours to set. By the start of the name.
+_REFUSED = (
+    *("data_parallel", "kv_transfer", "kv_offloading", "ec_transfer", "scheduler_cls", "spec"),
+    *("logits_processors", "async_scheduling", "worker_extension_cls", "enable_lora", "runner"),
+    *("enable_chunked_prefill", "long_prefill_token_threshold", "skip_tokenizer_init"),
+)
+
+
+class _Parser(RefusingParser, FlexibleArgumentParser):  # type: ignore[misc]
+    pass
+
+
+def configure(spec: EngineSpec, in_process: bool) -> Any:
+    """A `VllmConfig`. Unless `in_process` allows it, even a single rank gets a process."""
+    parser = EngineArgs.add_cli_args(_Parser(prog="vLLM", add_help=False))
+    parser.set_defaults(**_defaults(spec))
+    plain, args = vars(parser.parse_args([])), parser.parse_args(spec.argv)
+    for name, value in vars(args).items():
+        if (name == "model" or name.startswith(_REFUSED)) and value != plain[name]:
+            parser.error(f"--{name.replace('_', '-')} cannot be used with sdcp")
+    if args.distributed_executor_backend not in (None, "uni", "mp"):
+        parser.error("--distributed-executor-backend must be mp; span machines with --nnodes")
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+    if ranks > 1 or not in_process:
+        args.distributed_executor_backend = "mp"
+    hosts.choose_address(args.master_addr if args.nnodes > 1 else None)
+    return EngineArgs.from_cli_args(args).create_engine_config(
+        UsageContext.OPENAI_API_SERVER, headless=args.node_rank > 0
+    )
+
+
+def describe(config: Any) -> str:
+    """Names what in a configuration decides the logits, and how they round."""
+    model = config.model_config
+    parts = [
+        f"vllm {current_platform.device_type}",
+        str(model.dtype).removeprefix("torch."),
+        model.quantization,
+        config.cache_config.cache_dtype != "auto" and f"kv={config.cache_config.cache_dtype}",
+        model.hf_overrides and f"overrides={model.hf_overrides}",
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _defaults(spec: EngineSpec) -> dict[str, Any]:
+    options, device = spec.options, current_platform.device_type
+    if not device:
+        raise UnsupportedModel("vLLM finds no device that it was built for")
+    if options.device not in ("auto", device, f"{device}:0"):
+        raise UnsupportedModel(
+            f"vLLM runs on {device} here, not {options.device}; CUDA_VISIBLE_DEVICES picks its GPUs"
+        )
+    if options.kv_tokens:
+        raise UnsupportedModel("vLLM's KV is sized by --kv-cache-memory-bytes, not by kv_tokens")
+    defaults: dict[str, Any] = {
+        "model": str(spec.card.folder),
+        "dtype": "auto" if options.dtype == "int8" else options.dtype,
+        "tensor_parallel_size": options.tensor_parallel,
+        "max_model_len": -1,  # as much of the model's as KV holds
+        "gpu_memory_utilization": _GPU_SHARE * spec.device_share,
+        "worker_extension_cls": f"{worker.__name__}.{worker.Extension.__name__}",
+        "async_scheduling": False,
+        "enable_chunked_prefill": True,
+        "skip_tokenizer_init": True,
+        "language_model_only": True,
+        "generation_config": "vllm",
+        "use_tqdm_on_load": False,
+    }
+    if device == "cpu":
+        defaults["kv_cache_memory_bytes"] = int(host_kv_bytes(options))
+    if spec.is_drafter:
+        return defaults | {"enable_prefix_caching": False, "disable_hybrid_kv_cache_manager": True}
+    if adapters := spec.card.adapters:
+        rank = max(adapter.rank or 0 for adapter in adapters)
+        defaults["enable_lora"] = True
+        defaults["max_lora_rank"] = min((r for r in _LORA_RANKS if r >= rank), default=rank)
+        defaults["max_loras"] = min(len(adapters), _MOST_LORAS_IN_A_STEP)
+        defaults["max_cpu_loras"] = len(adapters)
+    return defaults | {"speculative_config": _speculation(spec.card.head, spec.max_draft)}
+
+
+def _speculation(head: Head | None, max_draft: int | None) -> dict[str, Any]:
+    """vLLM takes drafts only with a speculative method, which also fixes their greatest length."""
+    if head is None:
+        return {"method": worker.METHOD, "num_speculative_tokens": max_draft or DEFAULT_MAX_DRAFT}
+    if head.folder is None:
+        return {"method": head.method, "num_speculative_tokens": max_draft or _HEAD_DRAFT}
+    block = Checkpoint(head.folder).config.get("block_size") if head.method == "dflash" else None
+    length = max_draft or (block - 1 if block else _HEAD_DRAFT)
+    return {"method": head.method, "model": str(head.folder), "num_speculative_tokens": length}
