@@ -10,7 +10,7 @@ from sdcp.engine.spec import EngineSpec, RefusingParser
 _KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 _BF16 = 30  # ggml's number for it, which the bindings lack
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
-_MOST_SEQUENCES = 255  # llama.cpp has 256, and one is for copying KV in and out
+MOST_SEQUENCES = 128  # llama.cpp has 256 slots, and a sequence may take two
 # They change the logits, beyond how those round.
 _ROPE = ("rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
 
@@ -53,8 +53,8 @@ def parse(spec: EngineSpec) -> argparse.Namespace:
     if unknown:
         known = ", ".join(f"--{name.replace('_', '-')}" for name in vars(args))
         parser.error(f"{unknown[0]} is none of {known}")
-    if args.parallel > _MOST_SEQUENCES:
-        parser.error(f"--parallel is at most {_MOST_SEQUENCES}")
+    if args.parallel > MOST_SEQUENCES:
+        parser.error(f"--parallel is at most {MOST_SEQUENCES}")
     if not (args.batch_size and args.ubatch_size):
         parser.error("a batch needs at least 1 token")
     return args

@@ -9,13 +9,12 @@ from sdcp._native import kernels
 from sdcp.engine.base import Job, UnsupportedModel
 from sdcp.engine.llama_cpp import arguments
 from sdcp.engine.llama_cpp.context import Context, Model
-from sdcp.engine.llama_cpp.scorer import BLOCK_TOKENS, LlamaScorer, on_llama_thread
+from sdcp.engine.llama_cpp.scorer import BLOCK_TOKENS, LlamaScorer, has_twins, on_llama_thread
 from sdcp.engine.llama_cpp.shared_kv import SharingScorer
 from sdcp.engine.paging import host_kv_bytes
 from sdcp.engine.spec import DEFAULT_MAX_DRAFT, EngineSpec
 from sdcp.models import Checkpoint
 
-_SEQUENCES = 128
 _RECURRENT_SEQUENCES = 4  # each has a state, and a snapshot of it for every token of a draft
 # llama.cpp commits all of its KV at the start, so by default it gets no more than this.
 _MOST_CELLS, _MOST_CONTEXTS, _LEAST_CELLS = 32768, 2, 4096
@@ -54,11 +53,13 @@ def _scorer(
     fitting = int(host_kv_bytes(spec.options) / 2 / max(1, token_bytes))
     wanted = min(max(_MOST_CONTEXTS * longest, _LEAST_CELLS), _MOST_CELLS)
     params.n_ctx = args.ctx_size or max(BLOCK_TOKENS, min(fitting, wanted))
-    sequences = args.parallel or (_RECURRENT_SEQUENCES if model.is_recurrent else _SEQUENCES)
+    sequences = args.parallel or (
+        _RECURRENT_SEQUENCES if model.is_recurrent else arguments.MOST_SEQUENCES
+    )
     shares_kv = not (model.is_recurrent or model.window)
-    params.n_seq_max = sequences + shares_kv
+    params.n_seq_max = 2 * sequences if has_twins(model) else sequences + shares_kv
     params.n_batch = max(params.n_batch, params.n_seq_max)
-    if model.is_recurrent and not spec.is_drafter:
+    if model.is_recurrent and not (spec.is_drafter or model.window):
         params.n_rs_seq = spec.max_draft or DEFAULT_MAX_DRAFT
     context = Context(model, params)
     about = f"llama.cpp {c.__version__}", device, f"llama.cpp {device} {arguments.describe(args)}"

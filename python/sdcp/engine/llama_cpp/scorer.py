@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp.engine.base import Job
-from sdcp.engine.llama_cpp.context import Context, State
+from sdcp.engine.llama_cpp.context import Context, Model, State
 
 BLOCK_TOKENS = 32
 _CHECKPOINT_EVERY = 128  # positions, so that a rare deep rollback has little to replay
@@ -30,6 +30,11 @@ def on_llama_thread(function: Callable[P, T]) -> Callable[P, T]:
         return _THREAD.submit(function, *args, **kwargs).result()
 
     return call
+
+
+def has_twins(model: Model) -> bool:
+    """Whether a sequence takes two slots. With recurrent layers, checkpoints hold the windows."""
+    return bool(model.window) and not model.is_recurrent
 
 
 @dataclass(slots=True)
@@ -59,7 +64,10 @@ class LlamaScorer:
         self.blocks, self.max_sequences = context.cells // BLOCK_TOKENS, sequences
         self._llama = context
         # A drafter rolls back over several passes, which no snapshot covers.
-        self._covered_tokens = 0 if is_drafter else context.snapshots + 1
+        self._covered_tokens = 0 if is_drafter or context.model.window else context.snapshots + 1
+        # llama.cpp reuses a cell behind a window, which a rollback may need again, unless two slots
+        # have it. So each slot has a twin, whose number is higher by this.
+        self._twin = sequences if has_twins(context.model) else 0
         self._held: dict[int, Held] = {}
         self._free = list(range(sequences))[::-1]
 
@@ -78,6 +86,8 @@ class LlamaScorer:
         rows: dict[int, NDArray[np.float32]] = {}
         for adapter, group in by_adapter.items():  # a context has one adapter at a time
             logits = self._llama.forward([job for _, job in group], adapter)
+            for _, job in group if self._twin else ():
+                self._llama.share(job.sequence, job.sequence + self._twin, 0, -1)
             if len(group) == len(jobs):
                 return logits
             parts = np.split(logits, np.cumsum([job.rows for _, job in group])[:-1])
@@ -99,6 +109,8 @@ class LlamaScorer:
     def _cut(self, held: Held, length: int) -> bool:
         """Removes positions in place. False, with nothing changed, if llama.cpp refuses."""
         if done := self._llama.cut(held.slot, length):
+            if self._twin:
+                self._llama.cut(held.slot + self._twin, length)
             del held.tokens[length:]
             if held.checkpoint is not None and held.checkpoint[0] > length:
                 held.checkpoint = None
@@ -121,15 +133,11 @@ class LlamaScorer:
         held.tokens = kept
 
     def _has_window(self, held: Held) -> bool:
-        """Whether it has all that its next token attends to. Cells behind a window get reused."""
-        model = self._llama.model
-        if not model.window or model.is_recurrent or not held.tokens:
+        """Whether it has all that its next token attends to. A pass may reuse its own cells."""
+        if not self._twin or not held.tokens:
             return True
-        return (
-            0
-            <= self._llama.first_position(held.slot)
-            <= max(0, len(held.tokens) - model.window + 1)
-        )
+        first_needed = max(0, len(held.tokens) - self._llama.model.window + 1)
+        return 0 <= self._llama.first_position(held.slot) <= first_needed
 
     def _needs_checkpoint(self, held: Held, job: Job) -> bool:
         """Whether to keep the state at the job's start, which no draft has touched yet."""

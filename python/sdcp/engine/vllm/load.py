@@ -16,7 +16,6 @@ _DEFAULTS = {
 }
 _FIXED = {
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_USE_V2_MODEL_RUNNER": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
 }
 

@@ -26,7 +26,11 @@ def tokenizer_parts(file: Path, header: Header) -> TokenizerParts:
     pieces, roles = original_pieces(tokens, types, is_byte_level), roles_in(metadata, len(tokens))
     return TokenizerParts(
         pieces=pieces,
-        special={token for token in pieces if not vocabulary.is_text(token)},
+        special={
+            token
+            for token in pieces
+            if types[token] == TokenType.CONTROL or not vocabulary.is_text(token)
+        },
         stop_tokens={token for token in pieces if vocabulary.is_stop(token)},
         templates=templates_in(metadata),
         named={f"{n}_token": tokens[roles[r]] for r, n in TEMPLATE_NAMES.items() if r in roles},

@@ -1,0 +1,55 @@
+"""What happens before vLLM loads any weights."""
+
+import json
+
+import pytest
+
+pytestmark = [pytest.mark.full, pytest.mark.vllm]
+
+# Configures an engine for each list of arguments, and notes every address that Python connects to.
+CONFIGURE = """
+import json, sys
+from pathlib import Path
+reached = []
+sys.addaudithook(lambda event, args: event == "socket.connect" and reached.append(args[1]))
+from sdcp.engine.base import EngineOptions
+from sdcp.engine.spec import EngineSpec
+from sdcp.engine.vllm import load
+from sdcp.errors import SdcpError
+from sdcp.models import describe
+load.prepare()
+from sdcp.engine.vllm import arguments
+from vllm.usage.usage_lib import is_usage_stats_enabled
+from vllm.utils.network_utils import get_ip
+
+def outcome(args):
+    try:
+        config = arguments.configure(EngineSpec(describe(sys.argv[1]), EngineOptions(), args=args), True)
+    except SdcpError as error:
+        return str(error)
+    return [config.scheduler_config.max_num_seqs, arguments.describe(config)]
+
+outcomes = [outcome(args) for args in json.loads(sys.argv[2])]
+print(json.dumps([outcomes, is_usage_stats_enabled(), get_ip(), reached]))
+"""
+
+
+def test_arguments_pass_through_and_nothing_is_reported_or_probed(vllm, dense):
+    refused = {
+        "--no-such-thing": "unrecognized arguments: --no-such-thing",
+        "--max-num-seqs=many": "invalid",
+        "--data-parallel-size=2": "--data-parallel-size cannot be used",
+        "--async-scheduling": "--async-scheduling cannot be used",
+        '--speculative-config={"method": "ngram"}': "--speculative-config cannot be used",
+        "--distributed-executor-backend=ray": "must be mp",
+    }
+    lists = [["--max-num-seqs 3", "--dtype=bfloat16"], *([arg] for arg in refused)]
+    for name in ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "VLLM_HOST_IP"):
+        vllm.environ.pop(name, None)
+    out, errors = vllm.python("-c", CONFIGURE, dense, json.dumps(lists)).communicate()
+    assert out, errors
+    (accepted, *refusals), reports, address, reached = json.loads(out.splitlines()[-1])
+    assert accepted == [3, "vllm cpu bfloat16"]
+    for wanted, refusal in zip(refused.values(), refusals, strict=True):
+        assert wanted in refusal
+    assert (reports, address, reached) == (False, "127.0.0.1", [])
