@@ -4,7 +4,7 @@ RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml
 PROMPT ?= Explain in a few sentences why the sky is blue.
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-full test-servers fuzz lint wheel
+.PHONY: demo test test-full test-servers test-engines test-llama test-vllm fuzz lint wheel
 
 demo: .venv/built
 	$(BIN)/sdcp generate "$(PROMPT)" --max-tokens 128
@@ -13,7 +13,7 @@ test: .venv/built .venv/dev
 	cargo test --locked --workspace --exclude sdcp-bindings
 	$(BIN)/pytest
 
-test-full: test test-servers
+test-full: test test-servers test-engines
 
 # The tests that need servers, a browser, valgrind, QEMU, root or a wheel.
 test-servers: .venv/built .venv/dev
@@ -24,7 +24,19 @@ test-servers: .venv/built .venv/dev
 	.ci/kubernetes
 	.ci/valgrind
 	.ci/arm
-	$(BIN)/pytest -m full
+	$(BIN)/pytest -m 'full and not llama and not vllm'
+
+# The tests on llama.cpp and on vLLM. Most of their time is in one thread, so they run side by side.
+test-engines: .venv/built .venv/dev
+	.ci/servers
+	.ci/converter
+	.ci/namespaces
+	.ci/kubernetes
+	$(MAKE) --jobs 2 --output-sync test-llama test-vllm
+
+test-llama test-vllm: test-%:
+	.ci/$*
+	$(BIN)/pytest -m $* -p no:cacheprovider
 
 # FUZZ_SECONDS on each of FUZZ_TARGETS, by default all.
 fuzz: .venv/built .venv/dev

@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 from tests.deploy.chart import ROOT, stages
+from tests.engines.serving import VLLM_PYTHON
 from tests.support.servers import Process
 
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/dev", "/proc", "/sys")
@@ -48,16 +49,17 @@ def process(folder, host, pod, container, volumes, secret, name_server):
         steps.append(("mount", "-o", "remount,ro", root))
 
     user = "--userspec={runAsUser}:{runAsGroup}".format(**pod["spec"]["securityContext"])
-    variables = [f"{name}={value}" for name, value in _environment(container, secret).items()]
+    variables = [f"{name}={value}" for name, value in _environment(pod, container, secret).items()]
     command = [*json.loads(dict(stages()[-1])["ENTRYPOINT"]), *container["args"]]
     steps.append(("exec", "chroot", user, "--groups=", root, "env", "-i", *variables, *command))
     script = "\n".join(shlex.join(map(str, step)) for step in steps)
     return Process(folder, "unshare", "--mount", "sh", "-ec", script, host=host)
 
 
-def _environment(container, secret):
+def _environment(pod, container, secret):
+    programs = VLLM_PYTHON.parent if container["image"].endswith(":vllm") else _PROGRAMS
     found = dict(pair.split("=") for pair in dict(stages()[-1])["ENV"].split())
-    found |= {"PATH": f"{_PROGRAMS}:/usr/bin", "PYTHONPATH": f"{ROOT}/python:{ROOT}"}
+    found |= {"PATH": f"{programs}:/usr/bin", "PYTHONPATH": f"{ROOT}/python:{ROOT}"}
     for variable in container.get("env", ()):
         match variable:
             case {"value": text}:
@@ -67,6 +69,8 @@ def _environment(container, secret):
             case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu", "divisor": "1"}}}:
                 cpu = container["resources"]["requests"]["cpu"]
                 value = math.ceil(int(cpu[:-1]) / 1000) if cpu.endswith("m") else cpu
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+                value = pod["metadata"]["labels"][re.fullmatch(r".*labels\['(.*)'\]", path)[1]]
             case _:
                 raise NotImplementedError(variable)
         found[variable["name"]] = value

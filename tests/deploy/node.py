@@ -64,10 +64,11 @@ class Node:
         self._control.call("POST", f"pods/{name}/binding", binding)
         self._report(name, host, False)
         volumes = {each["name"]: self._volumes.make(pod, each) for each in spec["volumes"]}
-        assert all(each["restartPolicy"] == "Always" for each in spec["initContainers"])
+        sidecars = spec.get("initContainers", ())
+        assert all(each["restartPolicy"] == "Always" for each in sidecars)
         with ExitStack() as stack:
             running = []
-            for container in (*spec["initContainers"], *spec["containers"]):
+            for container in (*sidecars, *spec["containers"]):
                 process = containers.process(
                     self._folder / f"{name}-{host.name}" / container["name"],
                     *(host, pod, container, volumes),

@@ -192,3 +192,42 @@ def test_bad_values_are_refused(values, cause):
     with pytest.raises(Refused) as refusal:
         render(values)
     assert re.search(cause, str(refusal.value)), refusal.value
+
+
+SPANNING = {"model": "org/big", "engine": "vllm", "imageTag": "with-vllm", "pods": 3, "replicas": 2}
+
+
+def test_each_pool_has_its_engine_head_and_adapters(tmp_path):
+    own = {"engineArgs": ["--max-num-seqs=9"], "head": "mtp", "adapters": {"sql": "org/sql"}}
+    drafter = {"engine": "llama.cpp", "engineArgs": ["-ngl 9"], "imageTag": "with-llama"}
+    objects = render({"verifiers": {"main": SPANNING | own}, "drafters": {"main": drafter}})
+    names = ("sdcp-verifier-main", "sdcp-drafter-main", "sdcp-router")
+    verifier, drafter, router = (settings(objects, name, tmp_path) for name in names)
+    assert (verifier.engine.factory, verifier.head) == ("vllm", "mtp")
+    assert verifier.adapter_sources == {"sql": "org/sql"}
+    assert (drafter.draft_engine.factory, drafter.draft_engine.args) == ("llama.cpp", ("-ngl 9",))
+    assert router.each_target()[0].adapters == ("sql",)
+    assert pods(objects)[names[1]]["containers"][0]["image"] == "sdcp:with-llama"
+
+    first = "sdcp-verifier-main-$(POD_INDEX).sdcp-verifier.llm.svc.cluster.local"
+    for rank, suffix in enumerate(["", "--w1", "--w2"]):
+        assert objects["StatefulSet", names[0] + suffix]["spec"]["replicas"] == 2
+        (container,) = pods(objects)[names[0] + suffix]["containers"]
+        environ = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+        assert container["image"] == "sdcp:with-vllm"
+        assert load(environ=environ).engine.args == (
+            *("--nnodes=3", "--pipeline-parallel-size=3", f"--node-rank={rank}"),
+            *(f"--master-addr={first}", "--max-num-seqs=9"),
+        )
+    policy = objects["NetworkPolicy", names[0]]["spec"]
+    assert policy["podSelector"] == objects["PodDisruptionBudget", names[0]]["spec"]["selector"]
+    assert policy["ingress"][1]["from"] == [{"podSelector": policy["podSelector"]}]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"engine": ""}, "needs the engine vllm"), ({"autoscaling": {"enabled": True}}, "autoscaled")],
+)
+def test_what_a_verifier_that_spans_pods_cannot_be(change, cause):
+    with pytest.raises(Refused, match=cause):
+        render({"verifiers": {"main": SPANNING | change}})

@@ -15,10 +15,12 @@ from tests.deploy.control import NAMESPACE, ControlPlane
 from tests.deploy.node import Node
 from tests.deploy.prometheus import Prometheus
 from tests.deploy.volumes import Volumes
+from tests.engines import checkpoints
+from tests.engines.serving import VLLM_ARGS, VLLM_ON_CPU, engine_flags
 from tests.support.namespaces import Network
 from tests.support.pki import Authority
 from tests.support.slow_engine import BRAKES, SLOW
-from tests.support.tiny_models import tiny_model
+from tests.support.tiny_models import assert_greedy, tiny_model
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
@@ -83,7 +85,7 @@ def cluster(tmp_path):
         node = stack.enter_context(Node(tmp_path, control, volumes, map(network.hosts.get, pods)))
         values = VALUES | {"etcd": {"endpoints": etcd["etcd_endpoints"]}}
         yield SimpleNamespace(
-            control=control, node=node, values=values, slow=models / "brakes/slow"
+            control=control, node=node, values=values, models=models, slow=models / "brakes/slow"
         )
 
 
@@ -225,3 +227,29 @@ def is_watched(cluster, prometheus):
     metric = scaler["spec"]["metrics"][0]["pods"]["metric"]["name"]
     pool = scaler["spec"]["scaleTargetRef"]["name"]
     assert len(prometheus.query(f'{metric}{{namespace="{NAMESPACE}", pod="{pool}-0"}}')) == 1
+
+
+@pytest.mark.vllm
+def test_a_verifier_on_vllm_spans_two_pods(cluster):
+    dense = checkpoints.dense(cluster.models / "dense")
+    _, merged = checkpoints.adapter(cluster.models / "lora", dense, 1)
+    for path in cluster.models.rglob("*"):
+        path.chmod(0o777)
+    environ = VLLM_ON_CPU | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+    pool = {
+        "model": "/models/dense",
+        "replicas": 1,
+        "engine": "vllm",
+        "imageTag": "vllm",
+        "pods": 2,
+        "adapters": {"tuned": "/models/lora"},
+        "engineArgs": [flag.partition("=")[2] for flag in engine_flags(VLLM_ARGS)],
+        "env": [{"name": name, "value": value} for name, value in environ.items()],
+    }
+    pools = {"verifiers": {"main": pool}, "drafters": {"main": {"model": "/models/dense"}}}
+    cluster.control.install(cluster.values | pools)
+    cluster.node.wait(lambda: cluster.node.ready.keys() == {*FIRST, "sdcp-verifier-main--w1-0"})
+    reply = Api(cluster, "sdcp-router-0").post(model="tuned", temperature=0, sdcp={"tokens": True})
+    report = reply.raise_for_status().json()["choices"][0]["sdcp"]
+    assert_greedy(merged, list(b"hello"), [token["id"] for token in report["tokens"]])
+    assert report["drafted"] > 0

@@ -33,8 +33,10 @@ def test_the_image_fits_the_project_and_the_chart():
     for tool, least in (("python", project["requires-python"].lstrip(">=")), ("rust", rust)):
         version = re.search(rf"_IMAGE={tool}:([\d.]+)-", text)[1]
         assert [*map(int, version.split("."))] >= [*map(int, least.split("."))]
-    extras = re.search(r"\.whl\)\[(.*)\]", text)[1].split(",")
-    assert set(extras) <= project["optional-dependencies"].keys()
+    extras = re.search(r"\.whl\)\[([\w,]*)", text)[1].split(",")
+    engines = re.findall(r"^ +(\w+)\) packages=", text, re.MULTILINE)
+    assert engines == ["llama", "vllm"]
+    assert {*extras, *engines} <= project["optional-dependencies"].keys()
     user = yaml.safe_load((CHART / "values.yaml").read_text())["defaults"]["userId"]
     assert dict(stages()[-1])["USER"] == f"{user}:{user}"
 

@@ -146,34 +146,33 @@ def adapter(folder, target, seed, rank=8):
     return folder, _save(merged, _config(target), weights)
 
 
-def gptq(folder, target, group=64):
-    """Writes the target in 4-bit GPTQ. Returns that, and a copy with the values that it holds."""
+def quantised(folder, target, method, group=64):
+    """Writes the target in 4 bits, as gptq or awq. Returns that, and a copy with its values."""
+
+    def words(codes, order=range(8)):
+        """Packs each eight neighbours in a row."""
+        eights = codes.long().unflatten(1, (-1, 8))[..., list(order)]
+        return (eights << 4 * torch.arange(8)).sum(-1).int()
+
     packed, plain = {}, _weights(target)
     for name, weight in plain.items():
         if not name.endswith("_proj.weight"):
             packed[name] = weight
             continue
-        stem, groups = name.removesuffix(".weight"), weight.T.unflatten(0, (-1, group))
+        groups = weight.T.unflatten(0, (-1, group))
         scales = (groups.abs().amax(1, keepdim=True) / 7).half().float()
-        codes = (groups / scales).round().clamp(-8, 7)
+        codes = (groups / scales).round()
         weight.copy_((codes * scales).flatten(0, 1).T)
-        nibbles = (codes + 8).flatten(0, 1).long().unflatten(0, (-1, 8))
-        packed |= {
-            f"{stem}.qweight": (nibbles << 4 * torch.arange(8)[:, None]).sum(1).int(),
-            f"{stem}.qzeros": torch.full((len(groups), len(weight) // 8), 0x77777777).int(),
-            f"{stem}.scales": scales[:, 0].half(),
-            f"{stem}.g_idx": torch.arange(weight.shape[1]).int() // group,
-        }
-    method = {
-        "quant_method": "gptq",
-        "bits": 4,
-        "group_size": group,
-        "sym": True,
-        "desc_act": False,
-    }
-    _save(
-        shutil.copytree(target, folder), _config(target) | {"quantization_config": method}, packed
-    )
+        codes, zeros = codes.flatten(0, 1) + 8, torch.full_like(scales[:, 0], 8)
+        parts = {"qweight": words(codes, [0, 2, 4, 6, 1, 3, 5, 7]), "qzeros": words(zeros)}
+        if method == "gptq":
+            parts = {"qweight": words(codes.T).T, "qzeros": words(zeros - 1)}
+            parts["g_idx"] = torch.arange(len(codes)).int() // group
+        parts["scales"] = scales[:, 0].half()
+        packed |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
+    own = {"sym": True, "desc_act": False} if method == "gptq" else {"zero_point": True}
+    stated = {"quantization_config": {"quant_method": method, "bits": 4, "group_size": group, **own}}
+    _save(shutil.copytree(target, folder), _config(target) | stated, packed)
     values = shutil.copytree(target, folder.with_name(f"{folder.name}-values"))
     return folder, _save(values, _config(target), plain)
 

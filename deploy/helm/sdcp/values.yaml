@@ -49,6 +49,9 @@ verifiers:
     model: HuggingFaceTB/SmolLM2-1.7B-Instruct
     servedName: ""  # empty: `model`. Pools with one served name share its requests.
     tensorParallel: 1  # ask for as many GPUs in `resources`
+    pods: 1  # that one verifier spans, as stages of a pipeline; above 1 it needs the engine vllm
+    head: ""  # a prediction head: mtp, or an EAGLE-3 or DFlash checkpoint
+    adapters: {}  # LoRA adapters, by the name that clients use
     replicas: 2
     resources:
       requests: {cpu: 4, memory: 8Gi}
@@ -64,6 +67,9 @@ drafters:
 # Every pool takes these keys, and its own are merged over them, but `resources` and `models` replace.
 defaults:
   replicas: 1
+  engine: ""  # builtin, llama.cpp or vllm; empty: the best that the image has
+  engineArgs: []  # for llama.cpp or vLLM, such as --max-num-seqs=64
+  imageTag: ""  # of an image that was built with the engine; empty: image.tag
   resources:
     requests: {cpu: 2, memory: 2Gi}
   autoscaling:

@@ -28,10 +28,14 @@ def install():
     _cpu_ops.fused_gdn_gating_cpu = gates
     _cpu_ops.chunk_gated_delta_rule_cpu = delta_prefill
     _cpu_ops.fused_sigmoid_gating_delta_rule_update_spec_cpu = delta_round
+    _cpu_ops.cpu_prepack_moe_weight = lambda weight, isa: weight
+    _cpu_ops.cpu_fused_moe = experts
+    _cpu_ops.cpu_gemm_wna16 = four_bit_linear
     _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotate
     delta_layer.__annotations__ = get_annotations(gdn_attention.cpu_gdn_attention_core, eval_str=True)
     gdn_attention.cpu_gdn_attention_core = delta_layer
-    torch.cpu._is_avx512_bf16_supported = lambda: False  # it would choose further C++ kernels
+    # With either, it would choose further C++ kernels.
+    torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
 
     postprocess = GPUModelRunner.postprocess_sampled
 
@@ -81,6 +85,24 @@ def rotate(positions, query, key, head_size, cos_sin, is_neox):
         *cos_sin[positions, None].chunk(2, -1)
     )
     heads.copy_(torch.cat([turned.real, turned.imag], -1))
+
+
+def experts(out, values, gate_up, down, gate_up_bias, down_bias, weights, chosen, act, isa, skip):
+    assert gate_up_bias is None and down_bias is None and act == "silu" and not skip
+    gate, up = torch.einsum("ti,teoi->teo", values, gate_up[chosen.long()]).chunk(2, -1)
+    inner = F.silu(gate) * up * weights[..., None].to(up.dtype)
+    out.copy_(torch.einsum("tei,teoi->to", inner, down[chosen.long()]))
+
+
+def four_bit_linear(input, q_weight, scales, zeros, bias, **_):
+    """`q_weight` has panels of 16 outputs, each with two words for every input."""
+
+    def nibbles(words):
+        return (words[..., None] >> 4 * torch.arange(8) & 15).flatten(1)
+
+    codes = nibbles(q_weight.unflatten(1, (-1, 2)).transpose(0, 1).flatten(1))
+    codes = codes.unflatten(0, (len(scales), -1)) - (8 if zeros is None else nibbles(zeros)[:, None])
+    return F.linear(input, (codes * scales[:, None]).flatten(0, 1).T.to(input.dtype), bias)
 
 
 def delta_layer(mixed_qkv, b, a, core_attn_out, layer_name):

@@ -50,8 +50,9 @@ def test_a_mixture_of_experts(vllm, tmp_path):
     check_rollback(api, target)
 
 
-def test_a_quantised_checkpoint_gets_vllm_unasked(vllm, dense, tmp_path):
-    target, values = checkpoints.gptq(tmp_path / "gptq", dense)
-    api = vllm.serve(target, "--draft", values, *ORACLE, dtype="bfloat16")
-    assert "gptq" in api.alive()[0]["precision"]
-    check_rollback(api, values, tolerance=0.5)
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_quantised_checkpoint_gets_vllm_unasked(vllm, dense, tmp_path, method):
+    target, values = checkpoints.quantised(tmp_path / method, dense, method)
+    api = vllm.serve(target, "--draft", values, *ORACLE, dtype="float16")
+    assert method in api.alive()[0]["precision"]
+    check_rollback(api, values, tolerance=0.1)

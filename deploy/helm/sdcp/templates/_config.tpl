@@ -40,14 +40,27 @@
 {{- else -}}
   {{- $_ := set $node "routers" (list $roles.router) -}}
 {{- end -}}
+{{- $engine := dict -}}
+{{- range $key, $value := dict "factory" $pool.engine "args" $pool.engineArgs -}}
+  {{- if $value -}}
+    {{- $_ := set $engine $key $value -}}
+  {{- end -}}
+{{- end -}}
 {{- if eq $pool.role "verifier" -}}
   {{- $_ := merge $config (dict "target" $pool.model "served_name" (default $pool.model $pool.servedName)) -}}
   {{- $_ := set $config "verifier" (dict "trusted_drafters" (list $roles.drafter)) -}}
   {{- if gt (int $pool.tensorParallel) 1 -}}
-    {{- $_ := set $config "engine" (dict "tensor_parallel" $pool.tensorParallel) -}}
+    {{- $_ := set $engine "tensor_parallel" $pool.tensorParallel -}}
   {{- end -}}
+  {{- with $pool.head -}}
+    {{- $_ := set $config "head" . -}}
+  {{- end -}}
+  {{- range $name, $source := $pool.adapters -}}
+    {{- $_ := set $config "adapters" (append (dig "adapters" list $config) (printf "%s=%s" $name $source)) -}}
+  {{- end -}}
+  {{- $_ := set $config "engine" $engine -}}
 {{- else if eq $pool.role "drafter" -}}
-  {{- $_ := set $config "draft" (list $pool.model) -}}
+  {{- $_ := merge $config (dict "draft" (list $pool.model) "draft_engine" $engine) -}}
 {{- end -}}
 
 {{- range $name, $value := mergeOverwrite $config (deepCopy $pool.config) -}}
@@ -70,7 +83,11 @@
     {{- if ne $pool.model (dig $name "target" $pool.model $targets) -}}
       {{- fail (printf "two verifier pools serve different models as %s" $name) -}}
     {{- end -}}
-    {{- $_ := set $targets $name (dict "target" $pool.model "served_name" $name) -}}
+    {{- $target := dict "target" $pool.model "served_name" $name -}}
+    {{- with concat (dig $name "adapters" list $targets) (keys (default dict $pool.adapters)) -}}
+      {{- $_ := set $target "adapters" (uniq . | sortAlpha) -}}
+    {{- end -}}
+    {{- $_ := set $targets $name $target -}}
   {{- end -}}
 {{- end -}}
 {{- $sorted := list -}}

@@ -21,6 +21,15 @@ app.kubernetes.io/component: {{ $pool.group }}
 sdcp/pool: {{ $pool.key | quote }}
 {{- end -}}
 
+{{/* Takes (list $ pool). Selects a pool's verifiers together with their workers. */}}
+{{- define "sdcp.spanSelector" -}}
+matchLabels:
+  {{- include "sdcp.selector" (first .) | nindent 2 }}
+  sdcp/pool: {{ (index . 1).key | quote }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: [verifier, worker]}
+{{- end -}}
+
 {{/*
 Takes (list $ group). A group is router, verifier, drafter or untrusted: the pods under one headless
 Service. Trust goes by these four domains, so no other pod restarts when a pool grows or is added.
@@ -51,6 +60,15 @@ Service. Trust goes by these four domains, so no other pod restarts when a pool 
       {{- end -}}
       {{- if gt (int $pool.autoscaling.minReplicas) (int $pool.autoscaling.maxReplicas) -}}
         {{- fail (printf "%s has autoscaling.minReplicas above maxReplicas" $name) -}}
+      {{- end -}}
+      {{- if gt (int $pool.pods) 1 -}}
+        {{- if ne $pool.engine "vllm" -}}
+          {{- fail (printf "%s spans pods, which needs the engine vllm" $name) -}}
+        {{- else if $pool.autoscaling.enabled -}}
+          {{- fail (printf "%s spans pods, so it cannot be autoscaled: set its replicas" $name) -}}
+        {{- else if gt (len $name) 47 -}}
+          {{- fail (printf "%s spans pods, so its name may have only 47 characters" $name) -}}
+        {{- end -}}
       {{- end -}}
       {{- $all = append $all (merge (dict "role" $role "group" $group "key" $key "name" $name) $pool) -}}
     {{- end -}}

@@ -9,23 +9,7 @@
 {{- /* The role drains and then the daemon does, and each has 15 s more to clean up. */ -}}
 {{- $roleDrain := ternary (addf $unlisting $pool.config.api.drain_s) $pool.config.node.drain_s $isRouter -}}
 terminationGracePeriodSeconds: {{ addf $roleDrain 15 $pool.config.node.drain_s 15 | ceil | int }}
-automountServiceAccountToken: false
-enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: {{ int $pool.userId }}
-  runAsGroup: {{ int $pool.userId }}
-  fsGroup: {{ int $pool.userId }}
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
-{{- with $root.Values.image.pullSecrets }}
-imagePullSecrets: {{ toJson . }}
-{{- end }}
-{{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
-{{- with get $pool $key }}
-{{ $key }}: {{ toJson . }}
-{{- end }}
-{{- end }}
+{{ include "sdcp.placement" . }}
 topologySpreadConstraints:
   - maxSkew: 1
     topologyKey: kubernetes.io/hostname
@@ -89,17 +73,7 @@ containers:
       # With the space, an empty entry is an error. An empty variable would turn the keys off.
       - {name: SDCP_API_KEYS, value: "$(API_KEYS) "}
       {{- end }}
-      {{- $engine := ternary "engine" "draft_engine" (eq $pool.role "verifier") }}
-      {{- $cores := or (dig "requests" "cpu" 0 $pool.resources) (dig "limits" "cpu" 0 $pool.resources) }}
-      {{- if and (not $isRouter) $cores (not (hasKey (dig $engine dict $pool.config) "threads")) }}
-      # The default is every core of the node.
-      - name: SDCP_{{ upper $engine }}_THREADS
-        valueFrom:
-          resourceFieldRef: {resource: requests.cpu, divisor: "1"}
-      {{- end }}
-      {{- range $pool.env }}
-      - {{ toJson . }}
-      {{- end }}
+      {{- include "sdcp.env" (list $root $pool 0) | nindent 6 }}
     volumeMounts:
       {{- include "sdcp.mounts" $pool.role | nindent 6 }}
       - {name: models, mountPath: /models}
@@ -115,14 +89,14 @@ volumes:
   {{- include "sdcp.certificate" (list $root $pool "cache" 7000) | nindent 2 }}
   {{- include "sdcp.certificate" (list $root $pool $pool.role 7001) | nindent 2 }}
   # Beyond the budget: objects being staged, those evicted but still mapped, and NCCL's buffers.
-  {{- $spareMi := mul 256 (default 1 $pool.tensorParallel) }}
+  {{- $spareMi := include "sdcp.spareMi" $pool }}
   - name: shm
     emptyDir:
       medium: Memory
       sizeLimit: {{ divf $pool.config.cache.memory_bytes 1048576 | mulf 1.25 | ceil | add $spareMi }}Mi
   - {name: state, emptyDir: {}}
   - {name: tmp, emptyDir: {}}
-  - {{ merge (dict "name" "models") (default (dict "emptyDir" dict) $pool.models) | toJson }}
+  - {{ include "sdcp.models" $pool }}
   {{- if $hasLogs }}
   - name: etcd
     secret: {secretName: {{ quote $root.Values.etcd.secret }}, defaultMode: 288}
@@ -136,19 +110,21 @@ volumes:
   {{- end }}
 {{- end -}}
 
-{{/* Takes (list $ pool role port metricsPort). What both containers have. */}}
+{{/* Takes (list $ pool role port metricsPort). What every container has. A worker has no port. */}}
 {{- define "sdcp.container" -}}
 {{- $root := first . -}}
 {{- $image := $root.Values.image -}}
-image: {{ printf "%s:%s" $image.repository (default $root.Chart.AppVersion $image.tag) | quote }}
+image: {{ printf "%s:%s" $image.repository (coalesce (index . 1).imageTag $image.tag $root.Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 args:
   - {{ index . 2 }}
   - --config=/etc/sdcp/config/sdcp.toml
+  {{- if index . 3 }}
   - --ca=/etc/sdcp/tls/ca.crt
   - --cert=/etc/sdcp/tls/tls.crt
   - --key=/etc/sdcp/tls/tls.key
   - --listen=0.0.0.0:{{ index . 3 }}
+  {{- end }}
   - --metrics-port={{ index . 4 }}
 securityContext:
   allowPrivilegeEscalation: false
@@ -160,6 +136,63 @@ livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6
+{{- end -}}
+
+{{/* Takes (list $ pool). Whom a pod runs as, and where. */}}
+{{- define "sdcp.placement" -}}
+{{- $pool := index . 1 -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: {{ int $pool.userId }}
+  runAsGroup: {{ int $pool.userId }}
+  fsGroup: {{ int $pool.userId }}
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with (first .).Values.image.pullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
+{{- with get $pool $key }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes (list $ pool rank). The rank counts the pods that one verifier spans. */}}
+{{- define "sdcp.env" -}}
+{{- $pool := index . 1 -}}
+{{- $engine := ternary "engine" "draft_engine" (eq $pool.role "verifier") }}
+{{- $cores := or (dig "requests" "cpu" 0 $pool.resources) (dig "limits" "cpu" 0 $pool.resources) }}
+{{- if and (ne $pool.role "router") $cores (not (hasKey (dig $engine dict $pool.config) "threads")) }}
+# The default is every core of the node.
+- name: SDCP_{{ upper $engine }}_THREADS
+  valueFrom:
+    resourceFieldRef: {resource: requests.cpu, divisor: "1"}
+{{- end }}
+{{- if gt (int $pool.pods) 1 }}
+{{- $first := printf "%s-$(POD_INDEX).%s" $pool.name (include "sdcp.domain" (list (first .) $pool.group)) }}
+{{- $span := list (printf "--nnodes=%d" (int $pool.pods)) (printf "--pipeline-parallel-size=%d" (int $pool.pods)) (printf "--node-rank=%d" (index . 2)) (printf "--master-addr=%s" $first) }}
+- name: POD_INDEX
+  valueFrom:
+    fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+- name: SDCP_ENGINE_ARGS
+  value: {{ concat $span (dig "engine" "args" $pool.engineArgs $pool.config) | toJson | quote }}
+{{- end }}
+{{- range $pool.env }}
+- {{ toJson . }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes a pool. The shared memory of its engine's ranks, in MiB. vLLM's have message queues. */}}
+{{- define "sdcp.spareMi" -}}
+{{- mul (ternary 1024 256 (eq .engine "vllm")) (default 1 .tensorParallel) -}}
+{{- end -}}
+
+{{/* Takes a pool. The volume of its models. */}}
+{{- define "sdcp.models" -}}
+{{- merge (dict "name" "models") (default (dict "emptyDir" dict) .models) | toJson -}}
 {{- end -}}
 
 {{/* Takes a role. */}}

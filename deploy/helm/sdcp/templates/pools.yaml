@@ -47,8 +47,12 @@ spec:
   maxUnavailable: {{ toJson $pool.maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
+    {{- if gt (int $pool.pods) 1 }}
+    {{- include "sdcp.spanSelector" (list $ $pool) | nindent 4 }}
+    {{- else }}
     matchLabels:
       {{- $selector | nindent 6 }}
+    {{- end }}
 {{- if $pool.autoscaling.enabled }}
 ---
 apiVersion: autoscaling/v2
