@@ -6,6 +6,7 @@ should be started afresh for each benchmark, or it will copy its own answers.
 
 import argparse
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -44,6 +45,9 @@ def add_flags(arguments: argparse.ArgumentParser) -> None:
     add("--peer-alone", action="append", default=[], help="[NAME=]URL of a peer with no drafter")
     add("--drafting", choices=("on", "off", "both"), default="both", help="of sdcp and llama.cpp")
     add("--temperature", type=float, default=0, help="for all, with no top-k, top-p or min-p")
+    add(
+        "--sdcp-flags", default="", help="further ones for `sdcp serve`, as in '--engine llama.cpp'"
+    )
     add("--llama-server", type=Path, help="the program; default: build it for this machine")
     add("--llama-draft", action="append", help="a draft model for its trial; default: --draft")
     add("--llama-flags", help="its settings with a drafter, in place of a trial")
@@ -98,7 +102,7 @@ def started(options: argparse.Namespace, load: Load) -> Iterator[Contenders]:
     with ExitStack() as stack:
         peers = list(_peers(options, load, stack))
         draft = "none" if options.drafting == "off" else options.draft
-        flags = ["--target", options.target, "--draft", draft]
+        flags = ["--target", options.target, "--draft", draft, *shlex.split(options.sdcp_flags)]
         found = Contenders(stack.enter_context(served.serve(flags, NO_PROMPT_CACHE)))
         ours = partial(found.server.complete, temperature=options.temperature)
         if options.drafting != "off":

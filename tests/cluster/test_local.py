@@ -33,7 +33,7 @@ async def test_it_generates_the_targets_greedy_output(target, draft, extensions)
 
 async def test_only_draft_models_are_quantised(target, monkeypatch):
     dtypes, load = [], engines.load
-    monkeypatch.setattr(engines, "load", lambda f, s: dtypes.append(s.dtype) or load(f, s))
+    monkeypatch.setattr(engines, "load", lambda c, s, *a: dtypes.append(s.dtype) or load(c, s, *a))
     async with LocalCluster(Settings(target=target, draft=(target, "suffix"))) as cluster:
         assert all(
             instance.peer.trusted == (instance.identity.role == "drafter")

@@ -32,7 +32,7 @@ def dense(folder, family="qwen3", **config):
 
 
 def hybrid(folder):
-    """Qwen3.5: three gated DeltaNet layers, one of attention, and a multi-token prediction layer."""
+    """Qwen3.5: three gated DeltaNet layers, one of attention, and one of multi-token prediction."""
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
     dense(
         folder,
@@ -171,7 +171,9 @@ def quantised(folder, target, method, group=64):
         parts["scales"] = scales[:, 0].half()
         packed |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
     own = {"sym": True, "desc_act": False} if method == "gptq" else {"zero_point": True}
-    stated = {"quantization_config": {"quant_method": method, "bits": 4, "group_size": group, **own}}
+    stated = {
+        "quantization_config": {"quant_method": method, "bits": 4, "group_size": group, **own}
+    }
     _save(shutil.copytree(target, folder), _config(target) | stated, packed)
     values = shutil.copytree(target, folder.with_name(f"{folder.name}-values"))
     return folder, _save(values, _config(target), plain)

@@ -1,4 +1,4 @@
-"""Lets a test break rollback in a server that is running, by writing the kind of fault to a file."""
+"""Lets a test break rollback in a running server, by writing the kind of fault to a file."""
 
 import os
 from pathlib import Path

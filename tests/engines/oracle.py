@@ -1,4 +1,4 @@
-"""A draft engine for any tiny checkpoint: transformers with no KV, and wrong at a third of places."""
+"""A draft engine for any tiny checkpoint: transformers with no KV, wrong a third of the time."""
 
 import zlib
 

@@ -13,7 +13,7 @@ VLLM_ARGS = {
     "enforce-eager": None,
     "kv-cache-memory-bytes": 1 << 27,
     "max-model-len": 256,
-    "max-num-seqs": 8,
+    "max-num-seqs": 7,
     "max-num-batched-tokens": 64,
     "block-size": 32,
     "compilation-config": '{"custom_ops": ["none"]}',

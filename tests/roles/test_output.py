@@ -205,3 +205,21 @@ async def test_the_key_for_drafting_ahead_is_taken_with_a_warning(rig, caplog):
     await rig.drafter(ToyScorer(noise=0.7), ahead=True)
     assert await rig.tokens(PROMPT, max_tokens=20) == TARGET.greedy(PROMPT, 20)
     assert "drafter.ahead is ignored" in caplog.text
+
+
+async def test_sessions_wait_for_an_engine_that_holds_only_so_many(rig):
+    class Two(ToyScorer):
+        max_sequences = 2
+
+        def score(self, jobs):
+            rows = super().score(jobs)
+            self.most = max(getattr(self, "most", 0), len(self.sequences))
+            return rows
+
+    await rig.router()
+    await rig.verifier(target := Two())
+    await rig.drafter(draft := Two(noise=0.3))
+    prompts = [[n, 1] for n in range(7)]
+    outputs = await asyncio.gather(*(rig.tokens(prompt, max_tokens=30) for prompt in prompts))
+    assert outputs == [target.greedy(prompt, 30) for prompt in prompts]
+    assert target.most == draft.most == 2

@@ -120,7 +120,7 @@ def _check_target(settings: Settings, head: str | None) -> dict[str, Path]:
 
 
 def _check_draft(name: str, settings: Settings) -> None:
-    choose(Checkpoint(locate(name, weights=False)), settings.draft_engine, False, False)
+    choose(Checkpoint(locate(name, weights=False)), settings.draft_engine)
 
 
 def _draft_models(settings: Settings, head: str | None = None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Chooses the engine for a checkpoint from its configuration alone, before weights are fetched."""
+"""Chooses the engine for a checkpoint, as far as can be before its weights are fetched."""
 
 from importlib.util import find_spec
 
@@ -13,9 +13,16 @@ _EXTRAS = {LLAMA_CPP: ("llama_cpp", "llama"), VLLM: ("vllm", "vllm")}  # the mod
 
 
 def choose(
-    checkpoint: Checkpoint, settings: EngineSettings, has_adapters: bool, has_head: bool
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    has_adapters: bool = False,
+    has_head: bool = False,
+    weights: bool = False,
 ) -> str:
-    """The engine that the settings name, or the best installed one. Raises UnsupportedModel."""
+    """The engine that the settings name, or the best installed one. Raises UnsupportedModel.
+
+    Once the `weights` are there, a GGUF file's tensors may show more than its first header did.
+    """
     asked, other = settings.factory, LLAMA_CPP if checkpoint.is_gguf else VLLM
     needs = (
         ("a prediction head", has_head),
@@ -25,7 +32,7 @@ def choose(
     obstacle = next((f"{what} needs another engine" for what, given in needs if given), None)
     if asked in (None, BUILT_IN):
         try:
-            builtin.check(checkpoint, settings)
+            builtin.check(checkpoint, settings, weights)
         except UnsupportedModel as refusal:
             obstacle = str(refusal)
         if obstacle is None:

@@ -58,7 +58,8 @@ def follow(card: ModelCard, settings: EngineSettings) -> Spread:
 
 
 def _name(card: ModelCard, settings: EngineSettings) -> str:
-    return choose(Checkpoint(card.folder), settings, bool(card.adapters), card.head is not None)
+    needs = bool(card.adapters), card.head is not None
+    return choose(Checkpoint(card.folder), settings, *needs, weights=True)
 
 
 def _spec(card: ModelCard, settings: EngineSettings, is_drafter: bool, share: float) -> EngineSpec:

@@ -13,7 +13,7 @@ from pathlib import Path
 from sdcp._native import kernels
 from sdcp.engine import cpu
 from sdcp.engine.base import EngineOptions, Scorer, UnsupportedModel
-from sdcp.engine.llama.config import ATTENTION_KINDS, NotFused, parse
+from sdcp.engine.llama.config import ATTENTION_KINDS, FAMILIES, NotFused, parse
 from sdcp.engine.paging import PagedScorer
 from sdcp.models import Checkpoint, ModelError
 
@@ -24,14 +24,8 @@ _RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "linear_conv
 
 def load(folder: Path, options: EngineOptions) -> Scorer:
     checkpoint = Checkpoint(folder)
-    check(checkpoint, options)
+    check(checkpoint, options, weights=True)
     device = "cpu" if checkpoint.is_gguf else _choose_device(options.device)
-    try:
-        # Weights in another format are left to transformers.
-        checkpoint.check(weights=bool(checkpoint.weight_files))
-        checkpoint.check_builtin(weights=True)
-    except ModelError as error:
-        raise UnsupportedModel(str(error)) from None
     scorer = _load_on(device, checkpoint, options)
     scorer.device = (
         device if options.tensor_parallel == 1 else f"{device} x{options.tensor_parallel}"
@@ -39,8 +33,8 @@ def load(folder: Path, options: EngineOptions) -> Scorer:
     return scorer
 
 
-def check(checkpoint: Checkpoint, options: EngineOptions) -> None:
-    """Raises UnsupportedModel for what the options and the configuration alone rule out."""
+def check(checkpoint: Checkpoint, options: EngineOptions, weights: bool) -> None:
+    """Raises UnsupportedModel for what shows without loading; with `weights`, in those too."""
     folder = checkpoint.folder
     if options.dtype not in DTYPES:
         raise UnsupportedModel(f"dtype {options.dtype} is none of {', '.join(DTYPES)}")
@@ -49,8 +43,9 @@ def check(checkpoint: Checkpoint, options: EngineOptions) -> None:
     if options.tensor_parallel < 1:
         raise UnsupportedModel(f"tensor_parallel must be at least 1, not {options.tensor_parallel}")
     try:
-        checkpoint.check(weights=False)
-        checkpoint.check_builtin(weights=False)
+        # Weights in another format are left to transformers.
+        checkpoint.check(weights and bool(checkpoint.weight_files))
+        checkpoint.check_builtin(weights)
     except ModelError as error:
         raise UnsupportedModel(str(error)) from None
     if checkpoint.is_gguf:
@@ -68,8 +63,15 @@ def check(checkpoint: Checkpoint, options: EngineOptions) -> None:
     if unknown or any(map(config.get, _RECURRENT_KEYS)):
         kind = min(unknown, default="recurrent")
         raise UnsupportedModel(
-            f"{folder} has {kind} layers, whose state the built-in engine cannot roll back"
+            f"{folder} has {kind} layers, whose state cannot be rolled back by the built-in engine"
         )
+    if (family := str(checkpoint.config.get("model_type"))) not in FAMILIES:
+        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+        if family not in CONFIG_MAPPING_NAMES:
+            raise UnsupportedModel(
+                f"{folder} is of a type that transformers does not know: {family}"
+            )
 
 
 def is_fast(checkpoint: Checkpoint, options: EngineOptions) -> bool:

@@ -23,7 +23,7 @@ def locate(name: str | Path, weights: bool = True) -> Path:
     name = str(name)
     if (path := _local(name, "model")) is not None:
         Checkpoint(path).check(weights)
-        return path
+        return path.absolute()
     repo, _, tag = name.partition(":")
     with _explained(f"model {name}"):
         return _cached(repo, tag, weights) or _download(repo, tag, weights)
@@ -34,7 +34,7 @@ def locate_files(name: str, files: Sequence[str], kind: str) -> Path:
     if (folder := _local(name, kind)) is not None:
         if missing := [file for file in files if not (folder / file).is_file()]:
             raise ModelError(f"{kind} {name}: it has no {missing[0]}")
-        return folder
+        return folder.absolute()
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with _explained(f"{kind} {name}"):
@@ -54,7 +54,7 @@ def _local(name: str, kind: str) -> Path | None:
     except (OSError, RuntimeError) as error:
         raise ModelError(f"{kind} {name}: {one_line(error)}") from None
     if exists or name.endswith(".gguf"):
-        return path.absolute()
+        return path
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ModelError(f"{kind} {name}: no such folder or file")
     return None

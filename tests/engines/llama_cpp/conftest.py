@@ -11,7 +11,7 @@ from tests.support import llama_cpp
 from tests.support.commands import ROOT
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(autouse=True)
 def llama_on_path():
     assert (ROOT / "target/llama").is_dir(), "llama-cpp-python is not built: run .ci/llama"
     sys.path.append(str(ROOT / "target/llama"))

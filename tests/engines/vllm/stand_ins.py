@@ -32,7 +32,9 @@ def install():
     _cpu_ops.cpu_fused_moe = experts
     _cpu_ops.cpu_gemm_wna16 = four_bit_linear
     _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotate
-    delta_layer.__annotations__ = get_annotations(gdn_attention.cpu_gdn_attention_core, eval_str=True)
+    delta_layer.__annotations__ = get_annotations(
+        gdn_attention.cpu_gdn_attention_core, eval_str=True
+    )
     gdn_attention.cpu_gdn_attention_core = delta_layer
     # With either, it would choose further C++ kernels.
     torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
@@ -101,7 +103,9 @@ def four_bit_linear(input, q_weight, scales, zeros, bias, **_):
         return (words[..., None] >> 4 * torch.arange(8) & 15).flatten(1)
 
     codes = nibbles(q_weight.unflatten(1, (-1, 2)).transpose(0, 1).flatten(1))
-    codes = codes.unflatten(0, (len(scales), -1)) - (8 if zeros is None else nibbles(zeros)[:, None])
+    codes = codes.unflatten(0, (len(scales), -1)) - (
+        8 if zeros is None else nibbles(zeros)[:, None]
+    )
     return F.linear(input, (codes * scales[:, None]).flatten(0, 1).T.to(input.dtype), bias)
 
 

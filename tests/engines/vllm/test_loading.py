@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.full, pytest.mark.vllm]
 
 # Configures an engine for each list of arguments, and notes every address that Python connects to.
 CONFIGURE = """
-import json, sys
+import dataclasses, json, sys
 from pathlib import Path
 reached = []
 sys.addaudithook(lambda event, args: event == "socket.connect" and reached.append(args[1]))
@@ -17,14 +17,18 @@ from sdcp.engine.spec import EngineSpec
 from sdcp.engine.vllm import load
 from sdcp.errors import SdcpError
 from sdcp.models import describe
+from sdcp.models.adapters import Adapter
 load.prepare()
 from sdcp.engine.vllm import arguments
 from vllm.usage.usage_lib import is_usage_stats_enabled
 from vllm.utils.network_utils import get_ip
 
+adapter = Adapter("tuned", Path(), bytes(32), 12)
+card = dataclasses.replace(describe(sys.argv[1]), adapters=(adapter,))
+
 def outcome(args):
     try:
-        config = arguments.configure(EngineSpec(describe(sys.argv[1]), EngineOptions(), args=args), True)
+        config = arguments.configure(EngineSpec(card, EngineOptions(), args=args), True)
     except SdcpError as error:
         return str(error)
     return [config.scheduler_config.max_num_seqs, arguments.describe(config)]
@@ -43,13 +47,17 @@ def test_arguments_pass_through_and_nothing_is_reported_or_probed(vllm, dense):
         '--speculative-config={"method": "ngram"}': "--speculative-config cannot be used",
         "--distributed-executor-backend=ray": "must be mp",
     }
-    lists = [["--max-num-seqs 3", "--dtype=bfloat16"], *([arg] for arg in refused)]
+    lists = [
+        ["--max-num-batched-tokens=2048"],
+        ["--max-num-seqs 3", "--dtype=bfloat16"],
+        *([arg] for arg in refused),
+    ]
     for name in ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "VLLM_HOST_IP"):
         vllm.environ.pop(name, None)
     out, errors = vllm.python("-c", CONFIGURE, dense, json.dumps(lists)).communicate()
     assert out, errors
-    (accepted, *refusals), reports, address, reached = json.loads(out.splitlines()[-1])
-    assert accepted == [3, "vllm cpu bfloat16"]
+    (plain, changed, *refusals), reports, address, reached = json.loads(out.splitlines()[-1])
+    assert plain[0] == 2048 // 9 and changed == [3, "vllm cpu bfloat16"]
     for wanted, refusal in zip(refused.values(), refusals, strict=True):
         assert wanted in refusal
     assert (reports, address, reached) == (False, "127.0.0.1", [])

@@ -57,6 +57,7 @@ def target(folder):
         try:
             checkpoint = Checkpoint(path)
             checkpoint.check(weights=True)
+            checkpoint.check_builtin(weights=True)
             parts = checkpoint.tokenizer_parts()
         except ModelError as error:
             assert "\n" not in str(error) and len(str(error)) < 1000

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from sdcp import LLM, Params
-from sdcp.cluster.catalog import served_model
+from sdcp import LLM, Params, SdcpError
+from sdcp.cluster.catalog import gather, served_model
 from sdcp.config.settings import Settings
 from sdcp.models import Checkpoint, ModelError, Tokenizer, describe, locate
 from sdcp.models.gguf_names import choose
@@ -135,8 +135,8 @@ def test_offline_our_own_download_is_found_without_its_header(repo, monkeypatch)
     ("tag", "cause"),
     [
         ("Q5_K_M", "no GGUF file has the tag Q5_K_M; there are: .*m-Q4_K_M.gguf"),
-        ("Q2_K", "m-Q2_K.gguf has output.weight of type Q2_K"),
-        ("F16", "m-F16.gguf has the architecture 'gemma3'"),
+        ("Q2_K", "m-Q2_K.gguf has output.weight of type Q2_K.*extra `llama`"),
+        ("F16", "m-F16.gguf has the architecture 'gemma3'.*extra `llama`"),
         ("Q8_0", "incomplete: Q8_0/m-Q8_0-00002-of-00002.gguf is missing"),
         ("Q4_K_M", "it is gated"),
     ],
@@ -146,6 +146,6 @@ def test_a_bad_model_is_refused_before_its_weights_are_fetched(hub, repo, tag, c
     tiny_gguf(repo / "m-F16.gguf", "gemma3")
     (repo / "Q8_0/m-Q8_0-00002-of-00002.gguf").unlink()
     hub.gated = ["m-Q4_K_M.gguf"]
-    with pytest.raises(ModelError, match=f"^model org/model:{tag}: .*{cause}"):
-        locate(f"org/model:{tag}")
+    with pytest.raises(SdcpError, match=cause):
+        gather(Settings(target=f"org/model:{tag}"), print)
     assert downloaded() == set()

@@ -122,7 +122,7 @@ def test_llamas_paired_rows_are_put_back_in_order(path):
 def test_metadata_that_is_not_implemented_is_refused_without_the_weights(path, key, value, cause):
     tiny_gguf(path, layers=1, metadata={key: value})
     with pytest.raises(ModelError, match=f"^{path} .*{cause}"):
-        locate(path, weights=False)
+        Checkpoint(locate(path, weights=False)).check_builtin(weights=False)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_metadata_that_is_not_implemented_is_refused_without_the_weights(path, k
 def test_tensors_that_do_not_fit_are_refused_by_name(path, family, name, array, cause):
     tiny_gguf(path, family, layers=1, tensors={name: array})
     with pytest.raises(ModelError, match=cause):
-        locate(path)
+        Checkpoint(locate(path, weights=True)).check_builtin(weights=True)
 
 
 def test_a_cut_file_is_refused_but_its_header_is_enough_for_a_router(path):
@@ -169,7 +169,13 @@ def test_a_damaged_entry_of_a_tensor_is_refused(path, at, byte, cause):
     data[data.index(b"token_embd.weight") + len("token_embd.weight") + at] = byte
     path.write_bytes(data)
     with pytest.raises(ModelError, match=cause):
-        locate(path)
+        Checkpoint(locate(path, weights=True)).check_builtin(weights=True)
+
+
+def test_what_only_llama_cpp_runs_can_still_be_named_and_routed(path):
+    tiny_gguf(path, "gemma3", tensors={"output.weight": (np.ones((1, 256)), "Q2_K")})
+    assert len(describe(path).weights) == 32
+    assert Checkpoint(path).vocab == 259 and Checkpoint(path).context > 0
 
 
 def test_a_file_is_known_by_its_content_and_named_by_its_hash(path, tmp_path):

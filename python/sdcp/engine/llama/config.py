@@ -17,6 +17,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
 }
+FAMILIES = tuple(_DEFAULTS)
 
 
 class NotFused(Exception):

@@ -18,6 +18,7 @@ _GPU_SHARE = 0.9
 _HEAD_DRAFT = 3  # of a head that drafts token by token
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MOST_LORAS_IN_A_STEP = 8
+_LEAST_STEP_TOKENS = 2048  # that vLLM has by default on any GPU
 # Each needs a part of vLLM's own loop or sampler, or is ours to set. By the start of the name.
 _REFUSED = (
     *("data_parallel", "kv_transfer", "kv_offloading", "ec_transfer", "scheduler_cls", "spec"),
@@ -90,13 +91,16 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
         defaults["kv_cache_memory_bytes"] = int(host_kv_bytes(options))
     if spec.is_drafter:
         return defaults | {"enable_prefix_caching": False, "disable_hybrid_kv_cache_manager": True}
+    defaults["speculative_config"] = speculation = _speculation(spec.card.head, spec.max_draft)
     if adapters := spec.card.adapters:
+        # With adapters, vLLM wants room in a step for a whole round of every sequence.
+        defaults["max_num_seqs"] = _LEAST_STEP_TOKENS // (speculation["num_speculative_tokens"] + 1)
         rank = max(adapter.rank or 0 for adapter in adapters)
         defaults["enable_lora"] = True
         defaults["max_lora_rank"] = min((r for r in _LORA_RANKS if r >= rank), default=rank)
         defaults["max_loras"] = min(len(adapters), _MOST_LORAS_IN_A_STEP)
         defaults["max_cpu_loras"] = len(adapters)
-    return defaults | {"speculative_config": _speculation(spec.card.head, spec.max_draft)}
+    return defaults
 
 
 def _speculation(head: Head | None, max_draft: int | None) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import psutil
@@ -31,28 +30,30 @@ def choose_address(master: str | None) -> None:
 
 
 def watch(parallel: Any, lose: Callable[[str], None]) -> None:
-    """Counts up a key in the ranks' store, and calls `lose` once another machine's stands still."""
+    """Counts up a key in the ranks' store, and calls `lose` once any machine's stands still."""
+    heard_at = [time.monotonic()] * parallel.nnodes
 
     def beat() -> None:
-        limit = timedelta(seconds=_SILENCE_S)
-        store = TCPStore(parallel.master_addr, parallel.master_port, timeout=limit)
-        seen: dict[int, tuple[int, float]] = {}
-        while True:
-            for node in range(parallel.nnodes):
-                count = store.add(f"sdcp-beat-{node}", int(node == parallel.node_rank))
-                if node not in seen or count != seen[node][0]:
-                    seen[node] = count, time.monotonic()
-                elif time.monotonic() - seen[node][1] > _SILENCE_S:
-                    return lose(f"its machine {node} has been silent for {_SILENCE_S:g} s")
-            time.sleep(_BEAT_S)
-
-    def run() -> None:
+        counts = [0] * parallel.nnodes
         try:
-            beat()
+            store = TCPStore(parallel.master_addr, parallel.master_port)
+            while True:
+                for node, before in enumerate(counts):
+                    counts[node] = store.add(f"sdcp-beat-{node}", int(node == parallel.node_rank))
+                    if counts[node] != before:
+                        heard_at[node] = time.monotonic()
+                time.sleep(_BEAT_S)
         except RuntimeError as error:
             lose(f"its first machine is out of reach: {one_line(error)}")
 
-    threading.Thread(target=run, name="sdcp-hosts", daemon=True).start()
+    def listen() -> None:
+        """Has a thread of its own, since a call on the store can block for ever."""
+        while time.monotonic() - min(heard_at) < _SILENCE_S:
+            time.sleep(_BEAT_S)
+        lose(f"one of its machines has been silent for {_SILENCE_S:g} s")
+
+    for work in (beat, listen):
+        threading.Thread(target=work, name=f"sdcp-{work.__name__}", daemon=True).start()
 
 
 def _address_towards(host: str) -> str:
