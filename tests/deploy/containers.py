@@ -71,6 +71,8 @@ def _environment(pod, container, secret):
                 value = math.ceil(int(cpu[:-1]) / 1000) if cpu.endswith("m") else cpu
             case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
                 value = pod["metadata"]["labels"][re.fullmatch(r".*labels\['(.*)'\]", path)[1]]
+            case {"name": _, **rest} if not rest:  # the API server drops an empty value
+                value = ""
             case _:
                 raise NotImplementedError(variable)
         found[variable["name"]] = value

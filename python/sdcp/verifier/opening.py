@@ -71,7 +71,8 @@ class Opener:
         host, options = self.host, opening.get("x_options", {})
         logged = CommitLog(start_digest, history, etag, len(records), MAX_LOG_BYTES)
         vocab, now = self.runner.vocab, host.now()
-        engine = self.precision, self.max_draft, self.card.head and self.card.head.model
+        head = None if self.card.head is None else self.card.head.model
+        engine = self.precision, self.max_draft, head
         session = Session(
             opening, router, logged, self.options, vocab, host.extensions, now, *engine
         )

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import vllm
@@ -90,8 +90,9 @@ class Engine(_Ranks):
         """The logits that the extension has delivered. They last until the next pass."""
         if isinstance(delivered, tuple):
             return TorchLogits(_RemoteLogits(self, delivered), range(len(delivered[0])))
-        logits: Logits = delivered
-        return np.require(logits, requirements="CW") if isinstance(logits, np.ndarray) else logits
+        if isinstance(delivered, np.ndarray):  # one from another process is read-only
+            return np.require(delivered, requirements=("C", "W"))
+        return cast(Logits, delivered)
 
 
 class _RemoteLogits:

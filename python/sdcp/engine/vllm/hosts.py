@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import psutil
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from sdcp.errors import SdcpError, one_line
 

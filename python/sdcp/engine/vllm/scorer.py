@@ -23,7 +23,7 @@ class VllmScorer(Engine):
                 f"vLLM cannot roll {spec.card.name} back as far as a drafter must; "
                 "draft with a GGUF file of it, on llama.cpp"
             )
-        self.block_tokens: int = self._core.scheduler.block_size
+        self.block_tokens: int = kv.kv_cache_groups[0].block_size
         self._free = list(range(self.blocks, 0, -1))
         self._tables: dict[int, list[int]] = {}
         self._requests: set[str] = set()  # of the latest step
