@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +22,12 @@ def is_installed() -> bool:
     return find_spec("llama_cpp") is not None
 
 
+def check_version() -> None:
+    """Raises SdcpError unless the installed version is the tested one. It loads nothing."""
+    if (version := metadata.version("llama-cpp-python")) != _TESTED:
+        raise SdcpError(f"sdcp works with llama-cpp-python {_TESTED}, and {version} is installed")
+
+
 @cache
 def bindings() -> Any:
     """The module of C functions, set up so that llama.cpp's own log goes to ours, at debug."""
@@ -28,8 +35,7 @@ def bindings() -> Any:
         import llama_cpp
     except Exception as error:  # a build for a back end that this machine lacks, too
         raise SdcpError(f"cannot load llama.cpp ({one_line(error)}); {HOW_TO_INSTALL}") from error
-    if llama_cpp.__version__ != _TESTED:
-        raise SdcpError(f"sdcp works with llama-cpp-python {_TESTED}, not {llama_cpp.__version__}")
+    check_version()
     llama_cpp.sdcp_log = llama_cpp.llama_log_callback(_note)  # C keeps no reference to it
     llama_cpp.llama_log_set(llama_cpp.sdcp_log, None)
     llama_cpp.llama_backend_init()

@@ -12,7 +12,7 @@ from sdcp.cluster.catalog import gather
 from sdcp.cluster.engine_choice import choose
 from sdcp.config.settings import EngineSettings
 from sdcp.engine import load as builtin
-from sdcp.engine.vllm import load as vllm
+from sdcp.engine.spec import Neighbours
 from sdcp.models import Checkpoint
 from tests.engines import checkpoints
 from tests.support.tiny_gguf import tiny_gguf
@@ -37,7 +37,10 @@ def bare(target, tmp_path):
 @pytest.fixture
 def installed(monkeypatch):
     """Stands in for both extras being there."""
+    versions, version = {"vllm": "0.36.2", "llama-cpp-python": "0.3.38"}, metadata.version
     monkeypatch.setattr(engine_choice, "_is_installed", lambda _: True)
+    monkeypatch.setattr(metadata, "version", lambda name: versions.get(name) or version(name))
+    return versions
 
 
 def refusal(target, **settings):
@@ -84,13 +87,28 @@ def test_a_gguf_file_gets_llama_cpp_for_what_ours_lacks(tmp_path, installed):
     assert "vllm needs safetensors" in refusal(plain, engine=EngineSettings(factory="vllm"))
 
 
-def test_an_engine_that_is_asked_for_must_be_there_in_a_tested_version(bare, tmp_path, monkeypatch):
+def test_an_engine_that_is_asked_for_must_be_there(bare, tmp_path):
     assert "extra `vllm`" in refusal(bare(), engine=EngineSettings(factory="vllm"))
     file = tiny_gguf(tmp_path / "a.gguf")
     assert "extra `llama`" in refusal(file, engine=EngineSettings(factory="llama.cpp"))
-    monkeypatch.setattr(metadata, "version", lambda _: "0.360.1")
-    with pytest.raises(SdcpError, match=r"works with vLLM 0\.36\.x, and 0\.360\.1 is installed"):
-        vllm.prepare()
+
+
+def test_an_untested_version_is_refused_or_passed_over(bare, tmp_path, installed, monkeypatch):
+    general, file = bare(model_type="phi3"), tiny_gguf(tmp_path / "a.gguf")
+    assert "not by kv_tokens" in refusal(
+        general, engine=EngineSettings(factory="vllm", kv_tokens=9)
+    )
+    assert "--temp=1 is none of" in refusal(file, engine=EngineSettings(args=("--temp=1",)))
+    installed |= {"vllm": "0.360.1", "llama-cpp-python": "0.3.16"}
+    said = refusal(general, engine=EngineSettings(factory="vllm"))
+    assert said == "sdcp works with vLLM 0.36.x, and 0.360.1 is installed"
+    assert "0.3.38, and 0.3.16 is" in refusal(file, engine=EngineSettings(factory="llama.cpp"))
+    monkeypatch.setattr(builtin, "_cuda_devices", lambda: 1)
+    assert {choose(Checkpoint(each), EngineSettings()) for each in (general, file)} == {"builtin"}
+
+
+def test_engines_on_one_gpu_divide_what_their_weights_leave():
+    assert Neighbours(2, 0.75).leave(50, 72) == 65 and Neighbours(50, 0.25).leave(2, 72) == 7
 
 
 def test_a_head_must_fit_its_target(bare, tmp_path, installed):

@@ -246,7 +246,8 @@ def test_a_verifier_on_vllm_spans_two_pods(cluster):
         "engineArgs": [flag.partition("=")[2] for flag in engine_flags(VLLM_ARGS)],
         "env": [{"name": name, "value": value} for name, value in environ.items()],
     }
-    pools = {"verifiers": {"main": pool}, "drafters": {"main": {"model": "/models/dense"}}}
+    drafter = {"model": "/models/dense", "replicas": 1}
+    pools = {"verifiers": {"main": pool}, "drafters": {"main": drafter}}
     cluster.control.install(cluster.values | pools)
     cluster.node.wait(lambda: cluster.node.ready.keys() == {*FIRST, "sdcp-verifier-main--w1-0"})
     reply = Api(cluster, "sdcp-router-0").post(model="tuned", temperature=0, sdcp={"tokens": True})

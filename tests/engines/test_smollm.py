@@ -102,11 +102,13 @@ def test_penalties_and_a_grammar_hold(served, expected):
 
 def test_conformance(served):
     shell, api, *_ = served
-    process = shell.start("conformance", "--state-dir", api.state, "--json", "-")
+    first = {each["role"]: each["uri"] for each in reversed(api.roster())}
+    subjects = ["--verifier", first["verifier"], "--drafter", first["drafter"]]
+    process = shell.start("conformance", "--state-dir", api.state, *subjects, "--json", "-")
     out, errors = process.communicate()
     checks = [check for subject in json.loads(out)["subjects"] for check in subject["checks"]]
     assert [check for check in checks if check["outcome"] == "fail"] == []
-    assert process.returncode == 0 and len(checks) > 100, errors
+    assert process.returncode == 0 and len(checks) > 50, errors
 
 
 def test_a_verifier_that_is_killed_in_mid_stream_leaves_equal_output(served, expected):

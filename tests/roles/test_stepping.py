@@ -12,6 +12,7 @@ from sdcp.engine.base import EngineLost
 from sdcp.models.adapters import Adapter
 from sdcp.models.heads import Head
 from sdcp.protocol.codes import Rule
+from sdcp.router import contract
 from sdcp.router.request import BadRequest, NotReady, Request, Speculation
 from tests.support import reference
 from tests.support.rig import read, sent, until
@@ -67,6 +68,16 @@ async def test_a_session_moves_from_the_head_to_a_drafter_and_back(rig):
     await read_until(lambda: verifier.metric(BY_HEAD) > before + 5)
     generation.cancel()
     assert tokens == MODEL.greedy(PROMPT, len(tokens))
+
+
+async def test_a_heads_rounds_stay_within_a_period_of_self_decoding(rig, monkeypatch):
+    monkeypatch.setattr(contract, "_SELF_DECODE_TOKENS", 2)
+    rig.card = replace(rig.card, head=HEAD)
+    await rig.router()
+    verifier = await rig.verifier(ToyStepper(MODEL))
+    await rig.drafter(ToyScorer(sign=-1))
+    assert await rig.tokens(PROMPT, max_tokens=9) == MODEL.greedy(PROMPT, 9)
+    assert verifier.metric(BY_HEAD) == 1  # after six low rounds, two tokens in one round
 
 
 async def test_a_request_chooses_the_head_a_drafter_or_none(rig):

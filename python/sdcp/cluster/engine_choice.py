@@ -6,10 +6,13 @@ from sdcp import llama_library
 from sdcp.config.settings import EngineSettings
 from sdcp.engine import load as builtin
 from sdcp.engine.base import UnsupportedModel
+from sdcp.engine.llama_cpp import arguments as llama_arguments
+from sdcp.engine.vllm import load as vllm
+from sdcp.errors import SdcpError
 from sdcp.models import Checkpoint
 
 BUILT_IN, LLAMA_CPP, VLLM = "builtin", "llama.cpp", "vllm"
-_EXTRAS = {LLAMA_CPP: ("llama_cpp", "llama"), VLLM: ("vllm", "vllm")}  # the module, and the extra
+_EXTRAS = {LLAMA_CPP: "llama", VLLM: "vllm"}
 
 
 def choose(
@@ -36,10 +39,7 @@ def choose(
         except UnsupportedModel as refusal:
             obstacle = str(refusal)
         if obstacle is None:
-            gains = (
-                asked is None and _is_installed(other) and _is_faster(other, checkpoint, settings)
-            )
-            return other if gains else BUILT_IN
+            return other if asked is None and _is_faster(other, checkpoint, settings) else BUILT_IN
     elif asked in _EXTRAS:
         if asked != other:
             wanted = "safetensors" if checkpoint.is_gguf else "a GGUF file"
@@ -51,20 +51,34 @@ def choose(
     elif obstacle is None:
         return asked
     if not _is_installed(other):
-        raise UnsupportedModel(
-            f"{obstacle}; install sdcp's extra `{_EXTRAS[other][1]}` for {other}"
-        )
+        raise UnsupportedModel(f"{obstacle}; install sdcp's extra `{_EXTRAS[other]}` for {other}")
     if asked not in (None, other):
         raise UnsupportedModel(f"{obstacle}; use --engine {other}")
+    _check(other, settings)
     return other
 
 
 def _is_installed(engine: str) -> bool:
-    return find_spec(_EXTRAS[engine][0]) is not None
+    return llama_library.is_installed() if engine == LLAMA_CPP else find_spec("vllm") is not None
+
+
+def _check(engine: str, settings: EngineSettings) -> None:
+    """Refuses an installed engine's version, or settings that it lacks."""
+    if engine == VLLM:
+        vllm.check(settings)
+    else:
+        llama_library.check_version()
+        llama_arguments.parse(settings, settings.args)
 
 
 def _is_faster(engine: str, checkpoint: Checkpoint, settings: EngineSettings) -> bool:
-    """Whether it beats the built-in engine, which can run the checkpoint too."""
-    if engine == VLLM:
-        return not builtin.is_fast(checkpoint, settings)
-    return settings.device != "cpu" and bool(llama_library.bindings().llama_supports_gpu_offload())
+    """Whether it works, and beats the built-in engine, which can run the checkpoint too."""
+    if settings.device == "cpu" or not _is_installed(engine):
+        return False
+    try:
+        _check(engine, settings)
+        if engine == VLLM:
+            return not builtin.is_fast(checkpoint, settings)
+        return bool(llama_library.bindings().llama_supports_gpu_offload())
+    except SdcpError:
+        return False

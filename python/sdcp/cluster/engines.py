@@ -12,7 +12,7 @@ from pathlib import Path
 from sdcp.cluster.engine_choice import BUILT_IN, LLAMA_CPP, VLLM, choose
 from sdcp.config.settings import EngineSettings
 from sdcp.engine.base import Described, EngineOptions, Rounded, Scorer, Spread
-from sdcp.engine.spec import EngineSpec
+from sdcp.engine.spec import ALONE, EngineSpec, Neighbours
 from sdcp.engine.stepping import Stepper
 from sdcp.errors import SdcpError, one_line
 from sdcp.models import Checkpoint, ModelCard
@@ -25,10 +25,10 @@ _BUILT_IN = "sdcp.engine.torch_engine:load"
 
 
 def load(
-    card: ModelCard, settings: EngineSettings, is_drafter: bool, device_share: float = 1.0
+    card: ModelCard, settings: EngineSettings, is_drafter: bool, neighbours: Neighbours = ALONE
 ) -> Scorer | Stepper:
     """Loads a model into the engine that suits it and the settings. A drafter gets a `Scorer`."""
-    spec, name = _spec(card, settings, is_drafter, device_share), _name(card, settings)
+    spec, name = _spec(card, settings, is_drafter, neighbours), _name(card, settings)
     engine: Scorer | Stepper
     with _explained(name, card.folder):
         if name == LLAMA_CPP:
@@ -54,7 +54,7 @@ def follow(card: ModelCard, settings: EngineSettings) -> Spread:
     with _explained(VLLM, card.folder):
         from sdcp.engine.vllm import load as vllm
 
-        return vllm.follow(_spec(card, settings, False, 1.0))
+        return vllm.follow(_spec(card, settings, False, ALONE))
 
 
 def _name(card: ModelCard, settings: EngineSettings) -> str:
@@ -62,9 +62,11 @@ def _name(card: ModelCard, settings: EngineSettings) -> str:
     return choose(Checkpoint(card.folder), settings, *needs, weights=True)
 
 
-def _spec(card: ModelCard, settings: EngineSettings, is_drafter: bool, share: float) -> EngineSpec:
+def _spec(
+    card: ModelCard, settings: EngineSettings, is_drafter: bool, neighbours: Neighbours
+) -> EngineSpec:
     options = EngineOptions(**{f.name: getattr(settings, f.name) for f in fields(EngineOptions)})
-    return EngineSpec(card, options, is_drafter, settings.args, settings.max_draft, share)
+    return EngineSpec(card, options, is_drafter, settings.args, settings.max_draft, neighbours)
 
 
 @contextmanager

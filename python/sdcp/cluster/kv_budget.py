@@ -33,7 +33,7 @@ class _Claim(NamedTuple):
 
 def weight_bytes(model: Path) -> int:
     """The size of a model's weight files."""
-    return sum(os.path.getsize(file) for file in Checkpoint(model).weight_files)
+    return Checkpoint(model).weight_bytes
 
 
 def _budget(configured: int | None, free_bytes: int, weights: int) -> float:

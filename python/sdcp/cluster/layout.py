@@ -14,6 +14,7 @@ from sdcp.cluster.state import VERSION, State, write_json
 from sdcp.config.settings import SUFFIX, Settings
 from sdcp.drafter.options import Source
 from sdcp.drafter.proposers.remote.address import is_url, shown
+from sdcp.engine.spec import Neighbours
 from sdcp.errors import SdcpError
 from sdcp.router.registry import Peer
 from sdcp.transport.base import Identity
@@ -101,9 +102,14 @@ def lay_out(
 def _with_kv_budgets(members: Sequence[Member], configured: int | None) -> list[Member]:
     engines = [(m.role, kv_budget.weight_bytes(m.card.folder)) for m in members if m.card]
     budgets = iter(kv_budget.divide(configured, engines))
-    shares = iter(kv_budget.shares([role for role, _ in engines]))
+    total, shares = sum(size for _, size in engines), kv_budget.shares([r for r, _ in engines])
+    in_process = not members[0].settings.processes
+    others = (
+        Neighbours(total - size, share, in_process)
+        for (_, size), share in zip(engines, shares, strict=True)
+    )
     return [
-        replace(m, kv_bytes=next(budgets), device_share=next(shares)) if m.card else m
+        replace(m, kv_bytes=next(budgets), neighbours=next(others)) if m.card else m
         for m in members
     ]
 

@@ -26,6 +26,7 @@ from sdcp.drafter.options import Source
 from sdcp.drafter.proposers.remote.address import is_url
 from sdcp.drafter.service import Drafter
 from sdcp.engine.base import Scorer, Spread
+from sdcp.engine.spec import ALONE, Neighbours
 from sdcp.engine.stepping import Stepper
 from sdcp.errors import SdcpError
 from sdcp.grammar.compiler import GrammarTokenizer, load_grammar_tokenizer
@@ -58,7 +59,7 @@ class Member:
     target_folder: Path | None = None  # where a drafter finds the target's tokenizer
     kv_bytes: int = 0  # its engine's part of the host's budget; with 0 it claims one by itself
     alone: bool = False  # the whole cluster is on this machine, and sdcp has started it
-    device_share: float = 1.0  # its engine's part of a GPU
+    neighbours: Neighbours = ALONE  # of its engine
 
 
 async def start_role(
@@ -283,5 +284,5 @@ async def _load(
         claim = kv_budget.claim(claims, member.role, member.settings.kv_memory_bytes, weights)
         kv_bytes = stack.enter_context(claim)
     engine = replace(engine, host_kv_bytes=kv_bytes)
-    load = partial(engines.load, card, engine, member.role == "drafter", member.device_share)
+    load = partial(engines.load, card, engine, member.role == "drafter", member.neighbours)
     return await asyncio.get_running_loop().run_in_executor(executor, load)

@@ -56,7 +56,7 @@ def check(checkpoint: Checkpoint, options: EngineOptions, weights: bool) -> None
             )
         return
     config = checkpoint.text_config
-    if checkpoint.config.get("quantization_config") or config.get("quantization_config"):
+    if checkpoint.is_quantised:
         raise UnsupportedModel(f"{folder} is quantised, and not as GGUF")
     kinds = config.get("layer_types")
     unknown = set(map(str, kinds if isinstance(kinds, list) else ())) - ATTENTION_KINDS

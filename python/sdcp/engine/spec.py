@@ -10,6 +10,24 @@ from sdcp.engine.base import EngineOptions, UnsupportedModel
 from sdcp.models import ModelCard
 
 DEFAULT_MAX_DRAFT = 8
+_LEAST_FREE = 0.1  # of a memory, however large the weights: some may lie on other GPUs
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The other engines that are started together with one, on the same device."""
+
+    weight_bytes: int = 0
+    own_share: float = 1.0  # of the memory that all weights leave free
+    in_process: bool = False
+
+    def leave(self, own_weight_bytes: float, memory_bytes: float) -> float:
+        """How much of a memory they leave to this engine, its weights included."""
+        free = max(memory_bytes - own_weight_bytes - self.weight_bytes, _LEAST_FREE * memory_bytes)
+        return min(memory_bytes, own_weight_bytes + self.own_share * free)
+
+
+ALONE = Neighbours()
 
 
 @dataclass(frozen=True)
@@ -21,13 +39,13 @@ class EngineSpec:
     is_drafter: bool = False  # its sequences roll back over several passes, not just the last
     args: Sequence[str] = ()  # options in the engine's own spelling, one in each item
     max_draft: int | None = None  # the longest draft for which the engine reserves memory
-    device_share: float = 1.0  # of a GPU that other engines of this cluster use too
+    neighbours: Neighbours = ALONE
 
-    @property
-    def argv(self) -> list[str]:
-        """`args` as a command line. An item may have a space in place of its equals sign."""
-        matches = [(arg, re.fullmatch(r"(-[^\s=]+)\s+(.*)", arg, re.DOTALL)) for arg in self.args]
-        return [word for arg, match in matches for word in (match.groups() if match else [arg])]
+
+def argv(args: Sequence[str]) -> list[str]:
+    """Engine arguments as a command line. One may have a space in place of its equals sign."""
+    matches = [(arg, re.fullmatch(r"(-[^\s=]+)\s+(.*)", arg, re.DOTALL)) for arg in args]
+    return [word for arg, match in matches for word in (match.groups() if match else [arg])]
 
 
 class RefusingParser(argparse.ArgumentParser):

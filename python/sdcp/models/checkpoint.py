@@ -57,6 +57,11 @@ class Checkpoint:
         return inner if isinstance(inner, dict) else self.config
 
     @property
+    def is_quantised(self) -> bool:
+        """Whether a folder's configuration names a method, such as AWQ or FP8."""
+        return any(table.get("quantization_config") for table in (self.config, self.text_config))
+
+    @property
     def config_sha256(self) -> str:
         return self._reader.config_sha256
 
@@ -74,6 +79,10 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """The files of weights, sorted and checked to be whole. Empty for any other format."""
         return self._reader.weight_files
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(map(os.path.getsize, self.weight_files))
 
     @property
     def tensors(self) -> dict[str, Stored]:

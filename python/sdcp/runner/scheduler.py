@@ -56,6 +56,11 @@ class Step(NamedTuple):
         self.kv_ops.clear()
 
 
+def most_rows(vocab: int) -> int:
+    """The rows of logits that one pass may have."""
+    return max(_ROWS_AT_LEAST, _LOGITS_BYTES // (4 * vocab))
+
+
 def _attempt(kv_op: Callable[[], None]) -> None:
     with contextlib.suppress(Exception):
         kv_op()
@@ -84,7 +89,7 @@ class Scheduler:
         self._max_sequences = scorer.max_sequences if isinstance(scorer, Limited) else math.inf
         self._prefill_tokens = prefill_tokens
         self._idle_blocks = self.blocks if idle_tokens is None else idle_tokens // self.block_tokens
-        self._max_rows = max(_ROWS_AT_LEAST, _LOGITS_BYTES // (4 * scorer.vocab))
+        self._max_rows = most_rows(scorer.vocab)
         self._numbers = itertools.count(1)
         self._holders: dict[int, Sequence] = {}
         self._refused: dict[Sequence, int] = {}  # they wait; how many have passed each
@@ -240,9 +245,12 @@ class Scheduler:
             self._headroom += wanted - extra
         return True
 
+    def _has_slot(self, sequence: Sequence) -> bool:
+        return len(self._holders) < self._max_sequences or sequence.number in self._holders
+
     def _make_slot(self, sequence: Sequence, chosen: dict[int, Sequence]) -> bool:
         """Keeps within the engine's limit on sequences, if need be by evicting one that is idle."""
-        if len(self._holders) < self._max_sequences or sequence.number in self._holders:
+        if self._has_slot(sequence):
             return True
         for other in self._holders.values():
             if other.number not in chosen and (not other.is_running or sequence.priority == URGENT):
@@ -325,7 +333,7 @@ class Scheduler:
     def _adopt(self, sequence: Sequence, chain: Chain, chosen: dict[int, Sequence]) -> None:
         """Continues a sequence with blocks that others computed, here or elsewhere."""
         assert self._kv is not None
-        if not self._make_slot(sequence, chosen):
+        if not self._has_slot(sequence):
             return
         self._offer(sequence, chain)
         may_write = bool(sequence.loaded_blocks) and self._reserve(

@@ -9,7 +9,7 @@ from sdcp.engine.stepping import Stepped, Stepper
 from sdcp.errors import one_line
 from sdcp.runner.admission import admit
 from sdcp.runner.base import Loss, Pass, T, engine_readings
-from sdcp.runner.scheduler import Wants
+from sdcp.runner.scheduler import Wants, most_rows
 from sdcp.runner.sequence import Sequence
 from sdcp.runner.thread import EngineThread
 from sdcp.sampling.judge import Outcome
@@ -111,13 +111,13 @@ class SteppedRunner:
             suspect = next(iter(held.values())) if len(held) == 1 else None
             return Pass({}, 0, 0.0, [], loss=Loss(_lost(error), suspect))
         self._note(done, results)
-        if not (done.tokens or done.dropped or judges):  # they wait for KV that others hold
+        if not (done.tokens or done.preemptions):  # they wait for KV that others hold
             return None
         return Pass(results, done.tokens, done.seconds, [])
 
     def _due(self, rounds: Wants) -> list[Sequence]:
         """The rounds of prefilled sequences, as many as fit in a step; the oldest first."""
-        due, room = [], self._engine.step_tokens
+        due, room = [], min(self._engine.step_tokens, most_rows(self.vocab))
         for sequence, rows in rounds.items():
             if 0 < rows <= room and sequence.prefilled and sequence.number in self._held:
                 due.append(sequence)

@@ -148,6 +148,7 @@ class Batcher:
         for sequence in [s for s, rows in self._wants.items() if not rows and s.prefilled]:
             del self._wants[sequence]
         if done is None:
+            self._want_again(served)
             return
         if done.loss is not None:
             await self._end(done.loss)
@@ -157,13 +158,17 @@ class Batcher:
             self._expected = {
                 s: rows for s, rows in served.items() if s in self._slots and s not in self._wants
             }
-        for sequence, rows in served.items():  # rounds of a failed pass are scored again
-            if sequence not in done.results and sequence in self._slots:
-                self._wants.setdefault(sequence, rows if self._slots[sequence].round else 0)
+        self._want_again({s: rows for s, rows in served.items() if s not in done.results})
         if done.culprit is not None:
             await self._check_engine()
             self._blame(*done.culprit)
         await self._deliver(done.results, done.long_prefill)
+
+    def _want_again(self, unmet: dict[Sequence, int]) -> None:
+        """Queues the rounds of a pass that failed, or that the engine left them out of."""
+        for sequence, rows in unmet.items():
+            if sequence in self._slots:
+                self._wants.setdefault(sequence, rows if self._slots[sequence].round else 0)
 
     async def _check_engine(self) -> None:
         """Gives up every session if the engine fails by itself, so that none is blamed for that."""

@@ -379,8 +379,8 @@ class Session:
 
     def on_head_draft(self, tokens: list[int]) -> Round:
         """Gives the round that it has queued by itself a head's draft, whose q is one-hot."""
-        tokens, rows = tokens[: self.contract["m_max"]], None
-        if self._needs_rows:
+        tokens, rows = tokens[: min(self.contract["m_max"], self._self_tokens_left - 1)], None
+        if tokens and self._needs_rows:
             rows = DraftRows.sparse(b"".join(map(one_hot_row, tokens)), tokens, self._vocab)
         self.current = Round(self.round + 1, tokens, None, rows)
         return self.current

@@ -17,6 +17,7 @@ def llama_on_path():
     sys.path.append(str(ROOT / "target/llama"))
     yield
     sys.path.remove(str(ROOT / "target/llama"))
+    sys.modules.pop("llama_cpp", None)  # so that other tests find it missing
 
 
 @pytest.fixture(scope="session")

@@ -71,6 +71,20 @@ def test_a_hybrid_needs_its_checkpoints(files, monkeypatch):
     assert worst_error(scorer_of(files / "hybrid.gguf"), files / "hybrid", 1) > 10 * TOLERANCE
 
 
+def test_a_hybrid_rolls_back_after_sitting_out_a_pass_of_its_neighbours(files, monkeypatch):
+    def error():
+        scorer, texts = scorer_of(files / "hybrid.gguf"), [LONG[n : n + 12] for n in range(3)]
+        scorer.score([Job(n, 0, text[:7], 0, 7) for n, text in enumerate(texts)])
+        scorer.score([Job(n, 7, text[7:11], 4, 7) for n, text in enumerate(texts)])
+        scorer.score([Job(n, 11, texts[n][11:], 1, 11) for n in (0, 2)])
+        rows = scorer.score([Job(1, 9, [5], 1, 9)])
+        return np.abs(rows - reference_logits(files / "hybrid", [*texts[1][:9], 5])[-1]).max()
+
+    assert error() < TOLERANCE
+    monkeypatch.setattr(LlamaScorer, "_must_run_apart", lambda *_: False)
+    assert error() > 10 * TOLERANCE
+
+
 def test_a_window_keeps_what_a_rollback_needs(files, monkeypatch):
     def roll_back():
         """Whether the logits are right, and the number of passes that they took."""

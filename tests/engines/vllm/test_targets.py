@@ -41,6 +41,11 @@ def test_preempted_sessions_go_on(vllm, dense):
     assert metric(api, "sdcp_kv_preemptions") > 0
     for prompt, choice in zip(prompts, choices, strict=True):
         check_logprobs(dense, prompt, choice, 2e-3)
+    # Prompts of one token have no prefill, and here some must wait for KV.
+    prompts = [[token] for token in range(7)]
+    choices = together(*(lambda p=p: ask(api, p, max_tokens=6, logprobs=0) for p in prompts))
+    for prompt, choice in zip(prompts, choices, strict=True):
+        check_logprobs(dense, prompt, choice, 2e-3)
     check_fails_when_broken(api, dense, vllm.fault, "attention")
 
 

@@ -2,10 +2,11 @@
 
 import argparse
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
-from sdcp.engine.base import UnsupportedModel
-from sdcp.engine.spec import EngineSpec, RefusingParser
+from sdcp.engine.base import EngineOptions, UnsupportedModel
+from sdcp.engine.spec import RefusingParser, argv
 
 _KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 _BF16 = 30  # ggml's number for it, which the bindings lack
@@ -15,9 +16,8 @@ MOST_SEQUENCES = 128  # llama.cpp has 256 slots, and a sequence may take two
 _ROPE = ("rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
 
 
-def parse(spec: EngineSpec) -> argparse.Namespace:
+def parse(options: EngineOptions, given: Sequence[str]) -> argparse.Namespace:
     """Reads the arguments, with defaults that follow from the device. Raises UnsupportedModel."""
-    options = spec.options
     if options.tensor_parallel > 1:
         raise UnsupportedModel("llama.cpp splits a model by --split-mode, not by tensor_parallel")
     if options.cuda_graphs or options.flex_attention:
@@ -49,7 +49,7 @@ def parse(spec: EngineSpec) -> argparse.Namespace:
     add("--rope-freq-base", type=float)
     add("--rope-freq-scale", type=float)
     add("--yarn-orig-ctx", type=_count)
-    args, unknown = parser.parse_known_args(spec.argv)
+    args, unknown = parser.parse_known_args(argv(given))
     if unknown:
         known = ", ".join(f"--{name.replace('_', '-')}" for name in vars(args))
         parser.error(f"{unknown[0]} is none of {known}")

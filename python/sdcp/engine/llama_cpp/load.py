@@ -22,7 +22,11 @@ _MOST_CELLS, _MOST_CONTEXTS, _LEAST_CELLS = 32768, 2, 4096
 
 @on_llama_thread
 def load(spec: EngineSpec) -> LlamaScorer:
-    c, args, file = llama_library.bindings(), arguments.parse(spec), spec.card.folder
+    c, args, file = (
+        llama_library.bindings(),
+        arguments.parse(spec.options, spec.args),
+        spec.card.folder,
+    )
     has_gpu = c.llama_supports_gpu_offload()
     if not has_gpu and (spec.options.device.startswith("cuda") or args.n_gpu_layers > 0):
         raise UnsupportedModel("llama.cpp finds no GPU; install a build of it for your back end")

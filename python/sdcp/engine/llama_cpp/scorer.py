@@ -44,6 +44,7 @@ class Held:
     slot: int
     tokens: list[int] = field(default_factory=list)
     checkpoint: tuple[int, State] | None = None  # its length then, and its recurrent state
+    snapshots: int = 0  # its last positions that llama.cpp can take back from recurrent layers
 
 
 class LlamaScorer:
@@ -73,7 +74,8 @@ class LlamaScorer:
 
     @on_llama_thread
     def score(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
-        by_adapter: dict[bytes | None, list[tuple[int, Job]]] = {}
+        is_apart = self._must_run_apart(jobs)
+        groups: dict[object, list[tuple[int, Job]]] = {}  # a context has one adapter at a time
         for index, job in enumerate(jobs):
             held = self._hold(job.sequence)
             if not 0 <= job.start <= len(held.tokens):
@@ -82,17 +84,28 @@ class LlamaScorer:
             if self._llama.model.is_recurrent and self._needs_checkpoint(held, job):
                 held.checkpoint = job.start, self._llama.save(held.slot, partial=True)
             held.tokens += job.tokens
-            by_adapter.setdefault(job.adapter, []).append((index, Job(held.slot, *job[1:])))
+            held.snapshots = max(0, job.rows - 1) if len(job.tokens) <= self._covered_tokens else 0
+            groups.setdefault(index if is_apart else job.adapter, []).append((index, job))
         rows: dict[int, NDArray[np.float32]] = {}
-        for adapter, group in by_adapter.items():  # a context has one adapter at a time
-            logits = self._llama.forward([job for _, job in group], adapter)
-            for _, job in group if self._twin else ():
+        for group in groups.values():
+            placed = [Job(self._held[job.sequence].slot, *job[1:]) for _, job in group]
+            logits = self._llama.forward(placed, group[0][1].adapter)
+            for job in placed if self._twin else ():
                 self._llama.share(job.sequence, job.sequence + self._twin, 0, -1)
-            if len(group) == len(jobs):
+            if len(groups) == 1:
                 return logits
-            parts = np.split(logits, np.cumsum([job.rows for _, job in group])[:-1])
+            parts = np.split(logits, np.cumsum([job.rows for job in placed])[:-1])
             rows.update(zip((index for index, _ in group), parts, strict=True))
         return np.concatenate([np.empty((0, self.vocab), np.float32), *map(rows.get, sorted(rows))])
+
+    def _must_run_apart(self, jobs: Sequence[Job]) -> bool:
+        """Whether snapshots are at stake, so that each job needs a batch of its own.
+
+        For a batch of several, llama.cpp may move any sequence's state, but not its snapshots.
+        """
+        return self._covered_tokens > 1 and (
+            any(job.rows > 1 for job in jobs) or any(held.snapshots for held in self._held.values())
+        )
 
     def release(self, sequence: int) -> None:
         if (held := self._held.pop(sequence, None)) is not None:
@@ -120,7 +133,8 @@ class LlamaScorer:
         if length == len(held.tokens):
             return
         llama, kept = self._llama, held.tokens[:length]
-        if self._cut(held, length) and self._has_window(held):
+        in_place = not llama.model.is_recurrent or len(held.tokens) - length <= held.snapshots
+        if in_place and self._cut(held, length) and self._has_window(held):
             return
         start = 0
         if held.checkpoint is not None and held.checkpoint[0] <= length:

@@ -1,4 +1,4 @@
 """vLLM's engine core as a `Stepper` for verifiers, and its executor as a `Scorer` for drafters.
 
-No other package imports vLLM. Import `load` first: it checks the version and sets the environment.
+No other package imports vLLM. Import `load` first: it sets the environment.
 """

@@ -9,7 +9,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sdcp.engine.base import UnsupportedModel
 from sdcp.engine.paging import host_kv_bytes
-from sdcp.engine.spec import DEFAULT_MAX_DRAFT, EngineSpec, RefusingParser
+from sdcp.engine.spec import DEFAULT_MAX_DRAFT, EngineSpec, RefusingParser, argv
 from sdcp.engine.vllm import hosts, worker
 from sdcp.models import Checkpoint
 from sdcp.models.heads import Head
@@ -35,7 +35,7 @@ def configure(spec: EngineSpec, in_process: bool) -> Any:
     """A `VllmConfig`. Unless `in_process` allows it, even a single rank gets a process."""
     parser = EngineArgs.add_cli_args(_Parser(prog="vLLM", add_help=False))
     parser.set_defaults(**_defaults(spec))
-    plain, args = vars(parser.parse_args([])), parser.parse_args(spec.argv)
+    plain, args = vars(parser.parse_args([])), parser.parse_args(argv(spec.args))
     for name, value in vars(args).items():
         if (name == "model" or name.startswith(_REFUSED)) and value != plain[name]:
             parser.error(f"--{name.replace('_', '-')} cannot be used with sdcp")
@@ -68,17 +68,12 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
     if not device:
         raise UnsupportedModel("vLLM finds no device that it was built for")
     if options.device not in ("auto", device, f"{device}:0"):
-        raise UnsupportedModel(
-            f"vLLM runs on {device} here, not {options.device}; CUDA_VISIBLE_DEVICES picks its GPUs"
-        )
-    if options.kv_tokens:
-        raise UnsupportedModel("vLLM's KV is sized by --kv-cache-memory-bytes, not by kv_tokens")
+        raise UnsupportedModel(f"vLLM runs on {device} here, not {options.device}")
     defaults: dict[str, Any] = {
         "model": str(spec.card.folder),
-        "dtype": "auto" if options.dtype == "int8" else options.dtype,
+        "dtype": _dtype(spec),
         "tensor_parallel_size": options.tensor_parallel,
         "max_model_len": -1,  # as much of the model's as KV holds
-        "gpu_memory_utilization": _GPU_SHARE * spec.device_share,
         "worker_extension_cls": f"{worker.__name__}.{worker.Extension.__name__}",
         "async_scheduling": False,
         "enable_chunked_prefill": True,
@@ -89,6 +84,10 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
     }
     if device == "cpu":
         defaults["kv_cache_memory_bytes"] = int(host_kv_bytes(options))
+    elif (others := spec.neighbours).weight_bytes:
+        own = Checkpoint(spec.card.folder).weight_bytes / options.tensor_parallel
+        total = current_platform.get_device_total_memory()
+        defaults["gpu_memory_utilization"] = others.leave(own, _GPU_SHARE * total) / total
     if spec.is_drafter:
         return defaults | {"enable_prefix_caching": False, "disable_hybrid_kv_cache_manager": True}
     defaults["speculative_config"] = speculation = _speculation(spec.card.head, spec.max_draft)
@@ -101,6 +100,15 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
         defaults["max_loras"] = min(len(adapters), _MOST_LORAS_IN_A_STEP)
         defaults["max_cpu_loras"] = len(adapters)
     return defaults
+
+
+def _dtype(spec: EngineSpec) -> str:
+    """The one that is asked for. Left to itself, vLLM would narrow a target of 32 bits."""
+    if spec.options.dtype not in ("auto", "int8"):
+        return spec.options.dtype
+    checkpoint = Checkpoint(spec.card.folder)
+    is_wide = checkpoint.dtype == "float32" and not checkpoint.is_quantised
+    return "float32" if is_wide and not spec.is_drafter else "auto"
 
 
 def _speculation(head: Head | None, max_draft: int | None) -> dict[str, Any]:

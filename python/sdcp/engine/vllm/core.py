@@ -62,7 +62,9 @@ class Engine(_Ranks):
 
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__()
-        self._config = config = arguments.configure(spec, _in_process.acquire(blocking=False))
+        yields = spec.is_drafter and spec.neighbours.in_process  # a verifier gains more by it
+        in_process = not yields and _in_process.acquire(blocking=False)
+        self._config = config = arguments.configure(spec, in_process)
         if config.parallel_config.node_rank:
             raise UnsupportedModel("only a worker has a --node-rank; run it with `sdcp worker`")
         self._core = EngineCore(config, Executor.get_class(config), False)

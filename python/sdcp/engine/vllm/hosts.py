@@ -30,8 +30,11 @@ def choose_address(master: str | None) -> None:
 
 
 def watch(parallel: Any, lose: Callable[[str], None]) -> None:
-    """Counts up a key in the ranks' store, and calls `lose` once any machine's stands still."""
-    heard_at = [time.monotonic()] * parallel.nnodes
+    """Counts up a key in the ranks' store, and calls `lose` once any machine's stands still.
+
+    A machine counts from its first beat: the verifier's starts minutes after the others.
+    """
+    heard_at = {parallel.node_rank: time.monotonic()}
 
     def beat() -> None:
         counts = [0] * parallel.nnodes
@@ -48,7 +51,7 @@ def watch(parallel: Any, lose: Callable[[str], None]) -> None:
 
     def listen() -> None:
         """Has a thread of its own, since a call on the store can block for ever."""
-        while time.monotonic() - min(heard_at) < _SILENCE_S:
+        while time.monotonic() - min(heard_at.copy().values()) < _SILENCE_S:
             time.sleep(_BEAT_S)
         lose(f"one of its machines has been silent for {_SILENCE_S:g} s")
 

@@ -3,7 +3,7 @@
 import os
 from importlib import metadata
 
-from sdcp.engine.base import Scorer, Spread, UnsupportedModel
+from sdcp.engine.base import EngineOptions, Scorer, Spread, UnsupportedModel
 from sdcp.engine.spec import EngineSpec
 from sdcp.engine.stepping import Stepper
 
@@ -39,11 +39,19 @@ def follow(spec: EngineSpec) -> Spread:
     return Follower(spec)
 
 
-def prepare() -> None:
-    """Refuses a version that is not tested, and sets vLLM's environment variables."""
+def check(options: EngineOptions) -> None:
+    """Refuses a version that is not tested, and options that vLLM lacks. It imports nothing."""
     version = metadata.version("vllm")
     if version.split(".")[:2] != TESTED.split("."):
         raise UnsupportedModel(f"sdcp works with vLLM {TESTED}.x, and {version} is installed")
+    if options.kv_tokens:
+        raise UnsupportedModel("vLLM's KV is sized by --kv-cache-memory-bytes, not by kv_tokens")
+    if options.device.partition(":")[2] not in ("", "0"):
+        raise UnsupportedModel(f"CUDA_VISIBLE_DEVICES picks vLLM's GPUs, and not {options.device}")
+
+
+def prepare() -> None:
+    """Sets vLLM's environment variables."""
     os.environ.update(_FIXED)
     for name, value in _DEFAULTS.items():
         os.environ[name] = os.environ.get(name) or value

@@ -68,14 +68,14 @@ class VllmStepper(Engine):
         self, number: int, tokens: list[int], scope: bytes | None, adapter: bytes | None
     ) -> None:
         prompt, is_lone = tokens[:-1] or tokens, len(tokens) == 1
-        room = self.context - len(prompt)
+        id_, room = next(self._ids), self.context - len(prompt)
         request = Request(
-            next(self._ids),
+            id_,
             prompt,
             SamplingParams(temperature=0, max_tokens=room, ignore_eos=True, detokenize=False),
             None,
             lora_request=None if adapter is None else self._adapters[adapter],
-            cache_salt=None if scope is None else f"scope-{scope.hex()}",
+            cache_salt=f"alone-{id_}" if scope is None else f"scope-{scope.hex()}",
             block_hasher=self._core.request_block_hasher,
         )
         opened = _Open(number, request, None if is_lone else tokens[-1], is_lone=is_lone)
@@ -90,6 +90,7 @@ class VllmStepper(Engine):
 
     def step(self, drafts: Mapping[int, list[int]], decide: Decide) -> Stepped:
         began = time.perf_counter()
+        lone = [n for n in drafts if self._by_number[n].is_lone]
         step = self._schedule(drafts)
         forwarded = self.call("sdcp_forward", step, self._delivery)
         emitted: dict[str, list[int]] = {}
@@ -97,6 +98,8 @@ class VllmStepper(Engine):
         head_drafts: dict[int, list[int]] = {}
         dropped = [self._by_id[each].number for each in step.preempted_req_ids or ()]
         preemptions, deciding_s = len(dropped), 0.0
+        # Left in the queue, it could be scheduled in a step that does not offer its round.
+        dropped += [n for n in lone if self._by_number[n].request.num_computed_tokens == 0]
         if forwarded is not None:
             for new in step.scheduled_new_reqs:
                 self._by_id[new.req_id].reused = new.num_computed_tokens
@@ -133,8 +136,7 @@ class VllmStepper(Engine):
         for number, draft in drafts.items():
             opened = self._by_number[number]
             if opened.is_lone and opened.first_row is None:
-                if opened.request.request_id not in scheduler.requests:
-                    self._core.add_request(opened.request)
+                self._core.add_request(opened.request)
             elif (needed := len(draft) + 1 + self._slots_per_round) <= room:
                 room -= needed
                 opened.request.next_decode_eligible_step = 0
