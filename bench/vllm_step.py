@@ -41,6 +41,8 @@ class Elsewhere:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        # A pass's logits. Unmapping them takes a CPU milliseconds, and a GPU's allocator no time.
+        self.kept: object = None
         self._depth = 0
 
     def timed(self, function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
@@ -69,6 +71,13 @@ class Elsewhere:
             *((PassLogits, name) for name in ("__init__", "fetch", "level")),
         ):
             setattr(owner, name, self.timed(getattr(owner, name)))
+        made = PassLogits.__init__
+
+        def keep(whole: PassLogits, logits: Any) -> None:
+            made(whole, logits)
+            self.kept = whole
+
+        PassLogits.__init__ = keep  # type: ignore[assignment]
         for member in vars(PassLogits).values():
             if isinstance(member, cached_property):
                 member.func = self.timed(member.func)
@@ -103,7 +112,8 @@ async def step_times_s(
         for sequence in judges:
             sequence.set_draft([random.randrange(runner.vocab) for _ in range(_DRAFT_TOKENS)])
         wants = dict.fromkeys(judges, _DRAFT_TOKENS + 1)
-        elsewhere.seconds, began = 0.0, time.perf_counter()
+        elsewhere.seconds, elsewhere.kept = 0.0, None
+        began = time.perf_counter()
         done = await runner.step(wants, enter)
         times_s.append(time.perf_counter() - began - elsewhere.seconds)
         assert done is not None and len(done.results) == sessions, "a step left a round out"

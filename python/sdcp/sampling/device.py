@@ -6,6 +6,7 @@ So the verdict is that of the full rows, but for sums that round differently, by
 ceilings are loose: at temperature 1, rule 192 still fetches a good part of the rows.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -26,11 +27,13 @@ def decide(
 ) -> tuple[int, int]:
     """Returns what `apply` would give for the real rows. Its draws must be the same each time."""
     best, confidence = logits.best()
-    if np.isnan(confidence).any():
+    if math.isnan(sum(confidence.tolist())):  # on so few values, lists are faster than numpy
         return apply(np.asarray(logits))  # which names what is wrong
     if rule == Rule.GREEDY:
-        accepted = [*(best[:-1] == proposed).tolist(), False].index(False)
-        return accepted, int(best[accepted])
+        tokens, accepted = best.tolist(), 0
+        while accepted < len(proposed) and tokens[accepted] == proposed[accepted]:
+            accepted += 1
+        return accepted, tokens[accepted]
 
     rows, settled, whole_vocabulary = _stand_ins(logits, rule, profile)
     ids = logits.top()[0]
