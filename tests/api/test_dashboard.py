@@ -67,6 +67,9 @@ async def test_the_playground_colours_tokens_and_the_plots_move(cluster, page):
         await expect(page.locator("#instances td:first-child")).to_have_text(
             ["verifier", "drafter"]
         )
+        await expect(page.locator("#instances .detail")).to_contain_text(
+            ["builtin · cpu · fused-cpu stored/", "builtin · cpu · fused-cpu "]
+        )
         await amend_requests(page, ignore_eos=True)
         await page.fill("#prompt", "Hi")
         await generate(page, 50)

@@ -8,8 +8,8 @@ let running = null;
 /** Keeps the menus in step with the cluster. */
 export function offer(status) {
   models = status.models;
-  const drafters = status.instances.filter((each) => each.role === "drafter" && each.alive);
-  const names = new Set(drafters.map((each) => each.name ?? each.model).filter(Boolean));
+  const draftOf = (each) => (each.role === "drafter" ? (each.name ?? each.model) : each.head?.name);
+  const names = new Set(status.instances.filter((each) => each.alive).map(draftOf).filter(Boolean));
   fill(byId("drafter"), [["any", ""], ["none", "none"], ...[...names].map((name) => [name, name])]);
   fill(byId("model"), models.map(({ name }) => [name, name]));
   byId("model-choice").hidden = models.length < 2;
