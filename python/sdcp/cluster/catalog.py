@@ -63,16 +63,17 @@ def target_card(settings: Settings, tokenizer: bytes | None = None) -> ModelCard
     )
 
 
-def draft_card(name: str, settings: Settings, tokenizer: bytes | None = None) -> ModelCard:
+def draft_card(name: str, settings: Settings) -> ModelCard:
     """Finds and hashes a draft model, once an engine is found for it."""
     _check_draft(name, settings)
-    return _card(name, tokenizer)
+    return describe(name)
 
 
 def gather(settings: Settings, progress: Progress, model: ServedModel | None = None) -> Catalog:
     """Finds and hashes every model. Weights come last, so that a mistake costs no gigabytes."""
     model = model or served_model(settings)
-    settings.each_target()  # refuses an adapter with the target's name
+    if settings.target_name in settings.adapter_sources:
+        raise ModelError(f"two targets are called {settings.target_name}; rename the adapter")
     heads = {*filter(is_head, _draft_models(settings)), *filter(None, [settings.head])}
     if len(heads) > 1:
         raise ModelError(f"a verifier runs one prediction head, not {' and '.join(sorted(heads))}")
