@@ -9,9 +9,9 @@ import pytest
 import tokenizers
 from safetensors.numpy import load_file, save_file
 
-from sdcp.engine.base import EngineOptions, Job
+from sdcp.engine.base import EngineOptions, Job, UnsupportedModel
 from sdcp.engine.load import load
-from sdcp.models import Checkpoint, ModelError, Tokenizer, locate
+from sdcp.models import Checkpoint, Tokenizer, locate
 from tests.support import llama_cpp
 from tests.support.tiny_models import reference_logits, tiny_model
 from tests.support.tiny_tokenizer import save_llama_2_tokenizer
@@ -122,8 +122,8 @@ def test_a_file_that_llama_cpp_split_has_the_same_logits(converted, tmp_path, fl
     np.testing.assert_equal(logits(locate(parts[-1])), logits(whole))
 
 
-def test_experts_and_three_bit_weights_are_refused(converted):
-    with pytest.raises(ModelError, match=r"llama\.expert_count = 4"):
-        locate(converted / "mixtral.gguf")
-    with pytest.raises(ModelError, match="weight of type Q3_K"):
-        locate(llama_cpp.quantise(converted / "llama3.gguf", "Q3_K_M"))
+def test_the_built_in_engine_refuses_experts_and_three_bit_weights(converted):
+    with pytest.raises(UnsupportedModel, match=r"llama\.expert_count = 4"):
+        load(converted / "mixtral.gguf", EngineOptions())
+    with pytest.raises(UnsupportedModel, match="weight of type Q3_K"):
+        load(llama_cpp.quantise(converted / "llama3.gguf", "Q3_K_M"), EngineOptions())
