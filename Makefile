@@ -4,7 +4,7 @@ RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml
 PROMPT ?= Explain in a few sentences why the sky is blue.
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-full test-servers test-engines test-llama test-vllm fuzz lint wheel
+.PHONY: demo test test-full test-servers test-engines test-llama test-vllm fuzz lint wheel gpu-bundle
 
 demo: .venv/built
 	$(BIN)/sdcp generate "$(PROMPT)" --max-tokens 128
@@ -52,6 +52,10 @@ lint: .venv/built .venv/dev
 
 wheel: .venv/dev
 	$(BIN)/maturin build --release --locked --out dist
+
+# dist/gpu: the CUDA tests and benchmarks, for a GPU machine with no network.
+gpu-bundle: .venv/dev
+	.ci/gpu-bundle
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
