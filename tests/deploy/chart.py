@@ -17,15 +17,16 @@ class Refused(Exception):
     pass
 
 
-def helm(*arguments, values=None, kubeconfig=os.devnull):
+def helm(*arguments, values=None, kubeconfig=os.devnull, chart=CHART):
     """It reads none of the user's settings, so it knows no cluster but the one given."""
     program = shutil.which("helm", path=f"{ROOT}/.tools/bin{os.pathsep}{os.environ['PATH']}")
     if program is None:
         raise FileNotFoundError("helm is not installed: run .ci/kubernetes")
     with tempfile.TemporaryDirectory() as home:
         Path(home, "values.json").write_text(json.dumps(values or {}))
+        of_chart = (chart, "--values", f"{home}/values.json") if chart else ()
         done = subprocess.run(
-            [program, *arguments, CHART, "--values", f"{home}/values.json"],
+            [program, *arguments, *of_chart],
             env={"HOME": home, "KUBECONFIG": str(kubeconfig)},
             capture_output=True,
             text=True,
@@ -45,12 +46,22 @@ def render(values=None, release="sdcp"):
 
 
 def stages():
-    """For each stage of the Dockerfile, its instructions as (keyword, the rest)."""
-    found = []
+    """The Dockerfile's stages by name, each as its instructions: (keyword, the rest).
+
+    A stage that starts from another begins with that one's instructions.
+    """
+    found, current = {}, []
     for line in (ROOT / "Dockerfile").read_text().replace("\\\n", " ").splitlines():
         keyword, _, rest = line.partition(" ")
         if keyword == "FROM":
-            found.append([])
-        if found and keyword.isupper():
-            found[-1].append((keyword, " ".join(rest.split())))
+            parent, _, name = rest.split()
+            current = found[name] = [*found.get(parent, ())]
+        elif keyword.isupper():
+            current.append((keyword, " ".join(rest.split())))
     return found
+
+
+def variables(stage):
+    """What a stage sets in the environment. Variables in the values are not expanded."""
+    lines = (rest for keyword, rest in stages()[stage] if keyword == "ENV")
+    return dict(pair.split("=") for line in lines for pair in line.split())

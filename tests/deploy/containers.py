@@ -13,7 +13,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tests.deploy.chart import ROOT, stages
+from tests.deploy.chart import ROOT, stages, variables
 from tests.engines.serving import VLLM_PYTHON
 from tests.support.servers import Process
 
@@ -49,16 +49,17 @@ def process(folder, host, pod, container, volumes, secret, name_server):
         steps.append(("mount", "-o", "remount,ro", root))
 
     user = "--userspec={runAsUser}:{runAsGroup}".format(**pod["spec"]["securityContext"])
-    variables = [f"{name}={value}" for name, value in _environment(pod, container, secret).items()]
-    command = [*json.loads(dict(stages()[-1])["ENTRYPOINT"]), *container["args"]]
-    steps.append(("exec", "chroot", user, "--groups=", root, "env", "-i", *variables, *command))
+    environ = [f"{name}={value}" for name, value in _environment(pod, container, secret).items()]
+    entry = container.get("command") or json.loads(dict(stages()["full"])["ENTRYPOINT"])
+    command = [*entry, *container["args"]]
+    steps.append(("exec", "chroot", user, "--groups=", root, "env", "-i", *environ, *command))
     script = "\n".join(shlex.join(map(str, step)) for step in steps)
     return Process(folder, "unshare", "--mount", "sh", "-ec", script, host=host)
 
 
 def _environment(pod, container, secret):
     programs = VLLM_PYTHON.parent if container["image"].endswith(":vllm") else _PROGRAMS
-    found = dict(pair.split("=") for pair in dict(stages()[-1])["ENV"].split())
+    found = {name: text for name, text in variables("full").items() if "$" not in text}
     found |= {"PATH": f"{programs}:/usr/bin", "PYTHONPATH": f"{ROOT}/python:{ROOT}"}
     for variable in container.get("env", ()):
         match variable:
