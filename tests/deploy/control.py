@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import httpx
 
-from tests.deploy.chart import helm
+from tests.deploy.chart import CHART, helm
 from tests.support.servers import Etcd, Process
 
 NAMESPACE = "llm"
@@ -79,9 +79,9 @@ class ControlPlane:
         assert reply.is_success, f"{method} {path}: {reply.text}"
         return reply.json()
 
-    def install(self, values):
-        flags = ("--install", "--namespace", NAMESPACE, "sdcp")
-        return helm("upgrade", *flags, values=values, kubeconfig=self.kubeconfig)
+    def install(self, values, *flags, chart=CHART):
+        flags = ("--install", "--namespace", NAMESPACE, *flags, "sdcp")
+        return helm("upgrade", *flags, values=values, kubeconfig=self.kubeconfig, chart=chart)
 
     def _start_api(self):
         own, etcd = self.etcd.authority.credentials("cache", _API), self.etcd.options

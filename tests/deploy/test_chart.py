@@ -15,6 +15,7 @@ from tests.deploy.chart import CHART, ROOT, Refused, helm, render
 
 pytestmark = pytest.mark.full
 
+DISK = "ephemeral-storage"
 MANY = {
     "certificates": {"issuer": {"name": "company", "kind": "ClusterIssuer"}},
     "api": {"tlsSecret": "public"},
@@ -130,7 +131,7 @@ def test_a_pools_volume_and_resources_replace_the_defaults():
     assert volume(made["sdcp-router"], "models") == {"name": "models", **shared["models"]}
     assert volume(made["sdcp-verifier-own"], "models") == {"name": "models", **own["models"]}
     [container] = made["sdcp-verifier-own"]["containers"]
-    assert container["resources"] == own["resources"]
+    assert container["resources"] == own["resources"] | {"requests": {DISK: "4Gi"}}
     assert [variable["name"] for variable in container["env"]] == ["SDCP_ENGINE_THREADS"]
 
 
@@ -186,6 +187,7 @@ def test_the_dashboard_reaches_grafana_unchanged():
         ({"etcd": {"endpoints": []}}, "endpoints"),
         ({"etcd": {"endpoints": ["http://etcd:2379"]}}, "https"),
         ({"defaults": {"userId": 0}}, "userId"),
+        ({"defaults": {"modelStorage": "400m"}}, "modelStorage"),
     ],
 )
 def test_bad_values_are_refused(values, cause):
@@ -231,3 +233,97 @@ def test_each_pool_has_its_engine_head_and_adapters(tmp_path):
 def test_what_a_verifier_that_spans_pods_cannot_be(change, cause):
     with pytest.raises(Refused, match=cause):
         render({"verifiers": {"main": SPANNING | change}})
+
+
+def containers(objects):
+    """By the names of the StatefulSet, without the release's, and of the container."""
+    return {
+        (name.removeprefix("sdcp-"), container["name"]): container
+        for name, pod in pods(objects).items()
+        for container in (*pod.get("initContainers", ()), *pod["containers"])
+    }
+
+
+@pytest.mark.parametrize(
+    ("resources", "asked", "device"),
+    [
+        ({"limits": {"nvidia.com/gpu": 1}}, None, "cuda"),
+        ({"requests": {"nvidia.com/gpu": "2"}, "limits": {"nvidia.com/gpu": "2"}}, None, "cuda"),
+        ({"limits": {"nvidia.com/mig-3g.40gb": 1}}, None, "cuda"),
+        ({"limits": {"nvidia.com/gpu.shared": 1}}, None, "cuda"),
+        ({"limits": {"nvidia.com/gpu": 2}}, "cuda:1", "cuda:1"),
+        ({"limits": {"nvidia.com/gpu": 1}}, "auto", "auto"),
+        ({"limits": {"nvidia.com/gpu": "0"}}, None, "auto"),
+        ({"limits": {"amd.com/gpu": 1, "nvidia.com/hostdev": 1}}, None, "auto"),
+        ({"claims": [{"name": "gpu"}]}, None, "auto"),
+    ],
+)
+def test_a_pool_with_a_gpu_does_not_fall_back_to_the_cpu(resources, asked, device, tmp_path):
+    config = {key: {"device": asked} for key in ("engine", "draft_engine") if asked}
+    defaults = {"resources": resources, "config": config}
+    objects = render({"defaults": defaults, "verifiers": {"gpu": {"model": "m"}}})
+    assert settings(objects, "sdcp-verifier-gpu", tmp_path).engine.device == device
+    assert settings(objects, "sdcp-drafter-main", tmp_path).draft_engine.device == device
+    assert settings(objects, "sdcp-verifier-main", tmp_path).engine.device == (asked or "auto")
+
+
+@pytest.mark.parametrize(
+    ("own", "requested"),
+    [
+        ({}, "4Gi"),
+        ({"modelStorage": "150Gi", "resources": {}}, "150Gi"),
+        ({"models": {"emptyDir": {"sizeLimit": "9Gi"}}}, "4Gi"),
+        ({"resources": {"requests": {DISK: "1Gi"}}}, "1Gi"),
+        ({"resources": {"limits": {DISK: "1Gi"}}}, None),  # a request above it would be invalid
+        ({"modelStorage": ""}, None),
+        ({"models": {"emptyDir": {"medium": "Memory"}}}, None),
+        ({"models": {"persistentVolumeClaim": {"claimName": "models"}}}, None),
+    ],
+)
+def test_models_on_the_nodes_disk_are_requested(own, requested):
+    made = containers(render({"verifiers": {"big": SPANNING | own}}))
+    for key in (("verifier-big", "verifier"), ("verifier-big--w1", "worker")):
+        assert made[key]["resources"].get("requests", {}).get(DISK) == requested
+    assert made["router", "router"]["resources"]["requests"][DISK] == "256Mi"
+
+
+@pytest.mark.parametrize(
+    ("cache", "mount", "requested"),
+    [
+        ({}, "/other", None),
+        ({"disk_bytes": 50 << 30}, "/other", str(50 << 30)),
+        ({"disk_bytes": 50 << 30}, "/var/lib/sdcp/cache", None),
+        ({"disk_bytes": 50 << 30, "disk_dir": "/other"}, "/other", None),
+    ],
+)
+def test_a_cache_tier_on_the_nodes_disk_is_requested(cache, mount, requested):
+    mounts = {"volumeMounts": [{"name": "own", "mountPath": mount}]}
+    made = containers(render({"defaults": {"config": {"cache": cache}, "cache": mounts}}))
+    assert made["verifier-main", "cache"]["resources"]["requests"].get(DISK) == requested
+
+
+def test_routers_and_cache_daemons_take_the_light_image():
+    def tags(values):
+        made = containers(render({"verifiers": {"main": SPANNING}} | values))
+        return {(role, each["image"].removeprefix("sdcp:")) for (_, role), each in made.items()}
+
+    engines = {("verifier", "with-vllm"), ("worker", "with-vllm"), ("drafter", "all")}
+    plain = {("router", "all"), ("cache", "all"), ("cache", "with-vllm")}
+    assert tags({"image": {"tag": "all"}}) == engines | plain
+    light = {"image": {"lightTag": "light"}, "defaults": {"imageTag": "all"}}
+    engines.add(("cache", "light"))
+    assert tags(light) == engines | {("router", "light")}
+    assert tags(light | {"routers": {"imageTag": "own"}}) == engines | {("router", "own")}
+
+
+def test_the_notes_name_the_pools_that_the_csi_driver_may_not_reach():
+    def notes(values):
+        return helm("install", "sdcp", "--dry-run=client", values=values).partition("NOTES:")[2]
+
+    assert "OpenAI" in notes({}) and "tainted" not in notes({})
+    gpu = {"main": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}
+    spot = {"main": {"tolerations": [{"key": "spot", "operator": "Exists"}]}}
+    text = notes({"verifiers": gpu, "drafters": spot})
+    assert "tainted nodes: sdcp-drafter-main, sdcp-verifier-main." in text
+    values = yaml.safe_load((CHART.parent / "csi-driver-values.yaml").read_text())
+    assert yaml.safe_load(text.strip().splitlines()[-1]) == values

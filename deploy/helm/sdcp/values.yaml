@@ -3,6 +3,7 @@
 image:
   repository: sdcp  # build it from the Dockerfile
   tag: ""  # empty: the chart's appVersion
+  lightTag: ""  # of the image without torch, for routers and cache daemons; empty: their pool's image
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -37,6 +38,7 @@ api:
 
 routers:
   replicas: 2
+  modelStorage: 256Mi  # for tokenizers
   resources:
     requests: {cpu: 1, memory: 1Gi}
   autoscaling: {metric: sdcp_sessions, target: 256}
@@ -70,7 +72,7 @@ defaults:
   engine: ""  # builtin, llama.cpp or vllm; empty: the best that the image has
   engineArgs: []  # for llama.cpp or vLLM, such as --max-num-seqs=64
   imageTag: ""  # of an image that was built with the engine; empty: image.tag
-  resources:
+  resources:  # with an NVIDIA GPU among them, the engine's device is cuda unless `config` names one
     requests: {cpu: 2, memory: 2Gi}
   autoscaling:
     enabled: false
@@ -89,6 +91,8 @@ defaults:
       memory_bytes: 1073741824
       etcd_compact: false  # it would compact for all of etcd's users
   models: {}  # the volume at /models, the hub's cache; empty: an emptyDir
+  # The node's disk that is requested for that emptyDir, unless `resources` has ephemeral-storage.
+  modelStorage: 4Gi  # enough for the default models; empty: none
   env: []
   volumes: []
   volumeMounts: []
@@ -101,7 +105,7 @@ defaults:
   podAnnotations: {}
   podLabels: {}
   nodeSelector: {}
-  tolerations: []
+  tolerations: []  # cert-manager's CSI driver needs them too: see ../csi-driver-values.yaml
   affinity: {}
   priorityClassName: ""
   runtimeClassName: ""

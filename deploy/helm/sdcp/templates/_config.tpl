@@ -46,6 +46,10 @@
     {{- $_ := set $engine $key $value -}}
   {{- end -}}
 {{- end -}}
+{{- /* With `auto`, a pod whose GPU cannot be used would serve from the CPU. */ -}}
+{{- if include "sdcp.hasGpu" $pool -}}
+  {{- $_ := set $engine "device" "cuda" -}}
+{{- end -}}
 {{- if eq $pool.role "verifier" -}}
   {{- $_ := merge $config (dict "target" $pool.model "served_name" (default $pool.model $pool.servedName)) -}}
   {{- $_ := set $config "verifier" (dict "trusted_drafters" (list $roles.drafter)) -}}

@@ -31,7 +31,7 @@ initContainers:
       periodSeconds: 2
       timeoutSeconds: 15
       failureThreshold: 60
-    resources: {{ toJson $pool.cache.resources }}
+    resources: {{ include "sdcp.cacheResources" $pool }}
     env: {{ toJson $pool.cache.env }}
     volumeMounts:
       {{- include "sdcp.mounts" "cache" | nindent 6 }}
@@ -64,7 +64,7 @@ containers:
       preStop:  # It refuses connections from SIGTERM on, so the Service must drop it first.
         sleep: {seconds: {{ $unlisting }}}
     {{- end }}
-    resources: {{ toJson $pool.resources }}
+    resources: {{ include "sdcp.roleResources" $pool }}
     env:
       {{- if and $isRouter $api.keys.secret }}
       - name: API_KEYS
@@ -114,10 +114,13 @@ volumes:
 {{- define "sdcp.container" -}}
 {{- $root := first . -}}
 {{- $image := $root.Values.image -}}
-image: {{ printf "%s:%s" $image.repository (coalesce (index . 1).imageTag $image.tag $root.Chart.AppVersion) | quote }}
+{{- $role := index . 2 -}}
+{{- $isLight := or (eq $role "cache") (and (eq $role "router") (not $root.Values.routers.imageTag)) -}}
+{{- $tag := coalesce (and $isLight $image.lightTag) (index . 1).imageTag $image.tag $root.Chart.AppVersion -}}
+image: {{ printf "%s:%s" $image.repository $tag | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 args:
-  - {{ index . 2 }}
+  - {{ $role }}
   - --config=/etc/sdcp/config/sdcp.toml
   {{- if index . 3 }}
   - --ca=/etc/sdcp/tls/ca.crt

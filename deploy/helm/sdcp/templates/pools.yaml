@@ -1,6 +1,7 @@
 {{- range $pool := (include "sdcp.pools" . | fromJson).all }}
 {{- $config := include "sdcp.config" (list $ $pool) }}
 {{- $selector := include "sdcp.poolSelector" (list $ $pool) }}
+{{- $replicas := include "sdcp.replicas" (list $ $pool) }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -19,11 +20,14 @@ metadata:
   name: {{ $pool.name }}
   labels:
     {{- include "sdcp.labels" $ | nindent 4 }}
+  {{- if $replicas }}
+  annotations: {sdcp/states-replicas: "true"}
+  {{- end }}
 spec:
   serviceName: {{ include "sdcp.name" $ }}-{{ $pool.group }}
   podManagementPolicy: Parallel
-  {{- if not $pool.autoscaling.enabled }}
-  replicas: {{ int $pool.replicas }}
+  {{- if $replicas }}
+  replicas: {{ $replicas }}
   {{- end }}
   selector:
     matchLabels:

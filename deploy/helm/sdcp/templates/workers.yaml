@@ -31,7 +31,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: {{ divf $pool.startupSeconds 2 | ceil | int }}
-          resources: {{ toJson $pool.resources }}
+          resources: {{ include "sdcp.roleResources" $pool }}
           env:
             {{- include "sdcp.env" (list $ $pool $rank) | nindent 12 }}
           volumeMounts:
