@@ -64,7 +64,7 @@ def samples(
                 load,
                 tokens_per_s=load.streams * window / (times_s[end] - times_s[start]),
                 context=load.context + (start + end) / 2,
-                whole_tokens_per_s=load.streams * len(times_s) / times_s[-1],
+                whole_tokens_per_s=None if static else load.streams * len(times_s) / times_s[-1],
                 first_token_s=times_s[0],
                 last_first_token_s=times_s[0],
                 checked=sum(map(len, outputs)) if is_last else 0,

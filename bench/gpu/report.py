@@ -42,7 +42,7 @@ class Sample(NamedTuple):
     load: Load
     tokens_per_s: float
     context: float
-    whole_tokens_per_s: float  # from the requests to the end of the window
+    whole_tokens_per_s: float | None  # from the requests on; None if that includes compiling
     first_token_s: float  # of the median stream
     last_first_token_s: float
     checked: int
@@ -93,6 +93,7 @@ def _rates(plan: Plan, card: Card, runs: Sequence[Sample]) -> list[str]:
         plan.target.step_bytes(streams, run.context) * run.tokens_per_s / streams for run in runs
     )
     drafted = any(run.server and run.server.proposals for run in runs)
+    whole = [run.whole_tokens_per_s for run in runs if run.whole_tokens_per_s]
     first_ms = 1e3 * median(run.first_token_s for run in runs)
     last_ms = 1e3 * median(run.last_first_token_s for run in runs)
     return [
@@ -100,7 +101,7 @@ def _rates(plan: Plan, card: Card, runs: Sequence[Sample]) -> list[str]:
         f"{len(runs)}",
         f"{median(run.context for run in runs):.0f}",
         "" if drafted else f"{read / card.bytes_per_s:.0%}",
-        f"{median(run.whole_tokens_per_s for run in runs):.0f}",
+        f"{median(whole):.0f}" if whole else "",
         f"{first_ms:.0f} ({last_ms:.0f})",
         f"{sum(run.wrong for run in runs)} of {sum(run.checked for run in runs)}",
     ]
