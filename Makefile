@@ -24,6 +24,7 @@ test-servers: .venv/built .venv/dev
 	.ci/kubernetes
 	.ci/valgrind
 	.ci/arm
+	.ci/triton
 	$(BIN)/pytest -m 'full and not llama and not vllm'
 
 # The tests on llama.cpp and on vLLM. Most of their time is in one thread, so they run side by side.

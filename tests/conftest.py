@@ -1,9 +1,14 @@
 import gc
+import os
 
 import pytest
+import torch
 
 from sdcp.drafter.length import Plan
 from tests.support.rig import Rig
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 
 @pytest.fixture

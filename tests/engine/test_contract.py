@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sdcp.engine.base import Job
-from tests.support.engines import FLAGGED_PATHS, FUSED_PATHS, GENERAL_PATHS, load_path
+from tests.support.engines import FUSED_PATHS, GENERAL_PATHS, TUNED_PATHS, load_path
 from tests.support.tiny_models import TOKENIZER_SIZE, reference_logits, tiny_model
 
 CONTEXT = 70
@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), context=CONTEXT)
 
 
-@pytest.fixture(params=FUSED_PATHS + FLAGGED_PATHS + GENERAL_PATHS)
+@pytest.fixture(params=FUSED_PATHS + TUNED_PATHS + GENERAL_PATHS)
 def scorer(request, folder):
     return load_path(request.param, folder, kv_tokens=KV_TOKENS)
 

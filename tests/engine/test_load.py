@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sdcp.engine.base import EngineOptions, Job, UnsupportedModel
-from sdcp.engine.load import load
+from sdcp.engine.load import _cuda_devices, load
 from tests.support.engines import DEVICES
 from tests.support.tiny_models import reference_logits, tiny_model
 
@@ -135,10 +135,24 @@ def test_a_stored_head_wins_over_a_configuration_that_ties_it(tmp_path):
         (EngineOptions(dtype="int4"), "dtype int4 is none of"),
         (EngineOptions(device="tpu"), "device tpu is none of"),
         (EngineOptions(device=f"cuda:{torch.cuda.device_count()}"), "there is no device cuda:"),
-        (EngineOptions(device="cpu", cuda_graphs=True), "cuda_graphs needs a CUDA device"),
         (EngineOptions(threads=-1), "cannot be negative"),
         (EngineOptions(device="cpu", kv_tokens=2**62), "too many blocks"),
     ],
 )
 def test_bad_options_are_refused(options, cause, tmp_path):
     assert cause in refusal(tiny_model(tmp_path), options)
+
+
+def test_the_options_that_the_tuned_path_replaced_change_nothing(tmp_path):
+    options = EngineOptions(device="cpu", cuda_graphs=True, flex_attention=True)
+    assert load(tiny_model(tmp_path), options).path == "fused-cpu"
+
+
+@pytest.mark.parametrize(("visible", "warns"), [("0", True), ("", False)])
+def test_a_driver_that_torch_cannot_use_is_reported(visible, warns, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("ctypes.CDLL", lambda name: None)  # stands in for an old driver
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("sdcp.engine.load._cuda_devices", _cuda_devices.__wrapped__)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert load(tiny_model(tmp_path), EngineOptions()).device == "cpu"
+    assert ("needs driver 580 or later" in caplog.text) == warns

@@ -9,7 +9,7 @@ import pytest
 
 from sdcp._native import kernels
 from sdcp.engine.base import Job, SharedKv
-from tests.support.engines import FLAGGED_PATHS, FUSED_PATHS, GENERAL_PATHS, load_path
+from tests.support.engines import FUSED_PATHS, GENERAL_PATHS, TUNED_PATHS, load_path
 from tests.support.tiny_models import TOKENIZER_SIZE, tiny_model
 
 BLOCK = 16
@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
     )
 
 
-@pytest.fixture(params=FUSED_PATHS + FLAGGED_PATHS + GENERAL_PATHS)
+@pytest.fixture(params=FUSED_PATHS + TUNED_PATHS + GENERAL_PATHS)
 def path(request):
     return request.param
 

@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from sdcp.cluster.engine_choice import BUILT_IN, LLAMA_CPP, VLLM, choose
+from sdcp.cluster.gpu_budget import footprint
 from sdcp.config.settings import EngineSettings
 from sdcp.engine.base import Described, EngineOptions, Rounded, Scorer, Spread
 from sdcp.engine.spec import ALONE, EngineSpec, Neighbours
@@ -66,6 +67,12 @@ def _spec(
     card: ModelCard, settings: EngineSettings, is_drafter: bool, neighbours: Neighbours
 ) -> EngineSpec:
     options = EngineOptions(**{f.name: getattr(settings, f.name) for f in fields(EngineOptions)})
+    own = footprint(Checkpoint(card.folder), options).fixed_bytes
+    options = replace(
+        options,
+        device_weight_bytes=own + neighbours.weight_bytes,
+        device_kv_share=neighbours.own_share,
+    )
     return EngineSpec(card, options, is_drafter, settings.args, settings.max_draft, neighbours)
 
 

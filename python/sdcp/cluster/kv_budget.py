@@ -13,7 +13,6 @@ import psutil
 
 from sdcp.cache.folders import try_lock
 from sdcp.memory import free_host_bytes
-from sdcp.models import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +30,6 @@ class _Claim(NamedTuple):
     kv_bytes: int
 
 
-def weight_bytes(model: Path) -> int:
-    """The size of a model's weight files."""
-    return Checkpoint(model).weight_bytes
-
-
 def _budget(configured: int | None, free_bytes: int, weights: int) -> float:
     return configured or _SHARE * max(free_bytes - weights, _LEAST_FREE * free_bytes)
 
@@ -43,13 +37,8 @@ def _budget(configured: int | None, free_bytes: int, weights: int) -> float:
 def divide(configured: int | None, engines: Sequence[tuple[str, int]]) -> list[int]:
     """The bytes for each of the engines that start together, given its role and weight bytes."""
     budget = _budget(configured, free_host_bytes(), sum(weights for _, weights in engines))
-    return [max(1, int(budget * share)) for share in shares([role for role, _ in engines])]
-
-
-def shares(roles: Sequence[str]) -> list[float]:
-    """The part of a memory that is due to each of the engines of these roles."""
-    parts = sum(_PARTS[role] for role in roles)
-    return [_PARTS[role] / parts for role in roles]
+    parts = sum(_PARTS[role] for role, _ in engines)
+    return [max(1, int(budget * _PARTS[role] / parts)) for role, _ in engines]
 
 
 @contextmanager

@@ -7,15 +7,15 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from sdcp.cluster import certificates, kv_budget, ports
+from sdcp.cluster import certificates, gpu_budget, kv_budget, ports
 from sdcp.cluster.catalog import Catalog
 from sdcp.cluster.roles import Member
 from sdcp.cluster.state import VERSION, State, write_json
 from sdcp.config.settings import SUFFIX, Settings
 from sdcp.drafter.options import Source
 from sdcp.drafter.proposers.remote.address import is_url, shown
-from sdcp.engine.spec import Neighbours
 from sdcp.errors import SdcpError
+from sdcp.models import Checkpoint
 from sdcp.router.registry import Peer
 from sdcp.transport.base import Identity
 from sdcp.transport.tls.pki import issue
@@ -100,14 +100,10 @@ def lay_out(
 
 
 def _with_kv_budgets(members: Sequence[Member], configured: int | None) -> list[Member]:
-    engines = [(m.role, kv_budget.weight_bytes(m.card.folder)) for m in members if m.card]
-    budgets = iter(kv_budget.divide(configured, engines))
-    total, shares = sum(size for _, size in engines), kv_budget.shares([r for r, _ in engines])
-    in_process = not members[0].settings.processes
-    others = (
-        Neighbours(total - size, share, in_process)
-        for (_, size), share in zip(engines, shares, strict=True)
-    )
+    engines = [(m, Checkpoint(m.card.folder)) for m in members if m.card]
+    budgets = iter(kv_budget.divide(configured, [(m.role, c.weight_bytes) for m, c in engines]))
+    footprints = [gpu_budget.footprint(checkpoint, m.engine) for m, checkpoint in engines]
+    others = iter(gpu_budget.neighbours(footprints, not members[0].settings.processes))
     return [
         replace(m, kv_bytes=next(budgets), neighbours=next(others)) if m.card else m
         for m in members

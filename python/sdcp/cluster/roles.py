@@ -17,7 +17,7 @@ from sdcp.cache.base import Unavailable
 from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cache.daemon.metrics import TierMetrics
-from sdcp.cluster import engines, kv_budget, ports
+from sdcp.cluster import engines, gpu_budget, kv_budget, ports
 from sdcp.cluster.catalog import draft_card, target_card
 from sdcp.cluster.certificates import Expiry
 from sdcp.cluster.state import State
@@ -30,7 +30,7 @@ from sdcp.engine.spec import ALONE, Neighbours
 from sdcp.engine.stepping import Stepper
 from sdcp.errors import SdcpError
 from sdcp.grammar.compiler import GrammarTokenizer, load_grammar_tokenizer
-from sdcp.models import ModelCard, Tokenizer, locate
+from sdcp.models import Checkpoint, ModelCard, Tokenizer, locate
 from sdcp.router.service import Router
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading, Readings
@@ -59,7 +59,11 @@ class Member:
     target_folder: Path | None = None  # where a drafter finds the target's tokenizer
     kv_bytes: int = 0  # its engine's part of the host's budget; with 0 it claims one by itself
     alone: bool = False  # the whole cluster is on this machine, and sdcp has started it
-    neighbours: Neighbours = ALONE  # of its engine
+    neighbours: Neighbours | None = None  # of its engine, if they are known
+
+    @property
+    def engine(self) -> EngineSettings:
+        return self.settings.draft_engine if self.role == "drafter" else self.settings.engine
 
 
 async def start_role(
@@ -195,7 +199,7 @@ async def _make(
         return Drafter(host, settings.drafter, source, executor, reporting, grammar_tokenizer)
 
     card = member.card or await asyncio.to_thread(target_card, settings)
-    scorer = await _load(card, member, settings.engine, executor, stack)
+    scorer = await _load(card, member, executor, stack)
     grammar_tokenizer = await _grammar_tokenizer(card.folder, host)
     card = replace(card, name=settings.target_name)
     return Verifier(host, settings.verifier, card, scorer, executor, reporting, grammar_tokenizer)
@@ -241,7 +245,7 @@ async def _source(
         return await _served(settings, host, stack), folder
     card = member.card or await asyncio.to_thread(draft_card, settings.drafts[0], settings)
     card = replace(card, adapters=(), head=None)  # it may be the target's too
-    scorer = await _load(card, member, settings.draft_engine, executor, stack)
+    scorer = await _load(card, member, executor, stack)
     assert not isinstance(scorer, Stepper)
     if isinstance(scorer, Spread):
         stack.push_async_callback(asyncio.to_thread, scorer.close)
@@ -271,18 +275,16 @@ async def _served(settings: Settings, host: Host, stack: AsyncExitStack) -> Sour
 
 
 async def _load(
-    card: ModelCard,
-    member: Member,
-    engine: EngineSettings,
-    executor: Executor,
-    stack: AsyncExitStack,
+    card: ModelCard, member: Member, executor: Executor, stack: AsyncExitStack
 ) -> Scorer | Stepper:
     log.info("loading %s", card.name)
+    engine, is_drafter = member.engine, member.role == "drafter"
     if not (kv_bytes := member.kv_bytes) and not engine.kv_tokens:
         claims = State.of_host(member.settings.state_dir).kv_claims
-        weights = await asyncio.to_thread(kv_budget.weight_bytes, card.folder)
+        weights = await asyncio.to_thread(lambda: Checkpoint(card.folder).weight_bytes)
         claim = kv_budget.claim(claims, member.role, member.settings.kv_memory_bytes, weights)
         kv_bytes = stack.enter_context(claim)
     engine = replace(engine, host_kv_bytes=kv_bytes)
-    load = partial(engines.load, card, engine, member.role == "drafter", member.neighbours)
+    neighbours = member.neighbours or (gpu_budget.LONE_DRAFTER if is_drafter else ALONE)
+    load = partial(engines.load, card, engine, is_drafter, neighbours)
     return await asyncio.get_running_loop().run_in_executor(executor, load)

@@ -37,8 +37,12 @@ NO_DRAFT = "none"
 
 # These fields are filled in by sdcp, and have no key. A draft model is never split.
 _DERIVED = {"cache.uri", "cache.folder", "cache.socket_dir", "router.always_speculate"}
-_DERIVED |= {"draft_engine.tensor_parallel", "engine.host_kv_bytes", "draft_engine.host_kv_bytes"}
-_DERIVED |= {"draft_engine.max_draft"}
+_DERIVED |= {"draft_engine.tensor_parallel", "draft_engine.max_draft"}
+_DERIVED |= {
+    f"{section}.{name}"
+    for section in ("engine", "draft_engine")
+    for name in ("host_kv_bytes", "device_weight_bytes", "device_kv_share")
+}
 _RENAMED = {"api.api_keys": "api.keys"}
 
 

@@ -82,6 +82,13 @@ class Plan:
                 break
         return False
 
+    def steps(self, drafted: int, reach: float) -> int:
+        """How many tokens to draft in one go, at least one, if none is seen before the last."""
+        steps = 1
+        while self.worth_more(drafted + steps, reach * self._alpha**steps):
+            steps += 1
+        return steps
+
 
 class Forecast:
     """One proposer's acceptance rate in one session, and its plan for the round."""

@@ -21,7 +21,7 @@ class DrafterOptions(KvOptions):
     """A drafter's limits and choices: the `[drafter]` table of the configuration."""
 
     max_sessions: PositiveInt = 1024
-    prefill_tokens: PositiveInt = 512
+    prefill_tokens: PositiveInt | None = None
     suffix: bool = True  # beside a model, copy from earlier text in rounds where that is better
     ahead: bool = False  # ignored, with a warning
     sparse_top: Annotated[int, between(0, 4096)] = 64  # tokens in a q row; 0 sends dense rows

@@ -19,7 +19,7 @@ from sdcp.protocol.messages import Assignment, Event, Status
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.protocol.refs import base64url
 from sdcp.runner.kv_transfer import KvExchange
-from sdcp.runner.model_runner import ModelRunner
+from sdcp.runner.model_runner import ModelRunner, prefill_limit
 from sdcp.runner.role import EngineRole
 from sdcp.runner.self_check import SelfCheck
 from sdcp.sampling.chain import ProcessorChain
@@ -59,9 +59,8 @@ class Drafter(EngineRole):
         self._source = source
         thread, runner = self._thread, None
         if source.scorer is not None:
-            runner = ModelRunner(
-                source.scorer, thread, options.prefill_tokens, options.prefix_tokens
-            )
+            prefill_tokens = prefill_limit(source.scorer, options.prefill_tokens, on_cpu=512)
+            runner = ModelRunner(source.scorer, thread, prefill_tokens, options.prefix_tokens)
             self._check = SelfCheck(runner, host.now)
         self._runner = runner
         self._kv = KvExchange(host, options, "draft_kv", source.model, runner)

@@ -1,6 +1,6 @@
 """What the drafter and the verifier ask of an engine. Importing this does not import torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, Protocol, runtime_checkable
@@ -17,7 +17,7 @@ class UnsupportedModel(SdcpError):
 
 
 class EngineLost(SdcpError):
-    """A `Spread` scorer has lost one of its parts, and will never score again."""
+    """A scorer has lost its device, or one of its `Spread` parts, and will never score again."""
 
     raised = False  # a part raised an exception, rather than died or fell silent
 
@@ -35,10 +35,25 @@ class EngineOptions:
     tensor_parallel: PositiveInt = 1  # processes, and on CUDA devices, that share the model
     # These apply on CUDA.
     device_logits: bool = True  # `score` returns `DeviceLogits`
-    cuda_graphs: bool = False
+    cuda_graphs: bool = False  # ignored, as is the next: `tuned` does what both did
     flex_attention: bool = False
     # The engine's part of its host's budget, for KV on the CPU without `kv_tokens`. 0: none is set.
     host_kv_bytes: NonNegativeInt = 0
+    tuned: bool = True  # on CUDA, the Llama family runs on our own kernels and in CUDA graphs
+    # For KV on a GPU without `kv_tokens`: the weights of all engines there, with 0 those of this
+    # process; and this engine's share of what they leave.
+    device_weight_bytes: NonNegativeInt = 0
+    device_kv_share: Annotated[float, between(0, 1)] = 0.35
+
+
+class Coupling(NamedTuple):
+    """What rule 192 needs to pick a sequence's tokens. No number is past 2**31 - 1."""
+
+    key: bytes
+    prompt_tokens: int
+    temperature_milli: int  # above 0
+    top_k: int
+    top_p_milli: int  # above 0
 
 
 class _JobFields(NamedTuple):
@@ -55,6 +70,7 @@ class Job(_JobFields):
     # An engine with recurrent state needs no checkpoint before it.
     committed = 0
     adapter: bytes | None = None  # `Adapter.model` of the sequence's LoRA adapter, if it has one
+    coupling: Coupling | None = None  # with which its rows will probably be sampled
 
     def __new__(
         cls, sequence: int, start: int, tokens: Sequence[int], rows: int, committed: int = 0
@@ -68,7 +84,8 @@ class DeviceLogits(Protocol):
     """Rows of logits that stay on a device. Each method fetches only what it returns.
 
     Slices and the single rows that iteration yields are of this kind too. `np.asarray` fetches
-    float32 rows in full. A row's *rest* is the tokens that `top` leaves out.
+    float32 rows in full. A row's *rest* is the tokens that `top` leaves out. They may also have
+    `coupled(coupling)`: rule 192's token for each row if their job had that coupling, else None.
     """
 
     @property
@@ -161,6 +178,18 @@ class Limited(Protocol):
 
 
 @runtime_checkable
+class Drafts(Protocol):
+    """What a scorer may also offer, so that a drafter's steps follow each other on the device."""
+
+    def draft(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
+        """As `score`, but each row picks a token, which replaces the job's next one if it has one.
+
+        It picks with the job's `coupling`, or else greedily. Returns [sum of rows, 2]: each token,
+        and its probability, which is NaN where the row was unusable.
+        """
+
+
+@runtime_checkable
 class Spread(Protocol):
     """What a scorer also offers if it has parts, such as other processes, that can fail."""
 
@@ -200,3 +229,11 @@ class SharedKv(Protocol):
 
     def write_block(self, key: int, data: memoryview) -> None:
         """Lets a new key hold a fresh block with what `read_block` gave."""
+
+
+@runtime_checkable
+class Snapshots(Protocol):
+    """What `SharedKv` may also offer, so that no pass waits while blocks leave a device."""
+
+    def snapshot(self, keys: Sequence[int]) -> Callable[[memoryview], None]:
+        """Begins to copy blocks. Any thread may call the result, to have them put end to end."""

@@ -6,8 +6,11 @@ only the paths that need them do.
 """
 
 import ctypes
+import logging
+import os
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from sdcp._native import kernels
@@ -16,6 +19,8 @@ from sdcp.engine.base import EngineOptions, Scorer, UnsupportedModel
 from sdcp.engine.llama.config import ATTENTION_KINDS, FAMILIES, NotFused, parse
 from sdcp.engine.paging import PagedScorer
 from sdcp.models import Checkpoint, ModelError
+
+log = logging.getLogger(__name__)
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 # Some families with recurrent layers list no `layer_types`, but have one of these.
@@ -87,9 +92,9 @@ def is_fast(checkpoint: Checkpoint, options: EngineOptions) -> bool:
 
 def _load_on(device: str, checkpoint: Checkpoint, options: EngineOptions) -> PagedScorer:
     folder = checkpoint.folder
-    flags = [flag for flag in ("cuda_graphs", "flex_attention") if getattr(options, flag)]
-    if flags and device == "cpu":
-        raise UnsupportedModel(f"{flags[0]} needs a CUDA device, and this engine runs on the CPU")
+    for name in ("cuda_graphs", "flex_attention"):
+        if getattr(options, name):
+            log.warning("%s is ignored, since the tuned path does its work: unset it", name)
     if options.tensor_parallel > 1:
         from sdcp.engine.parallel import scorer
 
@@ -104,8 +109,6 @@ def _load_on(device: str, checkpoint: Checkpoint, options: EngineOptions) -> Pag
         return llama.load(checkpoint, options, device)
     if checkpoint.is_gguf:
         raise UnsupportedModel(f"{folder} describes a model that the CPU kernels cannot run")
-    if flags:
-        raise UnsupportedModel(f"{flags[0]} is for the fused path, which cannot score {folder}")
     from sdcp.engine.torch import general
 
     return general.load(checkpoint, options, device, pool)
@@ -133,6 +136,7 @@ def _devices_from(device: str, ranks: int) -> list[str]:
     return [f"cuda:{first + rank}" for rank in range(ranks)]
 
 
+@cache
 def _cuda_devices() -> int:
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -140,4 +144,12 @@ def _cuda_devices() -> int:
         return 0
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if torch.cuda.is_available():
+        return torch.cuda.device_count()
+    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        log.warning(
+            "there is an NVIDIA driver, but torch %s can use no GPU; a build for CUDA 13 needs "
+            "driver 580 or later",
+            torch.__version__,
+        )
+    return 0

@@ -1,9 +1,11 @@
 """Which blocks of KV each sequence holds, and the `Scorer` that every path is built on."""
 
 import sys
+from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,9 @@ from sdcp.engine.base import EngineOptions, Job, Logits
 from sdcp.memory import free_host_bytes
 from sdcp.models.checkpoint import Checkpoint
 
-# Of a GPU's free memory, which may have other engines; or of a host's, if it has no budget.
-KV_MEMORY_SHARE = 0.35
+T = TypeVar("T")
+
+_HOST_KV_SHARE = 0.35  # of the free memory, if there is no budget
 # More full contexts than any batch holds; it keeps a tiny model from reserving gigabytes.
 MAX_CONTEXTS = 1024
 
@@ -39,6 +42,9 @@ class KvStore(NamedTuple):
     layout: str
     read: Callable[[int, NDArray[np.uint8]], None]
     write: Callable[[int, NDArray[np.uint8]], None]
+    # Begins to copy blocks, and returns a function that any thread may call to get them.
+    snapshot: Callable[[list[int]], Callable[[], NDArray[np.uint8]]] | None = None
+    running: Callable[[], AbstractContextManager[object]] = nullcontext  # is entered for a pass
 
 
 def describe_layout(version: int, checkpoint: Checkpoint, **facts: object) -> str:
@@ -59,7 +65,7 @@ def block_budget(options: EngineOptions, context: int, block_bytes: int, kv_byte
 
 def host_kv_bytes(options: EngineOptions) -> float:
     """The bytes of host memory that an engine's KV may take."""
-    return options.host_kv_bytes or KV_MEMORY_SHARE * free_host_bytes()
+    return options.host_kv_bytes or _HOST_KV_SHARE * free_host_bytes()
 
 
 class _Pool:
@@ -121,20 +127,27 @@ class PagedScorer:
         self._forward = forward
         self._kv = kv
         self._pool = _Pool()
-        self._tables: dict[int, list[int]] = {}
+        self._tables: dict[int, array[int]] = {}  # arrays, since a pass may copy all of them
         self._lengths: dict[int, int] = {}
         self._keys: dict[int, int] = {}
+        if kv.snapshot is not None:
+            self.snapshot = self._snapshot
 
     def score(self, jobs: Sequence[Job]) -> Logits:
+        return self._pass(jobs, self._score) if jobs else np.empty((0, self.vocab), np.float32)
+
+    def _score(self, jobs: Sequence[Job], placed: Sequence[PagedJob]) -> Logits:
+        return self._forward(placed)
+
+    def _pass(self, jobs: Sequence[Job], run: Callable[[Sequence[Job], list[PagedJob]], T]) -> T:
         self._check(jobs)
-        if not jobs:
-            return np.empty((0, self.vocab), np.float32)
         for job in jobs:
             self._roll_back(job.sequence, job.start)
-        logits = self._forward([self._place(job) for job in jobs])
+        with self._kv.running():
+            result = run(jobs, [self._place(job) for job in jobs])
         for job in jobs:
             self._lengths[job.sequence] = job.start + len(job.tokens)
-        return logits
+        return result
 
     def release(self, sequence: int) -> None:
         self._roll_back(sequence, 0)
@@ -158,13 +171,18 @@ class PagedScorer:
         end = (index + len(blocks)) * BLOCK_TOKENS
         self._check_context(end)
         self._roll_back(sequence, index * BLOCK_TOKENS)
-        self._tables[sequence] += map(self._pool.share, blocks)
+        self._tables[sequence].extend(map(self._pool.share, blocks))
         self._lengths[sequence] = end
 
     def read_block(self, key: int, out: memoryview) -> None:
         if out.readonly:
             raise ValueError("the buffer for a block is read-only")
         self._kv.read(self._block_of(key), self._bytes(out))
+
+    def _snapshot(self, keys: Sequence[int]) -> Callable[[memoryview], None]:
+        assert self._kv.snapshot is not None
+        finish = self._kv.snapshot([self._block_of(key) for key in keys])
+        return lambda out: np.copyto(np.frombuffer(out, np.uint8), finish())
 
     def write_block(self, key: int, data: memoryview) -> None:
         self._check_new(key)
@@ -202,7 +220,8 @@ class PagedScorer:
     def _check(self, jobs: Sequence[Job]) -> None:
         if len({job.sequence for job in jobs}) < len(jobs):
             raise ValueError("two jobs of one pass are for the same sequence")
-        needed, dropped = self._pool.used, []
+        needed = self._pool.used
+        dropped: list[int] = []
         for sequence, start, tokens, rows in jobs:
             held, end = self._lengths.get(sequence, 0), start + len(tokens)
             if not 0 <= start <= held:
@@ -212,7 +231,7 @@ class PagedScorer:
             self._check_context(end)
             if min(tokens) < 0 or max(tokens) >= self.vocab:
                 raise ValueError(f"a token is outside the vocabulary of {self.vocab}")
-            table = self._tables.get(sequence, [])
+            table = self._tables.get(sequence, ())
             if start % BLOCK_TOKENS and table[start // BLOCK_TOKENS] in self._pool.shared:
                 raise ValueError(f"position {start} of sequence {sequence} is in a shared block")
             needed += blocks_for(end) - blocks_for(start)
@@ -222,7 +241,7 @@ class PagedScorer:
             raise ValueError(f"the pass needs {needed} blocks of KV, and there are {self.blocks}")
 
     def _roll_back(self, sequence: int, length: int) -> None:
-        table = self._tables.setdefault(sequence, [])
+        table = self._tables.setdefault(sequence, array("i"))
         while len(table) > blocks_for(length):
             self._pool.drop(table.pop())
         self._lengths[sequence] = length

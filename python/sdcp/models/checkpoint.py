@@ -76,6 +76,18 @@ class Checkpoint:
         return self._size(*_CONTEXT_KEYS)
 
     @property
+    def position_values(self) -> int | None:
+        """How many numbers of KV a position takes, if the configuration has the usual keys."""
+        layers, heads = (
+            self._size("num_hidden_layers", "n_layer"),
+            self._size("num_attention_heads", "n_head"),
+        )
+        if not (layers and heads and (width := self._size("hidden_size", "n_embd"))):
+            return None
+        size = self._size("head_dim") or width // heads
+        return 2 * layers * (self._size("num_key_value_heads") or heads) * size
+
+    @property
     def weight_files(self) -> list[Path]:
         """The files of weights, sorted and checked to be whole. Empty for any other format."""
         return self._reader.weight_files

@@ -6,13 +6,13 @@ import logging
 import mmap
 import os
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakSet
 
 import numpy as np
 
 from sdcp.cache.base import CacheError
-from sdcp.engine.base import SharedKv
+from sdcp.engine.base import SharedKv, Snapshots
 from sdcp.protocol.refs import base64url
 from sdcp.runner.base import Runner
 from sdcp.runner.kv_pages import PageFormat
@@ -51,7 +51,7 @@ class KvExchange:
             scheduler = runner.scheduler
             page_bytes = scorer.block_bytes * scheduler.page_blocks
             self._engine = scorer, scheduler, PageFormat(weights, scorer.kv_layout, page_bytes)
-        self._backlog: deque[tuple[bytes, bytes, memoryview]] = deque()
+        self._backlog: deque[tuple[bytes, bytes, Callable[[], memoryview]]] = deque()
         self._pending = asyncio.Event()
         self._latest: dict[bytes, str] = {}
         self._mapped: WeakSet[mmap.mmap] = WeakSet()
@@ -76,15 +76,25 @@ class KvExchange:
             return
         kv, scheduler, pages = self._engine
         loop = asyncio.get_running_loop()
+        snapshot = kv.snapshot if isinstance(kv, Snapshots) else None
 
         def copy_out(scope: bytes, prefix: bytes, keys: list[int]) -> None:
             """Copies a page on the engine's thread, unless the cache has fallen behind."""
             if len(self._backlog) * pages.size > _BACKLOG_BYTES:
                 return
             page = np.empty(pages.size, np.uint8).data
-            for key, block in zip(keys, _blocks(pages.payload(page), kv), strict=True):
-                kv.read_block(key, block)
-            self._backlog.append((scope, prefix, page))
+            finish = snapshot(keys) if snapshot else None
+            if finish is None:
+                for key, block in zip(keys, _blocks(pages.payload(page), kv), strict=True):
+                    kv.read_block(key, block)
+
+            def seal() -> memoryview:
+                if finish is not None:
+                    finish(pages.payload(page))
+                pages.seal(page, prefix)
+                return page
+
+            self._backlog.append((scope, prefix, seal))
             loop.call_soon_threadsafe(self._pending.set)
 
         scheduler.on_page = copy_out
@@ -104,9 +114,9 @@ class KvExchange:
             await asyncio.sleep(0.005)
 
     async def _publish(
-        self, pages: PageFormat, scope: bytes, prefix: bytes, page: memoryview
+        self, pages: PageFormat, scope: bytes, prefix: bytes, seal: Callable[[], memoryview]
     ) -> None:
-        await asyncio.to_thread(pages.seal, page, prefix)
+        page = await asyncio.to_thread(seal)
         ref = f"{self._folder(scope)}/{self._kind}-{pages.address(prefix)}"
         try:
             await self._host.cache.put(ref, page, lease_ms=0)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from sdcp.engine.base import EngineLost, Job, Logits, Scorer
+from sdcp.engine.base import Described, EngineLost, Job, Logits, Scorer
 from sdcp.errors import one_line
 from sdcp.runner.base import Loss, Pass, T, engine_readings
 from sdcp.runner.budget import PassBudget
@@ -24,6 +24,15 @@ log = logging.getLogger(__name__)
 _WARM_UP_ROWS = (1, 1, 6, 8, 36, 1)  # both ends of the cost curve, after one to page weights in
 _SHARED_S = 600.0  # after two scopes were last seen, passes are kept short for this long
 _OUT_OF_MEMORY = re.compile("out of memory|MemoryError|can't allocate memory|not enough memory")
+_Score = Callable[[list[Job]], Logits]
+
+GPU_PREFILL_TOKENS = 2048
+
+
+def prefill_limit(scorer: Scorer, configured: int | None, on_cpu: int) -> int:
+    """The most prompt tokens in one pass."""
+    on_gpu = isinstance(scorer, Described) and not str(scorer.device).lower().startswith("cpu")
+    return configured or (GPU_PREFILL_TOKENS if on_gpu else on_cpu)
 
 
 class ModelRunner:
@@ -116,19 +125,26 @@ class ModelRunner:
     def doubt(self) -> None:
         self.doubts += 1
 
-    def forward(self, wants: Wants) -> Pass[Logits]:
-        """Runs one pass on the calling thread, and gives the rows of logits for each want."""
+    def forward(self, wants: Wants, score: _Score | None = None) -> Pass[Logits]:
+        """Runs one pass on the calling thread, and gives the rows of logits for each want.
+
+        `score` takes the place of the scorer's method of that name.
+        """
         step = self._plan(wants)
-        return self._finish(step, self._execute(step, dict.fromkeys(step.sequences, _unjudged)))
+        judges = dict.fromkeys(step.sequences, _unjudged)
+        return self._finish(step, self._execute(step, judges, score))
 
     def _execute(
-        self, step: Step, judges: Mapping[Sequence, Callable[[Logits], T]]
+        self,
+        step: Step,
+        judges: Mapping[Sequence, Callable[[Logits], T]],
+        score: _Score | None = None,
     ) -> Pass[T] | Exception:
         """Runs a planned pass on the engine's thread."""
         try:
             step.run_kv_ops()
             began = self._now()
-            logits = step.run(self.scorer)
+            logits = step.run(self.scorer, score)
             seconds = self._now() - began
             results = {sequence: judges[sequence](rows) for sequence, rows in _served(step, logits)}
         except Exception as error:

@@ -41,9 +41,11 @@ class Step(NamedTuple):
     def tokens(self) -> int:
         return sum(len(job.tokens) for job in self.jobs)
 
-    def run(self, scorer: Scorer) -> Logits:
+    def run(self, scorer: Scorer, score: Callable[[list[Job]], Logits] | None = None) -> Logits:
         self.run_kv_ops()
-        return scorer.score(self.jobs) if self.jobs else np.empty((0, scorer.vocab), np.float32)
+        if not self.jobs:
+            return np.empty((0, scorer.vocab), np.float32)
+        return (score or scorer.score)(self.jobs)
 
     def run_kv_ops(self) -> None:
         """Runs the KV operations. One that fails stays in the list, with those after it."""
@@ -200,6 +202,8 @@ class Scheduler:
             )
             if sequence.adapter is not None:
                 jobs[-1].adapter = sequence.adapter
+            if sequence.coupling is not None:
+                jobs[-1].coupling = sequence.coupling
             chosen[sequence.number] = sequence
             sequence.cached = end
         kv_ops, self._kv_ops = self._kv_ops, []

@@ -3,6 +3,7 @@
 import math
 from collections import abc
 
+from sdcp.engine.base import Coupling
 from sdcp.runner.prefix_cache import Block, Chain
 
 URGENT = -math.inf  # a priority that no request can have
@@ -27,6 +28,7 @@ class Sequence:
         self.first_length = self.most_tokens = len(tokens)
         self.scope: bytes | None = None
         self.adapter: bytes | None = None
+        self.coupling: Coupling | None = None  # for an engine that applies rule 192 itself
         self.head_draft: list[int] = []  # what the engine's head expects after the latest round
         self.priority: float = 0  # the lower goes first, within its scope
         self.admitted = False  # it has blocks of its own
@@ -66,6 +68,10 @@ class Sequence:
 
     def extend_draft(self, token: int) -> None:
         self.draft.append(token)
+
+    def fill_draft(self, tokens: list[int]) -> None:
+        """Replaces the draft's last tokens with those that the engine scored in their place."""
+        self.draft = self.draft[: len(self.draft) - len(tokens)] + tokens
 
     def set_draft(self, draft: list[int]) -> None:
         if self.cached > len(self.tokens):

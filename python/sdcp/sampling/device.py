@@ -3,7 +3,8 @@
 The rule runs on stand-in rows, in which a row's top logits are real and the rest are made up. A
 row is fetched, and the rule run again, where what is made up could have changed the outcome.
 So the verdict is that of the full rows, but for sums that round differently, by about 1e-6. The
-ceilings are loose: at temperature 1, rule 192 still fetches a good part of the rows.
+ceilings are loose: at temperature 1, rule 192 still fetches a good part of the rows, unless the
+engine has applied that rule itself.
 """
 
 import math
@@ -12,25 +13,43 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcp.engine.base import DeviceLogits
+from sdcp.engine.base import Coupling, DeviceLogits
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.messages import Sampling
 
 # Far more than the rounding by which two sums of a row's weights differ.
 _NUCLEUS_MARGIN = 1e-4
+_MOST = 2**31 - 1
 
 Apply = Callable[[NDArray[np.float32]], tuple[int, int]]
 
 
+def coupling_of(key: bytes, prompt_tokens: int, profile: Sampling) -> Coupling | None:
+    """What an engine needs for rule 192. None without a key, or where the argmax is certain."""
+    temperature, top_p = profile.get("temperature_milli", 1000), profile.get("top_p_milli", 1000)
+    top_k = profile.get("top_k", 0)
+    if not (key and top_p and 0 < temperature <= _MOST):
+        return None
+    return Coupling(key, prompt_tokens, temperature, min(top_k, _MOST), top_p)
+
+
 def decide(
-    logits: DeviceLogits, rule: int, proposed: list[int], profile: Sampling, apply: Apply
+    logits: DeviceLogits,
+    rule: int,
+    proposed: list[int],
+    profile: Sampling,
+    coupling: Coupling | None,
+    apply: Apply,
 ) -> tuple[int, int]:
     """Returns what `apply` would give for the real rows. Its draws must be the same each time."""
     best, confidence = logits.best()
     if math.isnan(sum(confidence.tolist())):  # on so few values, lists are faster than numpy
         return apply(np.asarray(logits))  # which names what is wrong
-    if rule == Rule.GREEDY:
-        tokens, accepted = best.tolist(), 0
+    tokens = best.tolist() if rule == Rule.GREEDY else None
+    if coupling is not None and hasattr(logits, "coupled"):
+        tokens = logits.coupled(coupling)
+    if tokens is not None:
+        accepted = 0
         while accepted < len(proposed) and tokens[accepted] == proposed[accepted]:
             accepted += 1
         return accepted, tokens[accepted]

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp._native import sampling
-from sdcp.engine.base import DeviceLogits, Logits
+from sdcp.engine.base import Coupling, DeviceLogits, Logits
 from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
 from sdcp.protocol.messages import Contract, Sampling
 from sdcp.sampling.base import Row
 from sdcp.sampling.chain import ProcessorChain
+from sdcp.sampling.device import coupling_of
 
 
 @dataclass(slots=True)
@@ -58,6 +59,16 @@ class DraftSampler:
         self._key = b""
         if self.rule == Rule.COUPLED:
             self._key = sampling.coupled_key(self._sampling["seed"], prompt)
+        self._prompt_tokens = len(prompt)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an engine can pick its tokens, with `coupling` or else greedily."""
+        return self.rule != Rule.SPECULATIVE and not self.chain
+
+    @property
+    def coupling(self) -> Coupling | None:
+        return coupling_of(self._key, self._prompt_tokens, self._sampling)
 
     def advance(self, committed: Sequence[int], limit: int, profile: Sampling) -> None:
         """Begins the round that follows these newly committed tokens."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdcp._native import sampling
-from sdcp.engine.base import Logits
+from sdcp.engine.base import Coupling, Logits
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
 from sdcp.protocol.messages import Contract, Sampling
@@ -50,6 +50,13 @@ class Judge:
         self._key = b""
         if self._rule == Rule.COUPLED:
             self._key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
+        self._prompt_tokens = len(prompt)
+
+    def coupling(self, profile: Sampling) -> Coupling | None:
+        """What the engine can pick with, if rule 192 applies to its logits as they are."""
+        if not self._key or self._adjusts or self._top_logprobs is not None:
+            return None
+        return device.coupling_of(self._key, self._prompt_tokens, profile)
 
     def judge(
         self,
@@ -67,7 +74,8 @@ class Judge:
         plain = not missing and not self._adjusts and self._top_logprobs is None
         most = len(proposed) + 1
         if plain and not isinstance(logits, np.ndarray):
-            accepted, extra = device.decide(logits, self._rule, proposed, profile, apply)
+            coupling = self.coupling(profile)
+            accepted, extra = device.decide(logits, self._rule, proposed, profile, coupling, apply)
         else:
             raw = np.asarray(logits)
             if missing:  # whatever is decided from these copies is cut off below

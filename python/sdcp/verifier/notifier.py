@@ -14,6 +14,8 @@ from sdcp.verifier.session import FENCED, Session
 _EVENT_TRIES = 60
 _PUSH_TRIES = 8  # the router polls when it hears nothing
 _PUSH_TOKENS = 16_384
+# A drafter's engine idles until its verdict comes, so the verdict gets this start on the output.
+_VERDICT_LEAD_S = 0.002
 
 
 class Notifier:
@@ -52,12 +54,15 @@ class Notifier:
         waiting = self._unpushed.get(session.router)
         if waiting is None:
             waiting = self._unpushed[session.router] = {}
-            self._tasks.spawn(self._push(session.router, waiting))
+            pause_s = _VERDICT_LEAD_S if session.live and session.drafter and start else 0
+            self._tasks.spawn(self._push(session.router, waiting, pause_s))
         waiting.setdefault(session, start)
 
-    async def _push(self, router: str, waiting: dict[Session, int]) -> None:
+    async def _push(self, router: str, waiting: dict[Session, int], pause_s: float) -> None:
         """Sends one request at a time, so that output arrives in order and batches form."""
         try:
+            if pause_s:
+                await asyncio.sleep(pause_s)
             while waiting:
                 outputs = self._next_outputs(waiting)
                 for pause_s in itertools.islice(backoff(), _PUSH_TRIES):

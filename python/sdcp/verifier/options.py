@@ -13,7 +13,8 @@ class VerifierOptions(KvOptions):
 
     max_sessions: PositiveInt = 1024
     max_polls: PositiveInt = 4096
-    prefill_tokens: PositiveInt = 192  # of prompts in one pass, however little time they take
+    # Of prompts in one pass, however little time they take. None: what suits the device.
+    prefill_tokens: PositiveInt | None = None
     # If set, only these drafters may take rule 2 sessions, whatever a router says.
     trusted_drafters: tuple[UriPattern, ...] | None = None
     session_rounds_per_s: PositiveFloat = 2_000.0

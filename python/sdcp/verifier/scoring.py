@@ -82,6 +82,7 @@ class Batcher:
     def open(self, session: Session, sequence: Sequence, judge: Judge) -> None:
         """Takes a new session, and prefills its prompt while its first proposal is on its way."""
         self._sequences[session], self._slots[sequence] = sequence, _Slot(session, judge)
+        sequence.coupling = judge.coupling(session.contract.get("sampling", {}))
         if not sequence.prefilled:
             self._want(sequence, 0)
 
@@ -205,6 +206,7 @@ class Batcher:
             return partial(_Ahead, len(sequence.tokens) + len(sequence.draft))
         reused = sequence.reused and min(sequence.reused, len(sequence.tokens) - 1)
         profile = slot.session.on_started(reused)
+        sequence.coupling = slot.judge.coupling(profile)  # a policy may have changed it
         return partial(_judge, slot.judge, slot.round, profile)
 
     async def _judge_scored_ahead(self) -> bool:

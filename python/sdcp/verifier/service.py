@@ -15,7 +15,7 @@ from sdcp.protocol.messages import Assignment, Output, Policy, SessionState, Sta
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.runner.base import Runner, SelfScheduling
 from sdcp.runner.kv_transfer import KvExchange
-from sdcp.runner.model_runner import ModelRunner
+from sdcp.runner.model_runner import ModelRunner, prefill_limit
 from sdcp.runner.role import EngineRole
 from sdcp.runner.stepped import SteppedRunner
 from sdcp.service.host import Host
@@ -66,9 +66,8 @@ class Verifier(EngineRole):
         elif isinstance(scorer, Stepper):
             runner, max_draft = SteppedRunner(scorer, self._thread), scorer.max_draft
         else:
-            runner = ModelRunner(
-                scorer, self._thread, options.prefill_tokens, options.prefix_tokens
-            )
+            prefill_tokens = prefill_limit(scorer, options.prefill_tokens, on_cpu=192)
+            runner = ModelRunner(scorer, self._thread, prefill_tokens, options.prefix_tokens)
             if runner.longest < scorer.context:
                 log.warning(
                     "KV holds %d positions, which cuts the context of %s from %d: raise "

@@ -81,16 +81,14 @@ def greedy(scorer, prompt, count):
         ("biases", 2, "kernels"),
         pytest.param("tied", 3, "kernels", marks=full),
         pytest.param("norms", 2, "cpu", marks=full),
-        pytest.param("norms", 2, "cpu+flex_attention", marks=full),
         *(pytest.param(name, 2, "cuda", marks=two_gpus) for name in MODELS),
-        pytest.param("norms", 2, "cuda+flex_attention", marks=two_gpus),
     ],
 )
 def test_ranks_score_as_one_device_does(name, count, how, tmp_path):
-    folder, device = model(tmp_path, name), "cuda" if "cuda" in how else "cpu"
+    folder, device = model(tmp_path, name), "cuda" if how == "cuda" else "cpu"
     options = replace(TWO, device=device, dtype="float32", tensor_parallel=count)
-    options = replace(options, device_logits=True, flex_attention="flex" in how)
-    if how.startswith("cpu"):  # the code that a GPU runs, but for NCCL
+    options = replace(options, device_logits=True)
+    if how == "cpu":  # the code that a GPU runs, but for NCCL
         scorer = sdcp.engine.parallel.scorer.load(
             Checkpoint(folder), options, ["cpu"] * count, packed=False
         )
@@ -154,17 +152,10 @@ def test_what_cannot_be_split_is_refused(family, options, cause, tmp_path):
     assert not followers()
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"device": "cuda:1"}, "needs cuda:1 to cuda:2, and torch sees 2"),
-        ({"device": "cuda", "cuda_graphs": True}, "cuda_graphs cannot be used"),
-    ],
-)
-def test_what_two_gpus_cannot_do_is_refused(options, cause, tmp_path, monkeypatch):
+def test_ranks_past_the_last_gpu_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("sdcp.engine.load._cuda_devices", lambda: 2)
-    with pytest.raises(UnsupportedModel, match=cause):
-        load(tiny_model(tmp_path), replace(TWO, **options))
+    with pytest.raises(UnsupportedModel, match="needs cuda:1 to cuda:2, and torch sees 2"):
+        load(tiny_model(tmp_path), replace(TWO, device="cuda:1"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import torch
 
 from sdcp._native import sampling
 from sdcp.engine.base import Job
-from sdcp.engine.torch.logits import TOP_TOKENS, _fetch, deliver
+from sdcp.engine.torch.compute import fetch
+from sdcp.engine.torch.logits import TOP_TOKENS, deliver
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import Rule
@@ -47,9 +48,9 @@ def fetched(monkeypatch):
 
     def counting(values):
         sizes.append(values.nbytes)
-        return _fetch(values)
+        return fetch(values)
 
-    monkeypatch.setattr("sdcp.engine.torch.logits._fetch", counting)
+    monkeypatch.setattr("sdcp.engine.torch.logits.fetch", counting)
     return sizes
 
 
@@ -213,7 +214,7 @@ def test_a_drafter_picks_what_it_would_from_the_full_rows(
     assert (sum(fetched) > target.nbytes / 10) == full_rows
 
 
-@pytest.mark.parametrize("path", ["fused-torch:{}", "fused-torch:{}+cuda_graphs", "general:{}"])
+@pytest.mark.parametrize("path", ["fused-torch:{}", "general:{}"])
 def test_an_engine_leaves_rows_on_the_device_that_outlive_the_next_pass(
     device, path, tmp_path, fetched
 ):

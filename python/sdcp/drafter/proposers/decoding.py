@@ -2,15 +2,20 @@
 
 The draft model speculates too. A step also scores what followed the same text before, and as far
 as the model then picks those very tokens, it has the logits of the next without another step.
+An engine that `Drafts` takes a whole draft's steps in one call instead, where no processor or q row
+needs the logits.
 """
 
 from collections import abc, defaultdict
 from dataclasses import dataclass, field
 from random import Random
 
+import numpy as np
+
 from sdcp._native.sampling import BadLogits, SuffixIndex
 from sdcp.drafter.length import Calibration, Plan
-from sdcp.engine.base import Logits
+from sdcp.engine.base import Drafts, Logits
+from sdcp.runner.base import Pass
 from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.scheduler import Sequence
 from sdcp.sampling.draft import Draft, DraftSampler
@@ -29,6 +34,7 @@ class PartialDraft:
     draft: Draft = field(default_factory=Draft)
     confidences: list[float | None] = field(default_factory=list)  # None: the grammar forced it
     reach: float = 1.0  # the chance that all its tokens stand
+    on_host: bool = False  # the engine picked a token that it cannot use
     stuck: bool = False  # the model cannot give it another token
     error: Exception | None = None  # of a pass that failed with this draft alone in it
 
@@ -44,6 +50,7 @@ class Decoder:
     def __init__(self, runner: ModelRunner, random: Random) -> None:
         self.confidence: dict[int, Calibration] = defaultdict(Calibration.of_confidence)  # by rule
         self._runner = runner
+        self._drafts = runner.scorer if isinstance(runner.scorer, Drafts) else None
         self._random = random
         self._timed = False
 
@@ -51,16 +58,57 @@ class Decoder:
         """Drafts until each should stop. One whose prefill is not over is left without a token."""
         works = [work for work in works if self._goes_on(work)]
         while True:
-            guesses = self._guesses(works)
-            scored = self._step(works, guesses)
-            for work, guess in guesses.items():
-                self._pick_along(work, scored.get(work, ()), guess)
-            for work, rows in scored.items():
-                if work not in guesses and self._pick(work, rows[0]):
-                    work.sequence.extend_draft(work.draft.tokens[-1])
-            works = [work for work in scored if not work.stuck and self._goes_on(work)]
+            plain: list[PartialDraft] = []
+            rest: list[PartialDraft] = []
+            for work in works:
+                on_device = self._drafts and work.sampler.is_plain and not work.on_host
+                (plain if on_device else rest).append(work)
+            served = self._draft_on_device(plain) if plain else []
+            if rest or not plain:  # even a pass without jobs frees the KV of ended sessions
+                served += self._draft_one_step(rest)
+            works = [work for work in served if not work.stuck and self._goes_on(work)]
             if not works:
                 return
+
+    def _draft_on_device(self, works: abc.Sequence[PartialDraft]) -> list[PartialDraft]:
+        """Has the engine take as many steps as should pay. Returns the drafts that it served."""
+        assert self._drafts is not None
+        by_sequence, wants = {work.sequence: work for work in works}, {}
+        for sequence, work in by_sequence.items():
+            room = self._runner.longest - len(sequence.tokens) - len(sequence.draft)
+            wants[sequence] = min(work.plan.steps(len(work.confidences), work.reach), room + 1)
+            sequence.coupling = work.sampler.coupling
+            sequence.set_draft(sequence.draft + [0] * (wants[sequence] - 1))
+        done = self._runner.forward(wants, self._drafts.draft)
+        self._account(done, by_sequence, max(map(len, done.results.values()), default=1))
+        for sequence, work in by_sequence.items():
+            kept, first = (
+                sequence.draft[: len(sequence.draft) + 1 - wants[sequence]],
+                len(work.draft.tokens),
+            )
+            if picks := np.asarray(done.results.get(sequence, ())).tolist():
+                sequence.fill_draft([int(token) for token, _ in picks[:-1]])
+            for token, confidence in picks:
+                if not (confidence > 0 and token < (work.sampler.vocab or self._runner.vocab)):
+                    work.on_host = True
+                    break
+                work.draft.tokens.append(int(token))
+                self._note(work, confidence)
+                if not self._wants_more(work, scored=True):
+                    break
+            sequence.set_draft(kept + work.draft.tokens[first:])
+        return [by_sequence[sequence] for sequence in done.results]
+
+    def _draft_one_step(self, works: abc.Sequence[PartialDraft]) -> list[PartialDraft]:
+        """Picks from the logits of one pass. Returns the drafts that it served."""
+        guesses = self._guesses(works)
+        scored = self._step(works, guesses)
+        for work, guess in guesses.items():
+            self._pick_along(work, scored.get(work, ()), guess)
+        for work, rows in scored.items():
+            if work not in guesses and self._pick(work, rows[0]):
+                work.sequence.extend_draft(work.draft.tokens[-1])
+        return list(scored)
 
     def _step(
         self, works: abc.Sequence[PartialDraft], guesses: _Guesses
@@ -75,14 +123,20 @@ class Decoder:
             work.sequence.set_draft(work.sequence.draft + guess)
             wants[work.sequence] += len(guess)
         done = self._runner.forward(wants)
+        self._account(done, by_sequence)
+        return {by_sequence[sequence]: rows for sequence, rows in done.results.items()}
+
+    def _account(
+        self, done: Pass[Logits], by_sequence: abc.Mapping[Sequence, PartialDraft], steps: int = 1
+    ) -> None:
+        """Learns the time of a pass of so many steps, and notes the drafts that it failed."""
         if done.results and done.tokens == sum(map(len, done.results.values())):
-            self._time(done.seconds)
+            self._time(done.seconds / steps)
         # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
         for sequence in done.starved:
             by_sequence[sequence].stuck = True
         if done.culprit is not None:
             by_sequence[done.culprit[0]].error = done.culprit[1]
-        return {by_sequence[sequence]: rows for sequence, rows in done.results.items()}
 
     def _has_room(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) + len(sequence.draft) <= self._runner.longest

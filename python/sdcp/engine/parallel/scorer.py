@@ -25,9 +25,9 @@ class ParallelScorer(PagedScorer):
         blocks = min(ranks.call("meet", ranks.store))
         precision, layout, block_bytes = ranks.call("allocate", blocks)[0]
         store = KvStore(blocks, block_bytes, layout, self._read, self._write)
-        super().__init__("fused-torch", precision, self._pass, config.vocab, config.context, store)
+        super().__init__("fused-torch", precision, self._split, config.vocab, config.context, store)
 
-    def _pass(self, jobs: Sequence[PagedJob]) -> Logits:
+    def _split(self, jobs: Sequence[PagedJob]) -> Logits:
         logits: Logits = self._ranks.call("forward", jobs)[0]
         return logits
 
@@ -48,8 +48,6 @@ def load(
 ) -> ParallelScorer:
     """Loads one rank on each device. If `packed`, the CPU kernels multiply, and not torch."""
     count = options.tensor_parallel
-    if options.cuda_graphs:
-        raise UnsupportedModel("cuda_graphs cannot be used with tensor_parallel")
     try:
         config = parse(checkpoint.config)
         _check_split(config, count)

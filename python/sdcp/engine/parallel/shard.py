@@ -21,7 +21,7 @@ from sdcp.engine.paging import KvStore, PagedJob
 from sdcp.engine.parallel.collectives import Group, backend_missing
 from sdcp.engine.torch.compute import Dense, Packed, describe_precision, inference, torch_dtype
 from sdcp.engine.torch.kv import TorchKv, kv_budget
-from sdcp.engine.torch.llama import Llama, check_flex, kv_samples, read
+from sdcp.engine.torch.llama import Llama, kv_samples, read
 from sdcp.engine.torch.logits import deliver
 from sdcp.models.checkpoint import Checkpoint
 
@@ -44,7 +44,6 @@ class Shard:
         kv_heads = len(share(config.kv_heads, rank, self._ranks))
         heads = kv_heads * config.heads // config.kv_heads
         self._own = replace(config, heads=heads, kv_heads=kv_heads)  # as this rank's layers see it
-        check_flex(config, options)
         if missing := backend_missing(device):
             raise UnsupportedModel(f"tensor_parallel needs {missing}, which this torch lacks")
         self._threads = max(1, (options.threads or len(os.sched_getaffinity(0))) // self._ranks)
@@ -76,7 +75,7 @@ class Shard:
         with self._running():
             kv = self._kv(self._own, blocks)
             self._store = kv.store(self._checkpoint)
-            self._model = _SplitLlama(self._own, self._weights, kv, self._options, self._group)
+            self._model = _SplitLlama(self._own, self._weights, kv, self._group)
             whole = self._kv(self._config, 0).store(self._checkpoint, weights=weights)
         return precision, whole.layout, whole.block_bytes
 
@@ -106,7 +105,7 @@ class Shard:
             self._group.abort()
 
     def _kv(self, config: LlamaConfig, blocks: int) -> TorchKv:
-        return TorchKv(kv_samples(config, self._weights.norm), blocks, self._options.flex_attention)
+        return TorchKv(kv_samples(config, self._weights.norm), blocks)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -128,14 +127,9 @@ class Shard:
 
 class _SplitLlama(Llama[Matrix]):
     def __init__(
-        self,
-        config: LlamaConfig,
-        weights: Weights[Matrix, Tensor],
-        kv: TorchKv,
-        options: EngineOptions,
-        group: Group,
+        self, config: LlamaConfig, weights: Weights[Matrix, Tensor], kv: TorchKv, group: Group
     ) -> None:
-        super().__init__(config, weights, kv, options)
+        super().__init__(config, weights, kv)
         self._group = group
         self._vocabs = [share(config.vocab, rank, group.size) for rank in range(group.size)]
 

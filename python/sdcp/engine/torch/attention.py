@@ -16,6 +16,9 @@ from sdcp.engine.paging import PagedJob
 # Longer jobs attend in pieces, which bounds their masks and scores.
 MAX_QUERIES = 512
 
+# On Hopper torch prefers cuDNN, which takes tens of milliseconds to plan for each new key length.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 
 class LayerKv(NamedTuple):
     """A layer's KV, each [slots, heads, size]. On the CPU a slot takes memory once written."""

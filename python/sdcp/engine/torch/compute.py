@@ -1,15 +1,17 @@
-"""How the torch paths compute: in which dtype, on how many threads, and with which matrices."""
+"""How the torch paths compute: dtypes, threads, copies to and from a device, and matrices."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear
 
 from sdcp._native import kernels
 from sdcp.engine.cpu import packed_dtype
+from sdcp.engine.llama.config import LlamaConfig
 
 
 def torch_dtype(asked: str, stored: str, device: str) -> torch.dtype:
@@ -37,6 +39,29 @@ def inference(cpu: kernels.Cpu | None, threads: int = 0) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+def upload(values: NDArray[Any], device: torch.device, out: Tensor | None = None) -> Tensor:
+    """Copies a flat array to the device, or to the start of `out`, without waiting for it."""
+    dtype = getattr(torch, values.dtype.name)
+    staged = torch.empty(len(values), dtype=dtype, pin_memory=device.type == "cuda")
+    staged.numpy()[:] = values
+    if out is None:
+        return staged.to(device, non_blocking=True)
+    out[: len(values)].copy_(staged, non_blocking=True)
+    return out
+
+
+def fetch(values: Tensor) -> NDArray[Any]:
+    """Waits for a tensor, and copies it to the host. Floats become float32."""
+    dtype = torch.float32 if values.is_floating_point() else None
+    return values.to("cpu", dtype, copy=True).numpy()
+
+
+def rotations(config: LlamaConfig, positions: Tensor) -> Tensor:
+    """RoPE's cosines and sines, in float32: [positions, 2, half a head]."""
+    angles = positions[:, None] * torch.from_numpy(config.frequencies).to(positions.device)
+    return torch.stack([angles.cos(), angles.sin()], 1) * config.rope_gain
 
 
 class Dense(NamedTuple):

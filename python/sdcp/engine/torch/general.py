@@ -83,6 +83,7 @@ def _load_model(
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         dtype=getattr(torch, stored) if cpu else torch_dtype(options.dtype, stored, device),
+        device_map=None if device == "cpu" else device,  # not through the host's memory
         attn_implementation="eager",
         trust_remote_code=False,
         output_loading_info=True,
@@ -98,7 +99,7 @@ def _load_model(
             module.attn_temperature_tuning = False
     if cpu:
         pack_model(model, cpu, options.dtype)
-    return model.to(device)
+    return model
 
 
 def _context(config: Any) -> int:

@@ -1,6 +1,10 @@
-"""The Llama family in a few torch calls a layer. It is meant for CUDA, and runs on any device."""
+"""The Llama family in a few torch calls a layer, on any device: the plain path.
 
-import math
+On CUDA it is what the tuned path is checked against, and what serves if that check fails.
+"""
+
+import logging
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Generic, TypeVar
@@ -9,45 +13,64 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
+from sdcp.engine.base import EngineLost, EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.llama.config import LlamaConfig, parse
 from sdcp.engine.llama.weights import Cut, Layer, Weights, load_weights
 from sdcp.engine.paging import PagedJob, PagedScorer
 from sdcp.engine.torch.attention import Batch, LayerKv
-from sdcp.engine.torch.compute import Dense, Packed, describe_precision, torch_dtype
-from sdcp.engine.torch.graphs import Graphs
+from sdcp.engine.torch.compute import Dense, Packed, describe_precision, rotations, torch_dtype
 from sdcp.engine.torch.kv import TorchKv, kv_budget
 from sdcp.engine.torch.logits import deliver
-from sdcp.engine.torch.tiles import FlexTiles, Shape, Tiles, begun_blocks, pack
+from sdcp.errors import one_line
 from sdcp.models.checkpoint import Checkpoint
 
-# Without FlexAttention a graph copies every tile's KV, padded to the longest, in each layer.
-MAX_GATHERED_BLOCKS = 4096
+log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=Dense | Packed)
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedScorer:
+    """Loads the tuned path if the options ask for it, and the plain one if not or if that fails."""
     config = parse(checkpoint.config)
     dtype = torch_dtype(options.dtype, checkpoint.dtype, device)
-    check_flex(config, options)
     stacked = partial(read, device=device, dtype=dtype)
     try:
         weights = load_weights(checkpoint, config, lambda cuts: Dense(stacked(cuts)), stacked)
         samples = kv_samples(config, weights.norm)
-        blocks = kv_budget(options, config.context, samples, device)
-        kv = TorchKv(samples, blocks, options.flex_attention)
-        model = Llama(config, weights, kv, options)
+        kv = TorchKv(samples, kv_budget(options, config.context, samples, device), own_stream=True)
     except torch.OutOfMemoryError as error:
         raise UnsupportedModel(f"{checkpoint.folder} and its KV do not fit on {device}") from error
-    store = kv.store(checkpoint, weights=dtype)
-    precision = describe_precision(dtype, device)
-    return PagedScorer("fused-torch", precision, model.forward, config.vocab, config.context, store)
+    plain = Llama(config, weights, kv)
 
+    def forward(jobs: Sequence[PagedJob]) -> Logits:
+        return deliver(plain.score(jobs), options.device_logits)
 
-def check_flex(config: LlamaConfig, options: EngineOptions) -> None:
-    if options.flex_attention and config.head_size < 16:
-        raise UnsupportedModel("flex_attention needs heads of at least 16 dimensions")
+    precision, store = describe_precision(dtype, device), kv.store(checkpoint, weights=dtype)
+    paged = "fused-torch", precision, forward, config.vocab, config.context, store
+    if not options.tuned:
+        return PagedScorer(*paged)
+    began = time.monotonic()
+    try:
+        with kv.running():
+            from sdcp.engine.torch.tuned.model import TunedLlama  # Triton may be missing
+            from sdcp.engine.torch.tuned.scorer import TunedScorer, check
+
+            tuned = TunedLlama(config, weights, kv)
+            tuned.capture()
+            check(tuned, plain.score, kv, config.context, config.vocab)
+    except EngineLost as error:
+        raise UnsupportedModel(
+            f"the tuned path broke {device}; set tuned = false: {error}"
+        ) from error
+    except Exception as error:  # Triton, its compilers and CUDA have no one type
+        log.debug("the tuned path failed", exc_info=True)
+        log.error(
+            "%s RUNS SEVERAL TIMES SLOWER, on the plain path, since the tuned one failed: %s: %s",
+            *(checkpoint.folder, type(error).__name__, one_line(error)),
+        )
+        return PagedScorer(*paged)
+    log.info("the tuned path was built and checked in %.1f s", time.monotonic() - began)
+    return TunedScorer(tuned, options.device_logits, *paged)
 
 
 def read(cuts: Sequence[Cut], device: str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
@@ -66,40 +89,14 @@ def kv_samples(config: LlamaConfig, like: Tensor) -> list[LayerKv]:
 class Llama(Generic[M]):
     """The forward pass. Under tensor parallelism, `config` counts only this rank's heads."""
 
-    def __init__(
-        self, config: LlamaConfig, weights: Weights[M, Tensor], kv: TorchKv, options: EngineOptions
-    ) -> None:
+    def __init__(self, config: LlamaConfig, weights: Weights[M, Tensor], kv: TorchKv) -> None:
         self._config = config
         self._weights = weights
-        self._options = options
-        self._device = weights.norm.device
-        self._frequencies = torch.from_numpy(config.frequencies).to(self._device)
         self._kv = kv
-        self._graphs: Graphs | None = None
-        if options.cuda_graphs and isinstance(head := weights.head, Dense):
-            limit = math.inf if options.flex_attention else MAX_GATHERED_BLOCKS
-            self._graphs = Graphs(self._run_tiles, head.weight, kv.spare_block, limit)
-
-    def forward(self, jobs: Sequence[PagedJob]) -> Logits:
-        with torch.inference_mode():
-            return deliver(self.score(jobs), self._options.device_logits)
 
     def score(self, jobs: Sequence[PagedJob]) -> Tensor:
-        if self._options.flex_attention and (begun := begun_blocks(jobs)):
-            self._kv.clear(begun)  # a NaN from their last holder would survive the mask
-        if self._graphs and (logits := self._graphs.score(jobs)) is not None:
-            return logits
-        if not self._options.flex_attention:
-            return self._run(Batch(jobs, str(self._device)))
-        shape = Shape.of(jobs)
-        packed = torch.from_numpy(pack(jobs, shape, self._kv.spare_block))
-        return self._run_tiles(packed.to(self._device), shape)
-
-    def _run_tiles(self, packed: Tensor, shape: Shape) -> Tensor:
-        return self._run((FlexTiles if self._options.flex_attention else Tiles)(packed, shape))
-
-    def _run(self, batch: Batch | Tiles) -> Tensor:
         weights = self._weights
+        batch = Batch(jobs, str(weights.norm.device))
         hidden = self._embed(batch.tokens)
         cos_sin = self._cos_sin(batch.positions, hidden.dtype)
         for layer, kv in zip(weights.layers, self._kv.layers, strict=True):
@@ -127,16 +124,14 @@ class Llama(Generic[M]):
 
     def _cos_sin(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """The factors of a head and of that head with its halves swapped: [2, tokens, 1, size]."""
-        angles = positions[:, None, None] * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
-        cos_sin = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
-        return (cos_sin * self._config.rope_gain).to(dtype)
+        cos, sin = rotations(self._config, positions)[:, None].to(dtype).unbind(2)
+        return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 
     def _attend(
         self,
         layer: Layer[M, Tensor],
         kv: LayerKv,
-        batch: Batch | Tiles,
+        batch: Batch,
         hidden: Tensor,
         cos_sin: Tensor,
     ) -> Tensor:

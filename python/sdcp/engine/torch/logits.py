@@ -1,16 +1,17 @@
 """`DeviceLogits` in torch. A reduction is made once for a whole pass, when first asked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sdcp.engine.base import Logits
+from sdcp.engine.base import Coupling, Logits
+from sdcp.engine.torch.compute import fetch
 
 TOP_TOKENS = 512
 CEILING_TOKENS = 32  # this many neighbours share one ceiling
@@ -25,16 +26,12 @@ def deliver(logits: Tensor, keep_on_device: bool) -> Logits:
     return logits.cpu().float().contiguous().numpy()
 
 
-def _fetch(values: Tensor) -> NDArray[Any]:
-    dtype = torch.float32 if values.is_floating_point() else None
-    return values.to("cpu", dtype, copy=True).numpy()
-
-
 class Reductions(Protocol):
     """One pass's logits, wherever they are, as `TorchLogits` reads them."""
 
     vocab: int
     best: tuple[NDArray[np.int64], NDArray[np.float32]]
+    coupled: Sequence[tuple[Coupling, int] | None]  # each row's token, where it is known
 
     @property
     def top(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]: ...
@@ -50,12 +47,19 @@ class Reductions(Protocol):
 class PassLogits:
     """The `Reductions` of a tensor in this process."""
 
-    def __init__(self, logits: Tensor) -> None:
-        self.logits = logits
+    def __init__(
+        self,
+        logits: Tensor,
+        best: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None,
+        coupled: Sequence[tuple[Coupling, int] | None] = (),
+    ) -> None:
+        self.logits, self.coupled = logits, coupled
         self.vocab = logits.shape[1]
         self._levels: dict[float, NDArray[np.float32]] = {}
-        confidence = logits.softmax(-1, dtype=torch.float32).amax(-1)
-        self.best = _fetch(logits.argmax(-1)), _fetch(confidence)
+        self.best = best or (
+            fetch(logits.argmax(-1)),
+            fetch(logits.softmax(-1, dtype=torch.float32).amax(-1)),
+        )
 
     @cached_property
     def _top(self) -> tuple[Tensor, Tensor]:
@@ -65,15 +69,15 @@ class PassLogits:
     @cached_property
     def top(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         ids, values = self._top
-        return _fetch(ids.int()).astype(np.int64), _fetch(values)
+        return fetch(ids.int()).astype(np.int64), fetch(values)
 
     @cached_property
     def ceilings(self) -> NDArray[np.float32]:
         rest = self._rest(slice(None))[:, None]
-        return _fetch(torch.max_pool1d(rest, CEILING_TOKENS, ceil_mode=True)[:, 0])
+        return fetch(torch.max_pool1d(rest, CEILING_TOKENS, ceil_mode=True)[:, 0])
 
     def fetch(self, rows: slice) -> NDArray[np.float32]:
-        return _fetch(self.logits[rows])
+        return fetch(self.logits[rows])
 
     def level(self, temperature: float, rows: slice) -> NDArray[np.float32]:
         if temperature not in self._levels:
@@ -87,7 +91,7 @@ class PassLogits:
         count = max(1, self.logits.shape[1] - values.shape[1])
         total = ((self._rest(rows) - values[:, :1]) / temperature).logsumexp(-1)
         level = values[:, 0] + temperature * (total - math.log(count))
-        return _fetch(level.minimum(values[:, -1]))  # rounding must not lift it into the top
+        return fetch(level.minimum(values[:, -1]))  # rounding must not lift it into the top
 
     def _rest(self, rows: slice) -> Tensor:
         return self.logits[rows].scatter(1, self._top[0][rows], -torch.inf)
@@ -124,6 +128,11 @@ class TorchLogits:
     def best(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         ids, confidence = self._whole.best
         return ids[self._rows], confidence[self._rows]
+
+    def coupled(self, coupling: Coupling) -> list[int] | None:
+        known = filter(None, self._whole.coupled[self._rows])
+        tokens = [token for picked_with, token in known if picked_with == coupling]
+        return tokens if len(tokens) == len(self) else None
 
     def top(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         ids, values = self._whole.top

@@ -102,6 +102,7 @@ class _RemoteLogits:
 
     def __init__(self, engine: Engine, best: tuple[NDArray[np.int64], NDArray[np.float32]]) -> None:
         self.vocab, self.best = engine.vocab, best
+        self.coupled: Any = ()
         self._call = engine.call
 
     @cached_property
