@@ -118,7 +118,7 @@ def fake_gpu(capability: tuple[int, int] = (9, 0)) -> Iterator[Recorder]:
         return lambda *args, **kwargs: recorder.launch(kernel, *args, **kwargs)
 
     stand_ins: dict[str, Any] = {
-        name: mock.MagicMock() for name in ("Stream", "stream", "synchronize")
+        name: mock.MagicMock() for name in ("Stream", "stream", "current_stream", "synchronize")
     }
     with ExitStack() as stack:
         stack.enter_context(

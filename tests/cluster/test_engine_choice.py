@@ -108,7 +108,8 @@ def test_an_untested_version_is_refused_or_passed_over(bare, tmp_path, installed
 
 
 def test_engines_on_one_gpu_divide_what_their_weights_leave():
-    assert Neighbours(2, 0.75).leave(50, 72) == 65 and Neighbours(50, 0.25).leave(2, 72) == 7
+    assert Neighbours(2, 0.9, count=1).leave(50, 72) == 64
+    assert Neighbours(50, 0.1, count=1).leave(2, 72) == 8
 
 
 def test_a_head_must_fit_its_target(bare, tmp_path, installed):

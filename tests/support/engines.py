@@ -22,10 +22,11 @@ FUSED_PATHS = [
     "fused-torch:cpu",
     pytest.param("fused-torch:cuda", marks=needs_cuda),
 ]
+TUNED_PATHS = [pytest.param("fused-torch:cuda+tuned", marks=needs_cuda)]
 # Without CUDA, Triton's interpreter runs the kernels, slowly.
-_KERNELS, _MARKS = ("cuda", ()) if torch.cuda.is_available() else ("cpu", pytest.mark.full)
-KERNEL_DEVICES = [pytest.param(_KERNELS, marks=_MARKS)]
-TUNED_PATHS = [pytest.param(f"fused-torch:{_KERNELS}+tuned", marks=_MARKS)]
+KERNEL_DEVICES = [
+    "cuda" if torch.cuda.is_available() else pytest.param("cpu", marks=pytest.mark.full)
+]
 GENERAL_PATHS = ["general:kernels", "general:cpu", pytest.param("general:cuda", marks=needs_cuda)]
 
 

@@ -45,5 +45,6 @@ def neighbours(engines: Sequence[Footprint], in_process: bool) -> list[Neighbour
         others = [e for at, e in enumerate(engines) if at != index and e.devices & own.devices]
         positions = own.position_bytes + sum(other.position_bytes for other in others)
         share = own.position_bytes / positions if own.position_bytes else 1.0
-        found.append(Neighbours(sum(other.fixed_bytes for other in others), share, in_process))
+        fixed = sum(other.fixed_bytes for other in others)
+        found.append(Neighbours(fixed, share, in_process, len(others)))
     return found

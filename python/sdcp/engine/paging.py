@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -32,6 +33,8 @@ class PagedJob(NamedTuple):
 
 
 Forward = Callable[[Sequence[PagedJob]], Logits]
+# Begins to copy blocks, and returns a function that any thread may call to get them.
+Snapshot = Callable[[list[int]], Callable[[], NDArray[np.uint8]]]
 
 
 class KvStore(NamedTuple):
@@ -42,8 +45,7 @@ class KvStore(NamedTuple):
     layout: str
     read: Callable[[int, NDArray[np.uint8]], None]
     write: Callable[[int, NDArray[np.uint8]], None]
-    # Begins to copy blocks, and returns a function that any thread may call to get them.
-    snapshot: Callable[[list[int]], Callable[[], NDArray[np.uint8]]] | None = None
+    snapshot: Snapshot | None = None
     running: Callable[[], AbstractContextManager[object]] = nullcontext  # is entered for a pass
 
 
@@ -66,6 +68,13 @@ def block_budget(options: EngineOptions, context: int, block_bytes: int, kv_byte
 def host_kv_bytes(options: EngineOptions) -> float:
     """The bytes of host memory that an engine's KV may take."""
     return options.host_kv_bytes or _HOST_KV_SHARE * free_host_bytes()
+
+
+def _snapshot(
+    begin: Snapshot, blocks: dict[int, int], keys: Sequence[int]
+) -> Callable[[memoryview], None]:
+    finish = begin([blocks[key] for key in keys])
+    return lambda out: np.copyto(np.frombuffer(out, np.uint8), finish())
 
 
 class _Pool:
@@ -131,7 +140,8 @@ class PagedScorer:
         self._lengths: dict[int, int] = {}
         self._keys: dict[int, int] = {}
         if kv.snapshot is not None:
-            self.snapshot = self._snapshot
+            # With a bound method, only the garbage collector could free the engine's memory.
+            self.snapshot = partial(_snapshot, kv.snapshot, self._keys)
 
     def score(self, jobs: Sequence[Job]) -> Logits:
         return self._pass(jobs, self._score) if jobs else np.empty((0, self.vocab), np.float32)
@@ -178,11 +188,6 @@ class PagedScorer:
         if out.readonly:
             raise ValueError("the buffer for a block is read-only")
         self._kv.read(self._block_of(key), self._bytes(out))
-
-    def _snapshot(self, keys: Sequence[int]) -> Callable[[memoryview], None]:
-        assert self._kv.snapshot is not None
-        finish = self._kv.snapshot([self._block_of(key) for key in keys])
-        return lambda out: np.copyto(np.frombuffer(out, np.uint8), finish())
 
     def write_block(self, key: int, data: memoryview) -> None:
         self._check_new(key)

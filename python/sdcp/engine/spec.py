@@ -18,13 +18,18 @@ class Neighbours:
     """The other engines that are started together with one, on the same device."""
 
     weight_bytes: int = 0
-    own_share: float = 1.0  # of the memory that all weights leave free
+    own_share: float = 1.0  # of the memory that all weights leave free, for equal positions of KV
     in_process: bool = False
+    count: int = 0
 
     def leave(self, own_weight_bytes: float, memory_bytes: float) -> float:
-        """How much of a memory they leave to this engine, its weights included."""
+        """How much of a memory they leave to an engine for its weights, passes and KV.
+
+        Half of what is free is divided equally, since even a small model's passes need room.
+        """
         free = max(memory_bytes - own_weight_bytes - self.weight_bytes, _LEAST_FREE * memory_bytes)
-        return min(memory_bytes, own_weight_bytes + self.own_share * free)
+        share = (self.own_share + 1 / (1 + self.count)) / 2
+        return min(memory_bytes, own_weight_bytes + share * free)
 
 
 ALONE = Neighbours()

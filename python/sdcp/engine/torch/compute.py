@@ -54,6 +54,8 @@ def upload(values: NDArray[Any], device: torch.device, out: Tensor | None = None
 
 def fetch(values: Tensor) -> NDArray[Any]:
     """Waits for a tensor, and copies it to the host. Floats become float32."""
+    if values.is_cuda and not values.numel():  # such a copy would not wait
+        torch.cuda.current_stream(values.device).synchronize()
     dtype = torch.float32 if values.is_floating_point() else None
     return values.to("cpu", dtype, copy=True).numpy()
 

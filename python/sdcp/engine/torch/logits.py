@@ -23,7 +23,7 @@ def deliver(logits: Tensor, keep_on_device: bool) -> Logits:
     """Turns a tensor into `Logits`. It waits for the device, so that a pass can be timed."""
     if keep_on_device:
         return TorchLogits(PassLogits(logits), range(len(logits)))
-    return logits.cpu().float().contiguous().numpy()
+    return fetch(logits.contiguous()) if logits.is_cuda else logits.float().contiguous().numpy()
 
 
 class Reductions(Protocol):

@@ -151,6 +151,15 @@ def test_a_snapshot_outlasts_its_blocks(device, folder):
     assert found == expected and any(found)
 
 
+@on_cuda
+def test_a_pass_without_rows_waits_for_the_device_too(device, folder):
+    engine = tuned(device, folder, device_logits=True)
+    with engine._kv.running():
+        torch.cuda._sleep(1 << 28)
+        engine.score([Job(0, 0, [1], 0)])
+        assert torch.cuda.current_stream().query()
+
+
 FAILING = """
 import sys, torch
 from pathlib import Path

@@ -68,7 +68,7 @@ def _activate(
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's. With few rows it is all reading, which starts before the rows are there."""
     config = CONFIG.get(tuple(weight.shape), CONFIG)
-    if config is None or len(rows) > FEW_ROWS or rows.dtype == torch.float32:
+    if config is None or not 0 < len(rows) <= FEW_ROWS or rows.dtype == torch.float32:
         return torch.nn.functional.linear(rows, weight, bias)
     outputs, inputs = weight.shape
     out = rows.new_empty(len(rows), outputs)

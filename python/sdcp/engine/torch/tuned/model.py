@@ -1,8 +1,10 @@
 """The tuned forward pass: ten kernels a layer, in a CUDA graph for each count of tokens."""
 
 import bisect
+import gc
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -94,13 +96,14 @@ def _record(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
         return run
     run()  # libraries allocate and compile on first use, which a capture forbids
     graph = torch.cuda.CUDAGraph()
-    with _CAPTURING:
+    with _CAPTURING, ExitStack() as stack:
+        if gc.isenabled():  # freeing another graph would spoil the capture
+            gc.disable()
+            stack.callback(gc.enable)
         # Another engine's thread may go on using the device meanwhile.
         graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            result = run()
-        finally:
-            graph.capture_end()
+        stack.callback(graph.capture_end)
+        result = run()
 
     def replay() -> Tensor:
         graph.replay()

@@ -108,7 +108,7 @@ def check(
                 f"its logits in pass {number} are off by {error:.2g} of their spread"
             )
 
-    row = results[1][0][-1:]
+    row = results[1][0][-1:].clone()  # aligned as a pass's are, for which Triton compiles apart
     values, key = fetch(row)[0], random.bytes(32)
     expected = [sampling.draft_greedy(values)[0]] * 2
     found = [int(fetch(pick(row, [None]))[0, 2])]
