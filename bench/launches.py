@@ -27,7 +27,7 @@ from sdcp.engine.llama.weights import Layer, Projection, Weights
 from sdcp.engine.torch.compute import Dense
 from sdcp.engine.torch.kv import TorchKv
 from sdcp.engine.torch.llama import kv_samples
-from sdcp.engine.torch.tuned.launch import overlaps
+from sdcp.engine.torch.tuned.launch import is_hopper
 from sdcp.engine.torch.tuned.model import TunedLlama
 from sdcp.engine.torch.tuned.scorer import TunedScorer
 from sdcp.protocol.codes import Rule
@@ -125,7 +125,7 @@ def fake_gpu(capability: tuple[int, int] = (9, 0)) -> Iterator[Recorder]:
             mock.patch.multiple(torch.cuda, get_device_capability=lambda _: capability, **stand_ins)
         )
         stack.enter_context(mock.patch.object(KernelInterface, "__getitem__", launcher))
-        stack.callback(overlaps.cache_clear)
+        stack.callback(is_hopper.cache_clear)
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(recorder)
         yield recorder
@@ -166,7 +166,7 @@ def count_round(config: LlamaConfig, rule: Rule) -> tuple[Counts, Counts]:
         scorer = fake_scorer(config, torch.bfloat16, recorder)
         scorer.score([Job(job.sequence, 0, [0] * CONTEXT, 0) for job in jobs])
         recorder.take()
-        scorer.draft(jobs)
+        scorer.score_drafting(jobs)
         drafting, logits = recorder.take(), scorer.score(jobs)
         for first in range(0, len(logits), DRAFT + 1):
             judge.judge(logits[first : first + DRAFT + 1], 1, [0] * DRAFT, None, profile)

@@ -27,3 +27,8 @@ def pytest_collection_finish():
     """Else each full collection walks all of torch and transformers, and stalls a test's roles."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    """Else Triton's bindings print a list of their objects as leaked."""
+    gc.unfreeze()

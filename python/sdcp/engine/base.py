@@ -181,7 +181,7 @@ class Limited(Protocol):
 class Drafts(Protocol):
     """What a scorer may also offer, so that a drafter's steps follow each other on the device."""
 
-    def draft(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
+    def score_drafting(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
         """As `score`, but each row picks a token, which replaces the job's next one if it has one.
 
         It picks with the job's `coupling`, or else greedily. Returns [sum of rows, 2]: each token,
@@ -235,5 +235,5 @@ class SharedKv(Protocol):
 class Snapshots(Protocol):
     """What `SharedKv` may also offer, so that no pass waits while blocks leave a device."""
 
-    def snapshot(self, keys: Sequence[int]) -> Callable[[memoryview], None]:
+    def snapshot_blocks(self, keys: Sequence[int]) -> Callable[[memoryview], None]:
         """Begins to copy blocks. Any thread may call the result, to have them put end to end."""

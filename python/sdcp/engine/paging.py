@@ -141,7 +141,7 @@ class PagedScorer:
         self._keys: dict[int, int] = {}
         if kv.snapshot is not None:
             # With a bound method, only the garbage collector could free the engine's memory.
-            self.snapshot = partial(_snapshot, kv.snapshot, self._keys)
+            self.snapshot_blocks = partial(_snapshot, kv.snapshot, self._keys)
 
     def score(self, jobs: Sequence[Job]) -> Logits:
         return self._pass(jobs, self._score) if jobs else np.empty((0, self.vocab), np.float32)

@@ -76,7 +76,7 @@ class KvExchange:
             return
         kv, scheduler, pages = self._engine
         loop = asyncio.get_running_loop()
-        snapshot = kv.snapshot if isinstance(kv, Snapshots) else None
+        snapshot = kv.snapshot_blocks if isinstance(kv, Snapshots) else None
 
         def copy_out(scope: bytes, prefix: bytes, keys: list[int]) -> None:
             """Copies a page on the engine's thread, unless the cache has fallen behind."""

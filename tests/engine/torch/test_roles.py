@@ -49,9 +49,11 @@ async def test_roles_on_the_tuned_path_give_the_output_of_the_cpu(
         device == "cuda",
         tiny_model(tmp_path / "m"),
         [],
-        TunedScorer.draft,
+        TunedScorer.score_drafting,
     )
-    monkeypatch.setattr(TunedScorer, "draft", lambda *args: drafts.append(1) or draft(*args))
+    monkeypatch.setattr(
+        TunedScorer, "score_drafting", lambda *args: drafts.append(1) or draft(*args)
+    )
     if not on_gpu:  # Triton's interpreter cannot run on two threads at once
         lock, run = threading.Lock(), TunedScorer._pass
 

@@ -79,7 +79,7 @@ class Decoder:
             wants[sequence] = min(work.plan.steps(len(work.confidences), work.reach), room + 1)
             sequence.coupling = work.sampler.coupling
             sequence.set_draft(sequence.draft + [0] * (wants[sequence] - 1))
-        done = self._runner.forward(wants, self._drafts.draft)
+        done = self._runner.forward(wants, self._drafts.score_drafting)
         self._account(done, by_sequence, max(map(len, done.results.values()), default=1))
         for sequence, work in by_sequence.items():
             kept, first = (

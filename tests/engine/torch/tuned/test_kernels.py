@@ -53,18 +53,6 @@ def test_the_activation(device, dtype, width):
     assert_close(dense.activate(gate_up), silu(gate) * up)
 
 
-@each_dtype
-@pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 1, 8), (3, 67, 1032), (16, 130, 520), (17, 40, 64)]
-)
-def test_a_product(device, dtype, rows, outputs, inputs):
-    x, bias = normal(device, dtype, rows, inputs), normal(device, dtype, outputs, seed=1)
-    weight = normal(device, dtype, outputs, inputs, seed=2) / inputs**0.5
-    expected = x.double() @ weight.double().T
-    assert_close(dense.linear(x, weight), expected)
-    assert_close(dense.linear(x, weight, bias), expected + bias)
-
-
 class Unchanged:
     """Stands in for a matrix, so that the plain path attends over what it is given."""
 

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from sdcp._native import sampling
 from sdcp.engine.base import Coupling, Drafts, EngineOptions, Job
@@ -84,7 +85,7 @@ def test_a_draft_is_what_its_steps_give_one_by_one(device, folder):
         Job(1, 0, [*texts[1], 0, 0], 3),
         Job(2, 0, texts[2], 0),
     ]
-    drafted = iter(engine.draft(jobs).tolist())
+    drafted = iter(engine.score_drafting(jobs).tolist())
     for job, text in zip(jobs, texts, strict=True):
         for _ in range(job.rows):
             row = reference_logits(folder, text)[-1]
@@ -143,7 +144,7 @@ def test_a_snapshot_outlasts_its_blocks(device, folder):
     for key in (0, 1):
         engine.pin(key, 0, key)
         engine.read_block(key, expected[key * engine.block_bytes :][: engine.block_bytes])
-    finish = engine.snapshot([0, 1])
+    finish = engine.snapshot_blocks([0, 1])
     for key in (0, 1):
         engine.unpin(key)
     engine.score([Job(0, 0, TOKENS[100:132], 0)])

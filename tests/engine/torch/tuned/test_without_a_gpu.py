@@ -30,7 +30,7 @@ def test_every_kernel_compiles_without_spills(capability, oldest):
     command = [sys.executable, "-m", "tests.engine.torch.tuned.compiling", str(capability), *SHAPES]
     found = json.loads(subprocess.check_output(command, cwd=ROOT, env=environ))
     assert found["triton"].startswith("3.6.") == oldest
-    assert len({each["kernel"] for each in found["kernels"]}) == 9
+    assert len({each["kernel"] for each in found["kernels"]}) == 8
     assert [k for k in found["kernels"] if k["spilled"] or k["shared"] > SHARED_BYTES] == []
 
 

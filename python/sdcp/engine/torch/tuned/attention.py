@@ -21,14 +21,12 @@ from sdcp.engine.llama.weights import Layer
 from sdcp.engine.paging import PagedJob, blocks_for
 from sdcp.engine.torch.attention import LayerKv
 from sdcp.engine.torch.compute import Dense
-from sdcp.engine.torch.tuned.launch import launch, wait
+from sdcp.engine.torch.tuned.launch import is_hopper, launch, wait
 
 TILE_QUERIES = 16
 PROGRAMS = 1024  # that a pass is split into, if its sequences are long enough
 LEAST_SPLIT_KEYS = 64
 MOST_SPLITS = 32
-CONFIG = dict(N=64, num_warps=4, num_stages=3)
-SMALL = True
 
 _HEADER = 4
 _ITEM = 7  # row, queries, position, table, splits, row of its partial results; and which split
@@ -44,10 +42,18 @@ class Attention:
         self._config, self._cos_sin = config, cos_sin
         group, size = config.heads // config.kv_heads, config.head_size
         self._sizes = config.kv_heads, group, size, max(16, triton.next_power_of_2(size))
-        # More rows than this would spill registers.
-        rows = 16 if cos_sin.dtype == torch.float32 else 32 if size > 128 else 64
+        # The rows of a tile and the keys of a step: more of either would spill registers.
+        rows, keys = (16, 16) if cos_sin.dtype == torch.float32 else (32 if size > 128 else 64, 32)
+        if rows == 64 and group.bit_count() == 1 and is_hopper(cos_sin.device):
+            keys = 64
         self._queries = max(1, min(TILE_QUERIES, rows // group))
         self._rows = [max(16, triton.next_power_of_2(n * group)) for n in (1, self._queries)]
+        self._tuning = {
+            "N": keys,
+            "num_warps": 8 if size > 128 else 4,
+            "num_stages": 3,
+            "maxnreg": 255,
+        }
         self._items = max(1, PROGRAMS // config.kv_heads)
         partials = (2 * self._items * self._queries, config.heads)
         self._means = cos_sin.new_empty(*partials, size, dtype=torch.float32)
@@ -102,13 +108,8 @@ class Attention:
         results = out, self._means, self._log_sums
         grid = config.kv_heads, min(tokens * MOST_SPLITS, 2 * self._items)
         window = layer.window or _NO_WINDOW
-        rows = {0: [self._rows[1]] * 2, 1: self._rows, 2: [self._rows[0]] * 2}[SMALL]
-        meta = CONFIG | (
-            {"N": 16} if qkv.dtype == torch.float32 else {"N": 32} if config.head_size > 128 else {}
-        )
-        launch(
-            _attend, grid, qkv, *kv, *where, *results, window, *self._sizes, *rows, _ITEM, **meta
-        )
+        sizes = *self._sizes, *self._rows, _ITEM
+        launch(_attend, grid, qkv, *kv, *where, *results, window, *sizes, **self._tuning)
         launch(_merge, (tokens, config.heads), *results, *where, *self._sizes[2:], MOST_SPLITS)
         return out
 
@@ -197,7 +198,9 @@ def _attend(
     length = tl.load(indices)
     tensors = qkv, keys, values, indices + items + length, out, means, log_sums
     wait(OVERLAP)
-    for at in range(tl.program_id(1) * ITEM, length, tl.num_programs(1) * ITEM):
+    for at in tl.range(
+        tl.program_id(1) * ITEM, length, tl.num_programs(1) * ITEM, disable_licm=True
+    ):
         item = indices + items + at
         if FEW < MANY and tl.load(item + 1) * GROUP <= FEW:
             _attend_item(tensors, item, window, KV_HEADS, GROUP, SIZE, D, FEW, N)

@@ -1,4 +1,4 @@
-"""The kernels that treat each token alone: the norm, the activation, and products of few rows."""
+"""The kernels that treat each token alone: the norm and the activation."""
 
 import torch
 import triton
@@ -6,9 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from sdcp.engine.torch.tuned.launch import launch, wait
-
-FEW_ROWS = 16
-CONFIG = dict(N=32, K=256, S=1, PREFETCH=1024, num_warps=4, num_stages=4)
 
 
 def add_norm(hidden: Tensor, part: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
@@ -63,66 +60,3 @@ def _activate(
     real, at = column < WIDTH, gate_up + 2 * WIDTH * row + column
     gate, up = tl.load(at, real).to(tl.float32), tl.load(at + WIDTH, real).to(tl.float32)
     tl.store(out + WIDTH * row + column, gate * tl.sigmoid(gate) * up, real)
-
-
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's. With few rows it is all reading, which starts before the rows are there."""
-    config = CONFIG.get(tuple(weight.shape), CONFIG)
-    if config is None or not 0 < len(rows) <= FEW_ROWS or rows.dtype == torch.float32:
-        return torch.nn.functional.linear(rows, weight, bias)
-    outputs, inputs = weight.shape
-    out = rows.new_empty(len(rows), outputs)
-    grid = (triton.cdiv(outputs, config["N"]),)
-    launch(_linear, grid, rows, weight, bias, out, len(rows), outputs, inputs, FEW_ROWS, **config)
-    return out
-
-
-@triton.jit(do_not_specialize=["count"])
-def _linear(
-    rows: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    S: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    m, n, k = tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)
-    weights = weight + tl.minimum(n, outputs - 1).to(tl.int64) * inputs
-    if OVERLAP and PREFETCH:
-        ahead = weights[:, None] + tl.minimum(tl.arange(0, PREFETCH // 64) * 64, inputs - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [ahead], tl.int32, is_pure=False, pack=1
-        )
-    wait(OVERLAP)
-    if S == 1:
-        total = tl.zeros((M, N), tl.float32)
-        for first in range(0, inputs, K):
-            real = (first + k < inputs)[None, :]
-            x = tl.load(rows + m[:, None] * inputs + first + k, real & (m < count)[:, None], 0.0)
-            w = tl.load(weights[:, None] + first + k, real, 0.0, eviction_policy="evict_first")
-            total = tl.dot(x, w.T, total)
-    else:
-        parts = tl.zeros((S, M, N), tl.float32)
-        ks = tl.arange(0, S)[:, None, None] * K + k[None, None, :]
-        for first in range(0, inputs, K * S):
-            real = first + ks < inputs
-            x = tl.load(
-                rows + m[None, :, None] * inputs + first + ks,
-                real & (m < count)[None, :, None],
-                0.0,
-            )
-            w = tl.load(
-                weights[None, :, None] + first + ks, real, 0.0, eviction_policy="evict_first"
-            )
-            parts = tl.dot(x, tl.permute(w, (0, 2, 1)), parts)
-        total = tl.sum(parts, 0)
-    if bias is not None:
-        total += tl.load(bias + n, n < outputs).to(tl.float32)[None, :]
-    tl.store(out + m[:, None] * outputs + n, total, (m < count)[:, None] & (n < outputs))

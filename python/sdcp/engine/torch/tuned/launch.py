@@ -10,14 +10,14 @@ from torch import Tensor
 
 
 @cache
-def overlaps(device: torch.device) -> bool:
-    """Whether it has programmatic dependent launch."""
+def is_hopper(device: torch.device) -> bool:
+    """Whether it is that or later, and so has programmatic dependent launch."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: object, **meta: Any) -> None:
     """Every kernel takes OVERLAP, and calls `wait` before it touches what another has written."""
-    overlap = overlaps(first.device)
+    overlap = is_hopper(first.device)
     kernel[grid](first, *args, OVERLAP=overlap, launch_pdl=overlap, enable_fp_fusion=True, **meta)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from sdcp._native.kernels import BLOCK_TOKENS
 from sdcp.engine.llama.config import LlamaConfig
@@ -19,7 +20,7 @@ from sdcp.engine.paging import PagedJob
 from sdcp.engine.torch.compute import Dense, rotations, upload
 from sdcp.engine.torch.kv import TorchKv
 from sdcp.engine.torch.tuned.attention import Attention
-from sdcp.engine.torch.tuned.dense import activate, add_norm, linear
+from sdcp.engine.torch.tuned.dense import activate, add_norm
 
 # A pass is padded to the next of these. A longer one hides the cost of launching its kernels.
 GRAPH_TOKENS = (

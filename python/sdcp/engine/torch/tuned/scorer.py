@@ -52,7 +52,7 @@ class TunedScorer(PagedScorer):
         ]
         return TorchLogits(PassLogits(logits, (ids[:, 0], picks[:, 1]), coupled), range(len(picks)))
 
-    def draft(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
+    def score_drafting(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
         return self._pass(jobs, self._draft)
 
     def _draft(self, jobs: Sequence[Job], placed: Sequence[PagedJob]) -> NDArray[np.float32]:
