@@ -22,6 +22,13 @@ def test_6_2_a_draft_stops_where_the_verifier_gets_dear_or_the_draft_looks_lost(
     assert not cliff.worth_more(2, reach=0.05)
 
 
+@pytest.mark.parametrize("alpha", [0.0, 0.5, 0.75, 0.9])
+def test_a_draft_that_is_made_in_one_go_has_the_planned_length(alpha):
+    plan = Plan(alpha, 0.015, FLAT)
+    assert plan.steps(0, reach=1.0) == plan.length
+    assert plan.steps(plan.length, reach=0.01) == 1
+
+
 def test_calibration_learns_only_from_tokens_that_were_judged():
     calibration = Calibration.of_confidence()
     unjudged = calibration.chance(0.5)

@@ -38,9 +38,26 @@ async def test_a_prefix_is_computed_once_in_a_scope_and_shared_with_no_other(rig
     await until(lambda: verifier.metric("sdcp_kv_blocks_used") == 0)
 
 
-async def test_6_1_kv_is_loaded_on_open_by_a_verifier_that_never_saw_the_prompt(rig, folder):
+def with_snapshots(scorer):
+    """Stands in for an engine on a device, whose blocks leave it only through `Snapshots`."""
+    read, size = scorer.read_block, scorer.block_bytes
+
+    def snapshot_blocks(keys):
+        copy = memoryview(bytearray(len(keys) * size))
+        for index, key in enumerate(keys):
+            read(key, copy[index * size :][:size])
+        return lambda out: out.__setitem__(slice(None), copy)
+
+    scorer.snapshot_blocks, scorer.read_block = snapshot_blocks, pytest.fail
+    return scorer
+
+
+@pytest.mark.parametrize("snapshots", [False, True])
+async def test_6_1_kv_is_loaded_on_open_by_a_verifier_that_never_saw_the_prompt(
+    rig, folder, snapshots
+):
     await rig.router()
-    first = await rig.verifier(counted(folder))
+    first = await rig.verifier(with_snapshots(counted(folder)) if snapshots else counted(folder))
     cold, _ = await answer(rig)
     await published(first, 5)
     await first.kill()

@@ -78,14 +78,13 @@ class Decoder:
             room = self._runner.longest - len(sequence.tokens) - len(sequence.draft)
             wants[sequence] = min(work.plan.steps(len(work.confidences), work.reach), room + 1)
             sequence.coupling = work.sampler.coupling
+            # The engine overwrites these, for which the scheduler reserves KV as for any others.
             sequence.set_draft(sequence.draft + [0] * (wants[sequence] - 1))
         done = self._runner.forward(wants, self._drafts.score_drafting)
         self._account(done, by_sequence, max(map(len, done.results.values()), default=1))
         for sequence, work in by_sequence.items():
-            kept, first = (
-                sequence.draft[: len(sequence.draft) + 1 - wants[sequence]],
-                len(work.draft.tokens),
-            )
+            kept = sequence.draft[: len(sequence.draft) + 1 - wants[sequence]]
+            first = len(work.draft.tokens)
             if picks := np.asarray(done.results.get(sequence, ())).tolist():
                 sequence.fill_draft([int(token) for token, _ in picks[:-1]])
             for token, confidence in picks:

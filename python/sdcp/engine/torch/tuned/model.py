@@ -22,15 +22,9 @@ from sdcp.engine.torch.kv import TorchKv
 from sdcp.engine.torch.tuned.attention import Attention
 from sdcp.engine.torch.tuned.dense import activate, add_norm
 
-# A pass is padded to the next of these. A longer one hides the cost of launching its kernels.
-GRAPH_TOKENS = (
-    1,
-    2,
-    4,
-    *range(8, 64, 8),
-    *(n << k for k in range(3, 8) for n in range(8, 16)),
-    2048,
-)
+# A pass is padded to the next of these: multiples of 8 with four significant bits. A longer one
+# hides the cost of launching its kernels.
+GRAPH_TOKENS = (1, 2, 4, *(n for n in range(8, 2049, 8) if n // (n & -n) < 16))
 
 # A process can capture only one graph at a time, whichever of its engines does it.
 _CAPTURING = threading.Lock()

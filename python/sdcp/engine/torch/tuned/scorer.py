@@ -88,10 +88,9 @@ def check(
     random = np.random.default_rng(0)
     blocks = random.permutation(min(kv.blocks, blocks_for(CHECKED_TOKENS) + 1)).tolist()
     others = [PagedJob([blocks.pop()], 0, [0], 1)] if len(blocks) > 1 else []
-    tokens = random.integers(
-        vocab, size=min(CHECKED_TOKENS, longest, len(blocks) * BLOCK_TOKENS)
-    ).tolist()
-    ends = sorted({0, *(max(1, len(tokens) - rest) for rest in (28, 8, 3, 2, 1, 0))})
+    length = min(CHECKED_TOKENS, longest, len(blocks) * BLOCK_TOKENS)
+    tokens = random.integers(vocab, size=length).tolist()
+    ends = sorted({0, *(max(1, length - rest) for rest in (28, 8, 3, 2, 1, 0))})
     passes = [
         [PagedJob(blocks[: blocks_for(end)], start, tokens[start:end], min(end - start, 8))]
         for start, end in pairwise(ends)
@@ -108,13 +107,16 @@ def check(
                 f"its logits in pass {number} are off by {error:.2g} of their spread"
             )
 
-    row = results[1][0][-1:].clone()  # aligned as a pass's are, for which Triton compiles apart
-    values, key = fetch(row)[0], random.bytes(32)
-    expected = [sampling.draft_greedy(values)[0]] * 2
-    found = [int(fetch(pick(row, [None]))[0, 2])]
-    found += [int(fetch(pick(row, [(Coupling(key, 0, 1000, 1, 1000), 0)]))[0, 2])]
-    for index, profile in enumerate([(1000, 0, 1000), (2000, 50, 900)]):
-        expected.append(sampling.draft_coupled(values, sampling.Profile(*profile), key, index)[0])
-        found.append(int(fetch(pick(row, [(Coupling(key, 0, *profile), index)]))[0, 2]))
+    _check_picks(results[1][0][-1:].clone(), random.bytes(32))
+
+
+def _check_picks(row: Tensor, key: bytes) -> None:
+    """`row` must be aligned as a pass's logits are, or Triton would check other kernels."""
+    values = fetch(row)[0]
+    profiles = [(20_000, 0, 1000), (5000, 50, 900)]  # hot, so that the noise decides
+    rules = [None, *((Coupling(key, 0, *profile), 1) for profile in profiles)]
+    found = [int(fetch(pick(row, [rule]))[0, 2]) for rule in rules]
+    expected = [sampling.draft_greedy(values)[0]]
+    expected += [sampling.draft_coupled(values, sampling.Profile(*p), key, 1)[0] for p in profiles]
     if found != expected:
         raise Disagreement(f"it picks the tokens {found}, and the host {expected}")
