@@ -1,5 +1,6 @@
 """The cluster and the requests that a seed stands for."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from sdcp.protocol.codes import Rule
@@ -43,7 +44,7 @@ def shape(random, theme):
     names = [*(f"v{n}" for n in range(verifiers)), *(f"d{n}" for n in range(len(drafters)))]
     share = 0 if theme.updates else choice((0, 0, 0, 0, 0.4, 1))
     plain = tuple(name for name in names if random.random() < share)
-    return Shape(
+    drawn = Shape(
         routers=choice((1, 2, 2)),
         verifiers=verifiers,
         drafters=drafters,
@@ -78,6 +79,8 @@ def shape(random, theme):
             "proposal_timeout_s": choice((0.5, 30)),
         },
     )
+    # Without extensions a router cannot tell one verifier from another.
+    return replace(drawn, contexts=(), misconfigured=()) if drawn.plain else drawn
 
 
 def wish(random, theme, shape):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from sdcp.cache.base import Full
 from sdcp.protocol.codes import Rule
 from sdcp.router.request import OPEN_SCOPE, GenerationFailed, NotReady, Request, Speculation
 from tests.sim.model import Cost, Reference
@@ -79,6 +80,25 @@ def test_a_request_is_refused_if_its_router_stops_before_it_has_a_log():
             await asking
 
     play(story)
+
+
+def test_a_request_is_refused_if_it_fails_over_at_once_while_the_store_is_briefly_full():
+    async def story(world, router):
+        def full_once():
+            del world.store.check_room
+            raise Full("the log store is full")
+
+        verifier = world.processes["v0"]
+        verifier.pause()
+        asking = world.processes["r0"].spawn(router.generate(REQUEST))
+        await asyncio.sleep(0.05)
+        world.store.check_room = full_once
+        verifier.kill()
+        world.network.disconnect(verifier)
+        with pytest.raises(NotReady, match="cannot be recorded: the log store is full"):
+            await asking
+
+    play(story, verifiers=1)
 
 
 def test_a_slow_adoption_keeps_a_profile_that_was_set_meanwhile():

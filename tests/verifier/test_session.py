@@ -277,6 +277,15 @@ def test_8_a_silent_drafter_loses_the_session_and_an_orphan_self_decodes_or_fail
     assert only(orphan.on_tick(load=0, now=121), do.Append).record["x_action"] == Action.FAIL
 
 
+@pytest.mark.parametrize("extensions", [False, True])
+def test_8_a_plain_router_cannot_stall_a_session_by_assigning_it_again_and_again(extensions):
+    session = Scenario(extensions=extensions, self_load=100).assign().session
+    session.on_pause(now=29)
+    session.on_assign(DRAFTER, {"m_init": 4})
+    expected = [] if extensions else [do.Withdraw, do.Notify, do.Score]
+    assert kinds(session.on_tick(load=0, now=31)) == expected
+
+
 def test_6_9_a_resumed_session_that_a_plain_router_never_reads_is_stopped_and_not_failed():
     fence = wire.encode({"epoch": 2})
     unread, read = (Scenario(fence, 2, extensions=False, self_load=100).session for _ in range(2))

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from sdcp.aio import backoff
-from sdcp.cache.base import CacheError, Missing, Unavailable
+from sdcp.cache.base import CacheError, Full, Missing, Unavailable
 from sdcp.protocol import log
 from sdcp.protocol.messages import Sampling
 from sdcp.router import contract
@@ -120,6 +120,8 @@ class Generation(Driver):
             except NotReady:
                 self._unrecorded = True
                 raise
+            if session.refusal is not None:  # a failover has met a full store meanwhile
+                raise session.refusal
         elif not session.admitted:
             raise NotReady(f"the session cannot be taken over: {session.transcript.failure}")
 
@@ -147,8 +149,12 @@ class Generation(Driver):
             while session.phase is Phase.RECOVERING:
                 await self._fail_over()
         except (CacheError, log.BrokenLog, BadOutput) as error:
-            reason = f"the session cannot be recovered from its commit log: {error}"
-            self.perform(session.on_failed(reason))
+            if isinstance(error, Full) and self._owner_log and not self._owner_log.known:
+                refusal = NotReady(f"the session cannot be recorded: {error}")
+                self.perform(session.on_refused(refusal))
+            else:
+                reason = f"the session cannot be recovered from its commit log: {error}"
+                self.perform(session.on_failed(reason))
         except Superseded:
             pass
         finally:

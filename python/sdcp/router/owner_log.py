@@ -81,7 +81,7 @@ class OwnerLog:
         self._stored = 0  # bytes of the spec that the log holds
         self._epoch = 0
         self._etag: str | None = None  # None: the log must be read before the next append
-        self._known = not spec  # a client may know of the session, and so has been promised it
+        self.known = not spec  # a client may know of the session, and so has been promised it
         self._held = True  # False while the session is being taken from another router
         # The last owner's policies, which it can add to until the moment that it loses the session.
         self.inherited: Updates = []
@@ -117,11 +117,11 @@ class OwnerLog:
                         await self._catch_up()
                     while await self._append(verifier, policies):
                         pass
-                    self._known = True
+                    self.known = True
                     return
                 except (Conflict, Missing, Unavailable) as error:
                     self._etag = None
-                    if self._host.now() > deadline or (isinstance(error, Full) and not self._known):
+                    if self._host.now() > deadline or (isinstance(error, Full) and not self.known):
                         raise
                     if isinstance(error, Unavailable):
                         await asyncio.sleep(next(pauses))

@@ -240,8 +240,11 @@ class Session:
 
     def on_pause(self, now: float) -> Effects:
         """Takes the session from its drafter. It is IDLE now, or once a started round commits."""
+        # A plain router cannot leave it without a drafter, and may name a full one again and again.
+        unheard = self.phase is IDLE and self.drafter is not None and not self._router_extended
         self._unassign()
-        return self._withdraw(Problem(Kind.NOT_ASSIGNED, "the session was reassigned"), now)
+        problem = Problem(Kind.NOT_ASSIGNED, "the session was reassigned")
+        return self._withdraw(problem, self.idle_since if unheard else now)
 
     def on_assign(self, drafter: str, assignment: Assignment) -> None:
         """Gives a paused session to a drafter."""
@@ -284,8 +287,11 @@ class Session:
             return []
         idle_s = now - self.idle_since
         if self.drafter is not None:
-            late = idle_s > self._options.proposal_s
-            return self._ask_for_drafter(f"no proposal came in {idle_s:.0f} s", now) if late else []
+            if idle_s <= self._options.proposal_s:
+                return []
+            effects = self._ask_for_drafter(f"no proposal came in {idle_s:.0f} s", now)
+            at_once = self._policies_received and not self._router_extended  # as in `on_pause`
+            return effects + self._self_decode(load) if at_once else effects
         if idle_s <= self._options.grace_s:
             return []
         if not self._policies_received:  # its router is out of reach, which is no cause to fail
