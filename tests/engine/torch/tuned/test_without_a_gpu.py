@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,16 +23,20 @@ ONE_LAYER = parse(launches.LLAMA_8B | {"num_hidden_layers": 1})
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("oldest", [True, False], ids=["oldest", "pinned"])
-def test_every_kernel_compiles_without_spills(capability, oldest):
+def test_every_kernel_compiles_for_sm_80_and_sm_90_without_spills(oldest):
     environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environ |= {"PYTHONPATH": str(OLDEST_TRITON)} if oldest else {}
-    command = [sys.executable, "-m", "tests.engine.torch.tuned.compiling", str(capability), *SHAPES]
-    found = json.loads(subprocess.check_output(command, cwd=ROOT, env=environ))
-    assert found["triton"].startswith("3.6.") == oldest
-    assert len({each["kernel"] for each in found["kernels"]}) == 8
-    assert [k for k in found["kernels"] if k["spilled"] or k["shared"] > SHARED_BYTES] == []
+
+    def compile_for(capability):
+        command = [sys.executable, "-m", "tests.engine.torch.tuned.compiling", capability, *SHAPES]
+        return json.loads(subprocess.check_output(command, cwd=ROOT, env=environ))
+
+    with ThreadPoolExecutor() as pool:
+        for found in pool.map(compile_for, ["80", "90"]):
+            assert found["triton"].startswith("3.6.") == oldest
+            assert len({each["kernel"] for each in found["kernels"]}) == 8
+            assert [k for k in found["kernels"] if k["spilled"] or k["shared"] > SHARED_BYTES] == []
 
 
 def test_the_counts_of_a_round(capsys, monkeypatch):
