@@ -17,7 +17,7 @@ from sdcp.errors import SdcpError
 ROOT = Path(__file__).parents[2]
 _TESTS = {
     "cuda": ["tests/engine", "-k", "cuda"],
-    "cpu": ["tests/engine/test_contract.py", "-k", "fused-torch and not cuda and not flex"],
+    "cpu": ["tests/engine/test_contract.py", "-k", "fused-torch and not cuda"],
 }
 
 

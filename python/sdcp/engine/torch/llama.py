@@ -68,7 +68,9 @@ def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedSc
             "%s RUNS SEVERAL TIMES SLOWER, on the plain path, since the tuned one failed: %s: %s",
             *(checkpoint.folder, type(error).__name__, one_line(error)),
         )
-        return PagedScorer(*paged)
+        fallback = PagedScorer(*paged)
+        fallback.engine += ", plain path"  # for the status
+        return fallback
     log.info("the tuned path was built and checked in %.1f s", time.monotonic() - began)
     return TunedScorer(tuned, options.device_logits, *paged)
 

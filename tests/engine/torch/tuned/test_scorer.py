@@ -131,7 +131,7 @@ def test_the_plain_path_serves_if_the_tuned_one_is_broken(
     engine = llama.load(Checkpoint(folder), options, device)
     (record,) = (each for each in caplog.records if each.levelname == "ERROR")
     assert cause in record.message and "SLOWER" in record.message
-    assert not isinstance(engine, Drafts)
+    assert not isinstance(engine, Drafts) and engine.engine == "builtin, plain path"
     logits = engine.score([Job(0, 0, TOKENS[:9], 9)])
     np.testing.assert_allclose(logits, reference_logits(folder, TOKENS[:9]), atol=2e-4)
 
