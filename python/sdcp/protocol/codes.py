@@ -55,4 +55,5 @@ class Feature(StrEnum):
     WATCH = "watch"  # GET x-watch
     METRICS = "metrics"  # GET x-metrics
     PRIORITY = "priority"  # x_priority
+    PICKS = "picks"  # a verifier whose engine applies rule 192 on its device
     NO_MODEL = "no-model"  # a drafter whose rounds cost next to nothing

@@ -40,7 +40,7 @@ def build(
     if wishes.drafters is not None:
         remote = [name for name, head in heads.items() if head is None]
         drafters = [found for name in remote for found in _named(name, drafters, verifier)]
-    rule = _rule(request, verifier, drafters)
+    rule = _rule(request, verifier, successors, drafters)
     weights = request.target.weights or verifier.model_for(request.target)
     assert weights is not None
     contract: Contract = {
@@ -151,7 +151,12 @@ def _named(name: str, drafters: Sequence[Instance], verifier: Instance) -> list[
     return found
 
 
-def _rule(request: Request, verifier: Instance, drafters: Sequence[Instance]) -> int:
+def _rule(
+    request: Request,
+    verifier: Instance,
+    successors: Sequence[Instance],
+    drafters: Sequence[Instance],
+) -> int:
     sampled = request.sampling.get("temperature_milli", 1000) > 0
     wanted = request.speculation.rule
     if wanted is not None:
@@ -168,6 +173,8 @@ def _rule(request: Request, verifier: Instance, drafters: Sequence[Instance]) ->
         and (not drafter.peer.trusted or drafter.has(Feature.NO_MODEL))
         for drafter in drafters
     )
+    if verifier.has(Feature.PICKS):  # rule 2 would bring each row to the host
+        gains_by_coupling |= all(Rule.COUPLED in peer.rules for peer in (*successors, *drafters))
     if gains_by_coupling and Rule.COUPLED in verifier.rules:
         return Rule.COUPLED
     return Rule.SPECULATIVE

@@ -5,7 +5,7 @@ import logging
 from concurrent.futures import Executor
 from typing import NoReturn
 
-from sdcp.engine.base import EngineLost, Rounded, Scorer, Spread
+from sdcp.engine.base import Drafts, EngineLost, Rounded, Scorer, Spread
 from sdcp.engine.stepping import Stepper
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import ModelCard
@@ -58,6 +58,7 @@ class Verifier(EngineRole):
         self._spread = scorer if isinstance(scorer, Spread) else None
         stated = host.extensions and isinstance(scorer, Rounded) and scorer.precision
         self._precision = stated or None
+        self._picks = isinstance(scorer, Drafts)
         self._polls = 0
         runner: Runner
         max_draft = M_LIMIT
@@ -154,6 +155,7 @@ class Verifier(EngineRole):
         status["x_context"] = self._runner.longest
         status["x_rules"] = list(rules_on_offer(True))
         status["x_features"] += [Feature.SPARSE_ROWS, Feature.BATCH, Feature.PUSH]
+        status["x_features"] += [Feature.PICKS] if self._picks else []
         status["x_sessions"] = len(self._driver.live)
         if costs := self._driver.batcher.pacing.costs:
             status["x_pass_us"] = round(1e6 * costs.estimate(1))

@@ -81,3 +81,15 @@ async def test_a_token_that_the_target_lacks_is_picked_again_on_the_host(rig):
 async def test_what_needs_the_logits_goes_step_by_step(rig, request_):
     proposed, accepted = await counts(rig, scorer := Drafting(), [3, 1, 4], **request_)
     assert accepted >= proposed - 1 > 40 and not scorer.drafts
+
+
+@pytest.mark.parametrize(
+    ("scorer", "extensions", "rule"),
+    [(ToyScorer, True, 2), (Drafting, True, 192), (Drafting, False, 2)],
+)
+async def test_sampling_stays_on_the_device_if_every_peer_can(rig, scorer, extensions, rule):
+    await rig.router()
+    await rig.verifier(scorer())
+    await rig.drafter(ToyScorer(), extensions=extensions)
+    generation = await rig.generate([3], max_tokens=1, sampling={"temperature_milli": 700})
+    assert generation.contract["rule"] == rule

@@ -62,7 +62,7 @@ def fetch(values: Tensor) -> NDArray[Any]:
 
 def rotations(config: LlamaConfig, positions: Tensor) -> Tensor:
     """RoPE's cosines and sines, in float32: [positions, 2, half a head]."""
-    angles = positions[:, None] * torch.from_numpy(config.frequencies).to(positions.device)
+    angles = positions[:, None] * upload(config.frequencies, positions.device)
     return torch.stack([angles.cos(), angles.sin()], 1) * config.rope_gain
 
 
