@@ -21,10 +21,10 @@ from sdcp.engine.llama.weights import Layer
 from sdcp.engine.paging import PagedJob, blocks_for
 from sdcp.engine.torch.attention import LayerKv
 from sdcp.engine.torch.compute import Dense
-from sdcp.engine.torch.tuned.launch import is_hopper, launch, wait
+from sdcp.engine.torch.tuned.launch import launch, wait
 
 TILE_QUERIES = 16
-PROGRAMS = 1024  # that a pass is split into, if its sequences are long enough
+PROGRAMS = 512  # that a pass is split into, if its sequences are long enough
 LEAST_SPLIT_KEYS = 64
 MOST_SPLITS = 32
 
@@ -44,14 +44,12 @@ class Attention:
         self._sizes = config.kv_heads, group, size, max(16, triton.next_power_of_2(size))
         # The rows of a tile and the keys of a step: more of either would spill registers.
         rows, keys = (16, 16) if cos_sin.dtype == torch.float32 else (32 if size > 128 else 64, 32)
-        if rows == 64 and group.bit_count() == 1 and is_hopper(cos_sin.device):
-            keys = 64
         self._queries = max(1, min(TILE_QUERIES, rows // group))
         self._rows = [max(16, triton.next_power_of_2(n * group)) for n in (1, self._queries)]
         self._tuning = {
             "N": keys,
             "num_warps": 8 if size > 128 else 4,
-            "num_stages": 3,
+            "num_stages": 3 if rows < 64 else 5,
             "maxnreg": 255,
         }
         self._items = max(1, PROGRAMS // config.kv_heads)
