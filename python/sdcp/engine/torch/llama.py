@@ -65,7 +65,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedSc
     except Exception as error:  # Triton, its compilers and CUDA have no one type
         log.debug("the tuned path failed", exc_info=True)
         log.error(
-            "%s RUNS SEVERAL TIMES SLOWER, on the plain path, since the tuned one failed: %s: %s",
+            "%s RUNS SLOWER, on the plain path, since the tuned one failed: %s: %s",
             *(checkpoint.folder, type(error).__name__, one_line(error)),
         )
         fallback = PagedScorer(*paged)

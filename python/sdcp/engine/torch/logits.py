@@ -56,10 +56,10 @@ class PassLogits:
         self.logits, self.coupled = logits, coupled
         self.vocab = logits.shape[1]
         self._levels: dict[float, NDArray[np.float32]] = {}
-        self.best = best or (
-            fetch(logits.argmax(-1)),
-            fetch(logits.softmax(-1, dtype=torch.float32).amax(-1)),
-        )
+        if best is None:
+            confidence = logits.softmax(-1, dtype=torch.float32).amax(-1)
+            best = fetch(logits.argmax(-1)), fetch(confidence)
+        self.best = best
 
     @cached_property
     def _top(self) -> tuple[Tensor, Tensor]:
