@@ -44,6 +44,7 @@ class TokenizerParts(NamedTuple):
 
     pieces: Mapping[int, str]  # each token as tokenizer.json would write it; ids may have gaps
     special: Set[int]  # the tokens that are not text
+    added: Set[int]  # the tokens that are found in a text before the rest is merged
     stop_tokens: Set[int]
     templates: Mapping[str, str]  # chat templates by name
     named: Mapping[str, str]  # what templates call `eos_token` and the like

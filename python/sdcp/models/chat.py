@@ -21,6 +21,7 @@ def render(
     special_tokens: Mapping[str, str],
     messages: Sequence[Json],
     tools: Sequence[Json] | None,
+    variables: Json | None = None,
 ) -> str:
     """The conversation as a prompt, followed by the opening of the assistant's turn."""
     source = (tools and templates.get("tool_use")) or templates.get("default")
@@ -31,9 +32,8 @@ def render(
     try:
         # Templates ask whether a field is present, so a null one has to be absent.
         turns = [{key: item for key, item in turn.items() if item is not None} for turn in messages]
-        return _compile(source).render(
-            special_tokens, messages=turns, tools=tools, documents=None, add_generation_prompt=True
-        )
+        names = {**special_tokens, "documents": None, "add_generation_prompt": True}
+        return _compile(source).render(names | dict(variables or {}), messages=turns, tools=tools)
     except Exception as error:  # a template is a program, and can fail like any other
         raise SdcpError(f"the chat template failed: {one_line(error)}") from None
 

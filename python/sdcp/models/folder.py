@@ -138,6 +138,7 @@ class FolderReader:
         return TokenizerParts(
             pieces=pieces,
             special={token for token, entry in added.items() if entry.special},
+            added=set(added),
             stop_tokens=self._stop_tokens(eos, max(pieces) + 1),
             templates=self._templates(settings),
             named=named,

@@ -19,13 +19,13 @@ class TextStream:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # the beginning of a stop string, so always shorter than one
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, stops: bool = True) -> str:
         """Takes a token, and returns the text that has become safe to show. Empty once stopped."""
         if self.stopped or not self._tokenizer.is_text(token):
             return ""
         data = self._tokenizer.token_bytes(token, self._first)
         self._first = False
-        return self._release(self._utf8.decode(data))
+        return self._release(self._utf8.decode(data), stops)
 
     def flush(self) -> str:
         """Returns the text that was held back. Call it when no more tokens will come."""
@@ -35,15 +35,19 @@ class TextStream:
         self._held = ""
         return text
 
-    def _release(self, new: str) -> str:
+    def _release(self, new: str, stops: bool = True) -> str:
         if not self._stops:
             return new
         text = self._held + new
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        found = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found and stops:
             self.stopped, self._held = True, ""
             return text[: min(found)]
         safe = 0
-        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+        while safe < len(text) and not self._begins_stop(text[safe:]):
             safe += 1
         self._held = text[safe:]
         return text[:safe]
+
+    def _begins_stop(self, text: str) -> bool:
+        return any(stop != text and stop.startswith(text) for stop in self._stops)

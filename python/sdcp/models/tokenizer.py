@@ -1,8 +1,9 @@
 """Turns text and chats into tokens, and tokens back into text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 
 from sdcp.errors import ModelError, SdcpError, one_line
 from sdcp.models.base import TokenizerParts
@@ -17,17 +18,29 @@ class Tokenizer:
     size: int  # one more than the highest id; a model's logits may be wider
     stop_tokens: tuple[int, ...]  # every end-of-sequence id that the model's files name, ascending
 
+    pieces: Mapping[int, str]  # each token as tokenizer.json would write it
+    added: Set[int]  # the added tokens, special or not
+
     @classmethod
-    def load(cls, folder: Path | str) -> "Tokenizer":
+    def load(
+        cls,
+        folder: Path | str,
+        chat_template: str | None = None,
+        special_tokens_in_text: bool = False,
+    ) -> "Tokenizer":
         """Reads the tokenizer of a model's folder or GGUF file."""
         try:
-            return cls(Checkpoint(Path(folder)).tokenizer_parts())
+            parts = Checkpoint(Path(folder)).tokenizer_parts()
+            if chat_template is not None:
+                parts = parts._replace(templates={"default": chat_template})
+            return cls(parts, special_tokens_in_text)
         except SdcpError:
             raise
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise ModelError(f"cannot use the tokenizer in {folder}: {one_line(error)}") from None
 
-    def __init__(self, parts: TokenizerParts) -> None:
+    def __init__(self, parts: TokenizerParts, special_tokens_in_text: bool = False) -> None:
+        self.pieces, self.added = MappingProxyType(parts.pieces), frozenset(parts.added)
         self._parts = parts
         self._pieces, self._special = parts.pieces, parts.special
         self._special_ids = {parts.pieces[token]: token for token in parts.special}
@@ -56,12 +69,20 @@ class Tokenizer:
             raise SdcpError(f"the text cannot be tokenized: {one_line(error)}") from None
 
     def encode_chat(
-        self, messages: Sequence[Json], tools: Sequence[Json] | None = None
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        variables: Json | None = None,
     ) -> list[int]:
-        return self.encode(self.render_chat(messages, tools), special=False)
+        return self.encode(self.render_chat(messages, tools, variables), special=False)
 
-    def render_chat(self, messages: Sequence[Json], tools: Sequence[Json] | None = None) -> str:
-        return render(self._parts.templates, self._parts.named, messages, tools)
+    def render_chat(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        variables: Json | None = None,
+    ) -> str:
+        return render(self._parts.templates, self._parts.named, messages, tools, variables)
 
     def special_token(self, name: str) -> int | None:
         return self._special_ids.get(name)

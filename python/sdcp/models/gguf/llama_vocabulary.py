@@ -10,7 +10,13 @@ from gguf import TokenType
 from sdcp import llama_library
 from sdcp.models.base import TokenizerParts
 from sdcp.models.gguf.header import Header, Refused
-from sdcp.models.gguf.vocabulary import TEMPLATE_NAMES, original_pieces, roles_in, templates_in
+from sdcp.models.gguf.vocabulary import (
+    TEMPLATE_NAMES,
+    WHOLE,
+    original_pieces,
+    roles_in,
+    templates_in,
+)
 
 _TENSOR_COUNT = slice(8, 16)  # in a header
 
@@ -31,6 +37,7 @@ def tokenizer_parts(file: Path, header: Header) -> TokenizerParts:
             for token in pieces
             if types[token] == TokenType.CONTROL or not vocabulary.is_text(token)
         },
+        added={token for token in pieces if types[token] in WHOLE},
         stop_tokens={token for token in pieces if vocabulary.is_stop(token)},
         templates=templates_in(metadata),
         named={f"{n}_token": tokens[roles[r]] for r, n in TEMPLATE_NAMES.items() if r in roles},

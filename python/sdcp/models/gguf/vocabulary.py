@@ -25,7 +25,7 @@ _FREE_KEYS = (
     *("add_padding_token", "add_sep_token", "add_unknown_token"),
     *("clean_spaces", "remove_extra_whitespaces", "normalizer.nfc"),
 )
-_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)  # cut out before merging
+WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)  # cut out before merging
 _TEXT = (TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE)
 _BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
 _SURROGATES = range(0xD800, 0xE000)
@@ -58,6 +58,7 @@ def tokenizer_parts(metadata: Metadata) -> TokenizerParts:
     return TokenizerParts(
         pieces=pieces,
         special={token for token in pieces if vocabulary.types[token] not in _TEXT},
+        added={token for token in pieces if vocabulary.types[token] in WHOLE},
         stop_tokens=vocabulary.stop_tokens,
         templates=templates_in(metadata),
         named={
@@ -120,7 +121,7 @@ class _Vocabulary:
             self._encode_plain = SentencePiece(ids, scores, self._space_prefix)
         self._before = self._added(metadata, "bos", pre.add_bos if pre else True)
         self._after = self._added(metadata, "eos", False)
-        whole = [piece for piece, token in ids.items() if self.types[token] in _WHOLE]
+        whole = [piece for piece, token in ids.items() if self.types[token] in WHOLE]
         whole.sort(key=lambda piece: -len(piece.encode()))
         self._marks = {piece: _mark(ids[piece]) for piece in whole}
         self._marked = {mark: ids[piece] for piece, mark in self._marks.items()}
