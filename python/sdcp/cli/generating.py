@@ -22,9 +22,10 @@ from sdcp.verifier.service import Verifier
 
 
 def params_from(settings: Settings, rule: int | None, **fields: Any) -> Params:
-    """Makes `Params` of the flags, and refuses bad ones before any model is loaded."""
+    """Makes `Params` of the flags that are not None, and refuses bad ones before a model loads."""
+    given = {name: value for name, value in fields.items() if value is not None}
     try:
-        params = Params(**fields, speculation=Speculation(rule=rule))
+        params = Params(**given, speculation=Speculation(rule=rule))
     except BadParameter as error:
         raise SdcpError(f"--{error.param.replace('_', '-')} {error.complaint}") from None
     offered = sorted(map(int, rules_on_offer(settings.extensions)))

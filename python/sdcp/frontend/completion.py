@@ -3,10 +3,11 @@
 import asyncio
 import struct
 import time
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from sdcp.frontend.fitting import fit, stop_tokens
 from sdcp.frontend.params import Params
 from sdcp.models import TextStream, Tokenizer
 from sdcp.protocol import origins
@@ -24,6 +25,9 @@ class ServedModel:
 
     target: Target
     tokenizer: Tokenizer
+    # By the name of a field of `Params`, for requests that do not give it.
+    defaults: Mapping[str, float | int] = field(default_factory=dict, hash=False)
+    inline_reasoning: bool = False  # thinking stays in the content
 
 
 class Logprob(NamedTuple):
@@ -87,12 +91,12 @@ class Completion:
     ) -> Self:
         """Starts a session, with a seed for this `choice`. Raises what `Router.generate` does."""
         started_at = time.monotonic()
-        own_stops = () if params.ignore_eos else model.tokenizer.stop_tokens
+        params = fit(params, model.tokenizer, model.defaults)
         request = Request(
             model.target,
             list(prompt),
             params.max_tokens,
-            (*own_stops, *params.stop_token_ids),
+            stop_tokens(params, model.tokenizer),
             params.sampling(choice),
             params.options(),
             params.speculation,
@@ -113,6 +117,13 @@ class Completion:
             temperature=sampling["temperature_milli"] / 1000,
             top_p=sampling.get("top_p_milli", 1000) / 1000,
             top_k=sampling.get("top_k", 0),
+        )
+        # These may be defaults of the model, which the router that began it applied.
+        options = generation.request.options
+        params = replace(
+            params,
+            min_p=options.get("min_p_micro", 0) / 1_000_000,
+            repetition_penalty=options.get("repetition_milli", 1000) / 1000,
         )
         return cls(generation, model, params)
 
@@ -187,8 +198,9 @@ class Completion:
 
     def _take(self, chunk: Chunk) -> Delta:
         pieces = []
-        for token in chunk.tokens:
-            pieces.append("" if token in self._stop_tokens else self._stream.push(token))
+        for before, token in enumerate(chunk.tokens, len(self.token_ids)):
+            stops = before >= self.params.min_tokens
+            pieces.append("" if token in self._stop_tokens else self._stream.push(token, stops))
             if self._stream.stopped:
                 break
         rest = "" if chunk.finish is None else self._stream.flush()

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from sdcp.grammar.precheck import check_grammar
 from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar, json_part
-from sdcp.protocol.contract import MAX_TOP_LOGPROBS
+from sdcp.protocol.codes import Rule
+from sdcp.protocol.contract import MAX_BAD_WORD_TOKENS, MAX_TOP_LOGPROBS
 from sdcp.protocol.messages import Options, Sampling
 from sdcp.router.request import BadRequest, Speculation
 
@@ -16,6 +17,10 @@ _MAX_TEMPERATURE = 100
 _MAX_STOPS = 64
 _MAX_STOP_CHARS = 1024
 _MAX_STOP_TOKENS = 1024
+_MAX_REPETITION_PENALTY = 100
+_MAX_BAD_WORDS = 1024
+_MAX_BAD_WORD_CHARS = 256
+_MAX_ALLOWED_TOKENS = 1 << 18
 _MAX_TOKEN = 2**32 - 1
 _SCHEMA_MEMBERS = {"name", "description", "strict", "schema"}
 
@@ -28,14 +33,32 @@ class BadParameter(BadRequest):
         self.param, self.complaint = param, complaint
 
 
+class Fallback:
+    """Marks a number that the caller did not give, and that a model's default may replace."""
+
+
+class FallbackFloat(float, Fallback):
+    """A real number that the caller did not give."""
+
+
+class FallbackInt(int, Fallback):
+    """An integer that the caller did not give."""
+
+
+_ZERO, _ONE, _NO_TOP_K = FallbackFloat(0), FallbackFloat(1), FallbackInt(0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    """How to generate, like vLLM's `SamplingParams`. Real numbers are rounded to thousandths."""
+    """How to generate, like vLLM's `SamplingParams`.
+
+    Real numbers are rounded to thousandths, and `min_p` to millionths.
+    """
 
     max_tokens: int | None = None  # cut to what the context holds; None fills it
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 turn it off
+    temperature: float = _ZERO
+    top_p: float = _ONE
+    top_k: int = _NO_TOP_K  # 0 and -1 turn it off
     seed: int | None = None  # -1 means none, as in vLLM and llama.cpp
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -48,6 +71,11 @@ class Params:
     grammar: str | None = None  # in llguidance's Lark syntax
     speculation: Speculation = field(default_factory=Speculation)
     priority: int = 0  # the lower goes first, as in vLLM
+    min_p: float = _ZERO
+    repetition_penalty: float = _ONE  # counts the prompt and the output
+    min_tokens: int = 0  # holds off stop tokens and stop strings
+    bad_words: Sequence[str | Sequence[int]] = ()  # each is text, or the tokens of a word
+    allowed_token_ids: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -72,6 +100,14 @@ class Params:
         for token, bias in self.logit_bias.items():
             check_integer("logit_bias", token, 0, _MAX_TOKEN)
             _check_number("logit_bias", bias, -100, 100)
+        _check_number("min_p", self.min_p, 0, 1)
+        _check_number("repetition_penalty", self.repetition_penalty, 0.001, _MAX_REPETITION_PENALTY)
+        check_integer("min_tokens", self.min_tokens, 0, _MAX_TOKEN)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise BadParameter("min_tokens", f"may be at most max_tokens, {self.max_tokens}")
+        _check_bad_words(self.bad_words)
+        if self.allowed_token_ids is not None:
+            _check_token_list("allowed_token_ids", self.allowed_token_ids, _MAX_ALLOWED_TOKENS)
         if self.logprobs is not None:
             check_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
         if self.constraint is not None and self.ignore_eos and not self.stop_token_ids:
@@ -130,9 +166,29 @@ class Params:
         tokens = sorted(self.logit_bias)
         return tokens, [_milli(self.logit_bias[token]) for token in tokens]
 
+    @cached_property
+    def _bans(self) -> Options:
+        """The options that rule tokens out, in lists that all of a request's choices share."""
+        bans: Options = {}
+        if words := [list(word) for word in self.bad_words if not isinstance(word, str)]:
+            bans["bad_words"] = words
+        if len(words) < len(self.bad_words):
+            raise BadParameter("bad_words", "has text that no model has tokenized yet")
+        if self.allowed_token_ids is not None:
+            bans["allowed_tokens"] = sorted(set(self.allowed_token_ids))
+        return bans
+
     def options(self) -> Options:
         """The options that need the protocol's extensions. Neutral values are left out."""
-        options: Options = {}
+        options = self._bans.copy()
+        # Without another rule, a request that starts greedy stays so.
+        greedy = not _milli(self.temperature) and self.speculation.rule in (None, Rule.GREEDY)
+        if (min_p := round(self.min_p * 1_000_000)) and not greedy:
+            options["min_p_micro"] = min_p
+        if (repetition := _milli(self.repetition_penalty)) != 1000:
+            options["repetition_milli"] = repetition
+        if self.min_tokens and (self.stop_token_ids or not self.ignore_eos):
+            options["min_tokens"] = self.min_tokens
         if presence := _milli(self.presence_penalty):
             options["presence_milli"] = presence
         if frequency := _milli(self.frequency_penalty):
@@ -176,7 +232,33 @@ def check_integer(name: str, value: object, least: int, most: int | None = None)
         raise BadParameter(name, f"needs an integer {span}, not {value}")
 
 
-def _check_number(name: str, value: object, least: int, most: int) -> None:
+def _check_token_list(name: str, tokens: object, most: int) -> None:
+    if not isinstance(tokens, Sequence) or not 1 <= len(tokens) <= most:
+        raise BadParameter(name, f"needs a list of 1 to {most} token ids")
+    for token in tokens:
+        check_integer(name, token, 0, _MAX_TOKEN)
+
+
+def _check_bad_words(words: object) -> None:
+    if isinstance(words, str) or not isinstance(words, Sequence):
+        raise BadParameter("bad_words", f"needs a list, not a {type(words).__name__}")
+    texts = tokens = 0
+    for word in words:
+        if isinstance(word, str):
+            if not 1 <= len(word) <= _MAX_BAD_WORD_CHARS:
+                complaint = f"must be strings of 1 to {_MAX_BAD_WORD_CHARS} characters"
+                raise BadParameter("bad_words", complaint)
+            texts += 1
+        else:
+            _check_token_list("bad_words", word, MAX_BAD_WORD_TOKENS)
+            tokens += len(word)
+        if texts > _MAX_BAD_WORDS:
+            raise BadParameter("bad_words", f"may list at most {_MAX_BAD_WORDS} strings")
+        if tokens > MAX_BAD_WORD_TOKENS:
+            raise BadParameter("bad_words", f"may make at most {MAX_BAD_WORD_TOKENS} tokens in all")
+
+
+def _check_number(name: str, value: object, least: float, most: float) -> None:
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise BadParameter(name, f"needs a number, not a {type(value).__name__}")
     if not least <= value <= most:  # false for NaN too

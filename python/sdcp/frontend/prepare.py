@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sdcp.aio import BoundedExecutor
 from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.fitting import check_bans, fit
 from sdcp.frontend.params import BadParameter, Params
 from sdcp.frontend.request import Conversation, Json, Message, Prompt, Request
 from sdcp.frontend.tools.formats import format_of, template_turn
@@ -19,7 +20,7 @@ from sdcp.router.service import Router
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
 _LARGE_BYTES = 256 << 10
 _SLICE_CHARS = 64 << 10
-MAX_BIASES = 1 << 23  # entries of logit_bias times choices
+MAX_BIASES = 1 << 23  # entries of logit_bias, or of allowed_token_ids, times choices
 REPLY_BYTES = 512 << 20
 # What a choice holds in memory for each token, until its reply has been sent.
 _PROMPT_TOKEN_BYTES, _OUTPUT_TOKEN_BYTES = 16, 384
@@ -116,7 +117,8 @@ class Preparer:
         model = self.model(request.model)
         tokenizer, context = model.tokenizer, contexts[model.target.name]
         tools = ToolSet(request.tools, request.tool_choice)
-        params = tools.enforce(request.params, tokenizer)
+        params = tools.enforce(fit(request.params, tokenizer, model.defaults), tokenizer)
+        check_bans(params, tokenizer)
         if request.n * len(request.prompts) > (most := self._max_choices):
             raise BadParameter("n", f"times the number of prompts may be at most {most}")
         for prompt in request.prompts:
@@ -135,11 +137,9 @@ class Preparer:
     ) -> Params:
         """Limits an answer that has no limit to what fits, and refuses any other that may not."""
         choices = n * len(prompts)
-        if len(params.logit_bias) * choices > MAX_BIASES:
-            most = MAX_BIASES // choices
-            raise BadParameter(
-                "logit_bias", f"may have at most {most} entries for {choices} choices"
-            )
+        for name in ("logit_bias", "allowed_token_ids"):
+            if len(getattr(params, name) or ()) > (most := MAX_BIASES // choices):
+                raise BadParameter(name, f"may have at most {most} entries for {choices} choices")
         token_bytes = _OUTPUT_TOKEN_BYTES
         if params.logprobs is not None:
             token_bytes += _LOGPROBS_BYTES + _LOGPROB_BYTES * (1 + params.logprobs)
@@ -147,7 +147,7 @@ class Preparer:
         most = max(0, left) // (choices * token_bytes)
         if min(params.max_tokens or context, context - min(map(len, prompts))) <= most:
             return params
-        if params.max_tokens is None and most:
+        if params.max_tokens is None and most >= max(1, params.min_tokens):
             return replace(params, max_tokens=most)
         raise BadParameter(
             "max_tokens",

@@ -8,6 +8,7 @@ from sdcp.protocol.messages import Contract, Options, Sampling
 from sdcp.protocol.problems import Kind, Problem
 
 MAX_TOP_LOGPROBS = 20
+MAX_BAD_WORD_TOKENS = 1 << 14  # of all words together
 # Deployed peers advertise all of these with one feature, so this list never grows.
 _BASE_OPTIONS = ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs")
 

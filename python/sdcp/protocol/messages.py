@@ -50,6 +50,11 @@ class Options(TypedDict, total=False):
     bias_milli: list[int]  # signed, one for each of bias_tokens
     logprobs: int  # how many alternatives to report beside each token
     grammar: str  # in llguidance's Lark syntax
+    repetition_milli: int
+    min_p_micro: int  # in millionths
+    min_tokens: int
+    bad_words: list[list[int]]
+    allowed_tokens: list[int]
 
 
 class Policy(TypedDict):

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from sdcp.api.http.body import Body, Items
 from sdcp.api.http.responses import ApiError
 from sdcp.api.openai.tools import AUTO, EarlierCall, ToolChoice, Tools
-from sdcp.frontend.params import BadParameter, Params, check_integer
+from sdcp.frontend.params import BadParameter, FallbackFloat, Params, check_integer
 from sdcp.frontend.request import Conversation, Message, Request, Tool, ToolCall
 from sdcp.protocol.codes import M_LIMIT, Action, Rule
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
@@ -20,7 +20,6 @@ from sdcp.router.request import Speculation
 # What we do not implement, with the values that ask for nothing. Null is one for every key.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
-    "bad_words": ([],),
     "best_of": (1,),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
@@ -30,13 +29,10 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "grammar": ("",),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
-    "min_p": (0,),
-    "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "repeat_penalty": (1,),
-    "repetition_penalty": (1,),
     "return_token_ids": (False,),
     "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
@@ -63,6 +59,8 @@ _HARMLESS = (
 )
 # Left out of a resume note: these only shape the prompt or the contract, and can be large.
 _SPENT: dict[str, Any] = {
+    "allowed_token_ids": True,
+    "bad_words": True,
     "logit_bias": True,
     "response_format": True,
     "tools": {"__all__": {"function": {"description", "parameters"}}},
@@ -133,9 +131,14 @@ class Generate(Body):
     model: str = ""
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
+    temperature: float = FallbackFloat(1)
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int = 0
+    bad_words: Items[str] = []
+    allowed_token_ids: Items[int] | None = None
     seed: int | None = None
     stop: Annotated[Items[str], BeforeValidator(_listed)] = []
     stop_token_ids: Items[int] = []
@@ -162,7 +165,7 @@ class Generate(Body):
             bias = {int(token): value for token, value in self.logit_bias.items()}
         except ValueError:
             raise BadParameter("logit_bias", "must have token ids as its keys") from None
-        values = {name: value for name, value in self if name in _PARAMS}
+        values = {name: value for name, value in self if name in _PARAMS and value is not None}
         values["max_tokens"] = self.max_completion_tokens or self.max_tokens
         values |= {"logit_bias": bias, "logprobs": logprobs, "speculation": self.sdcp.speculation()}
         return Params(**values)

@@ -1,0 +1,58 @@
+"""Fits a request's parameters to a model: its sampling defaults, and its tokens."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sdcp.errors import SdcpError
+from sdcp.frontend.params import BadParameter, Fallback, Params
+from sdcp.models import Tokenizer
+from sdcp.protocol.codes import Rule
+
+
+def fit(params: Params, tokenizer: Tokenizer, defaults: Mapping[str, float]) -> Params:
+    """Applies the model's defaults, and turns bad words into tokens. A second call does nothing."""
+    changes: dict[str, Any] = {
+        name: value
+        for name, value in defaults.items()
+        if isinstance(getattr(params, name), Fallback)
+    }
+    if params.speculation.rule == Rule.GREEDY:  # which takes no temperature but 0
+        changes.pop("temperature", None)
+    if any(isinstance(word, str) for word in params.bad_words):
+        words = {tokens for word in params.bad_words for tokens in _spellings(word, tokenizer)}
+        changes["bad_words"] = sorted(words)
+    return replace(params, **changes) if changes else params
+
+
+def stop_tokens(params: Params, tokenizer: Tokenizer) -> tuple[int, ...]:
+    return (*(() if params.ignore_eos else tokenizer.stop_tokens), *params.stop_token_ids)
+
+
+def check_bans(params: Params, tokenizer: Tokenizer) -> None:
+    """Refuses fitted parameters under which no answer could begin, or no constrained one end."""
+    if params.allowed_token_ids is None:
+        return
+    allowed = set(params.allowed_token_ids)
+    if not allowed.isdisjoint(stop_tokens(params, tokenizer)):  # bad words do not ban these
+        return
+    if params.constraint is not None:
+        raise BadParameter("allowed_token_ids", "leaves constrained output no token to end with")
+    if allowed <= {word[0] for word in params.bad_words if len(word) == 1}:
+        raise BadParameter("bad_words", "bans every token of allowed_token_ids")
+
+
+def _spellings(word: str | Sequence[int], tokenizer: Tokenizer) -> Iterator[tuple[int, ...]]:
+    """A word's tokens at the start of a text, and after a space."""
+    if not isinstance(word, str):
+        yield tuple(word)
+        return
+    bare = word.lstrip(" ") or word
+    for text in (bare, " " + bare):
+        try:
+            tokens = tokenizer.encode(text, False)
+        except SdcpError as error:
+            raise BadParameter("bad_words", f"has a word that cannot be used: {error}") from None
+        if not tokens:
+            raise BadParameter("bad_words", f"has {word!r}, for which the model has no token")
+        yield tuple(tokens)
