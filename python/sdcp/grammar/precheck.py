@@ -13,7 +13,7 @@ import threading
 
 from sdcp.grammar import precheck_child
 from sdcp.grammar.constraint import cause
-from sdcp.grammar.schemas import BadGrammar
+from sdcp.grammar.errors import BadGrammar
 
 _CAUSE_BY_STATUS = {
     -signal.SIGPROF: f"takes over {precheck_child.CPU_S:g} s to compile",
@@ -32,15 +32,19 @@ class _Checker:
 
     def check(self, grammar: str) -> None:
         """Compiles the grammar in the child, blocking. Raises BadGrammar if that fails."""
+        if failure := self.attempt(grammar)[0]:
+            raise BadGrammar(failure)
+
+    def attempt(self, grammar: str) -> tuple[str, float]:
+        """Why the grammar does not compile, or "", and the processor seconds that it took."""
         with self._lock:
             # A child that something else has killed is replaced.
             for _ in range(2):
                 if answer := self._ask(grammar):
-                    if error := json.loads(answer):
-                        raise BadGrammar(f"cannot be enforced: {cause(error)}")
-                    return
+                    error, cpu_s = json.loads(answer)
+                    return error and f"cannot be enforced: {cause(error)}", cpu_s
                 if (status := self._stop()) in _CAUSE_BY_STATUS:
-                    raise BadGrammar(_CAUSE_BY_STATUS[status])
+                    return _CAUSE_BY_STATUS[status], precheck_child.CPU_S
         raise RuntimeError(f"the process that checks grammars ended with status {status}")
 
     def _ask(self, grammar: str) -> bytes:
@@ -66,4 +70,6 @@ class _Checker:
         return child.returncode
 
 
-check_grammar = _Checker().check
+_checker = _Checker()
+check_grammar = _checker.check
+try_grammar = _checker.attempt

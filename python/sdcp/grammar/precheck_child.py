@@ -1,4 +1,4 @@
-"""The child process of `precheck`: it compiles each input line, and prints the error or "".
+"""The child process of `precheck`: it compiles each input line, and prints the error and the time.
 
 A grammar that takes too much time, stack or memory kills it. It imports nothing of sdcp.
 """
@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -28,7 +29,9 @@ def _serve() -> None:
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_S)
-        print(json.dumps(_compile_error(json.loads(line), tokenizer)), flush=True)
+        began = time.process_time()
+        error = _compile_error(json.loads(line), tokenizer)
+        print(json.dumps([error, time.process_time() - began]), flush=True)
 
 
 if __name__ == "__main__":
