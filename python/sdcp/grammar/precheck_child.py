@@ -10,16 +10,21 @@ import sys
 import threading
 import time
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+# For the roles too. An optional property takes four items of a row, so the default of 2,000 fails
+# an object with 500 in mid-output. A verbose error quotes the output.
+LIMITS = LLParserLimits(max_items_in_row=50_000, verbose_errors=False)
 CPU_S = 1.0
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 4 << 20  # half of what the threads of the roles have
 
 
 def _compile_error(grammar: str, tokenizer: LLTokenizer) -> str:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0)
-    if matcher.is_error():  # perhaps only because it names tokens of another vocabulary
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    if (error := matcher.get_error()).startswith("panic"):  # which validate_grammar does not reach
+        return "it has too many rules" if "symbols.len()" in error else error.splitlines()[0]
+    if error:  # perhaps only because it names tokens of another vocabulary
         return LLMatcher.validate_grammar(grammar)
     matcher.compute_bitmask()
     return matcher.get_error()
