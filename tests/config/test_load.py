@@ -151,3 +151,47 @@ def test_the_reference_lists_every_key_with_its_default():
 def test_the_engines_prefix_cache_can_be_turned_off(from_file):
     settings = from_file("[verifier]\nprefix_tokens = 0\n[drafter]\nprefix_tokens = 0")
     assert settings.verifier.prefix_tokens == settings.drafter.prefix_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("4096", 4096), ("32k", 32000), ("32K", 32768), ("25.6k", 25600)]
+)
+def test_a_context_is_spelt_as_in_vllm(text, count):
+    assert load(environ={"SDCP_MAX_MODEL_LEN": text}).max_model_len == count
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('max_model_len = "1.0001k"', "max_model_len needs an integer"),
+        ("max_model_len = 0", "max_model_len needs a number from 2"),
+        ('revision = "a/../b"', "revision needs a branch, a tag or a commit"),
+        ('targets = [{target = "a", reasoning = "x"}]', "reasoning needs one of separate, inline"),
+        ('revision = "v1"\ntargets = [{target = "a"}]', "need a target; or put them in targets"),
+    ],
+)
+def test_a_bad_key_of_a_target_is_refused(from_file, text, cause):
+    with pytest.raises(SdcpError, match=cause):
+        from_file(text).each_target()
+
+
+def test_a_target_inherits_only_the_keys_that_suit_any_model(tmp_path):
+    (path := tmp_path / "sdcp.toml").write_text("""
+        target = "a"
+        chat_template = "a.jinja"
+        generation_config = "auto"
+        max_model_len = 100
+        targets = [
+            {target = "b", chat_template = "b.jinja", max_model_len = "1K"},
+            {target = "a", revision = "v1", reasoning = "inline"},
+            {target = "c", generation_config = "none"},
+        ]
+    """)
+    assert [
+        (e.chat_template, e.revision, e.max_model_len, e.generation_config, e.reasoning)
+        for e in load(path).each_target()
+    ] == [
+        (tmp_path / "a.jinja", "v1", 100, "auto", "inline"),
+        (tmp_path / "b.jinja", None, 1024, "auto", "separate"),
+        (None, None, 100, "none", "separate"),
+    ]

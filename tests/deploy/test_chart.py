@@ -1,5 +1,6 @@
 """What the chart renders, and which values it refuses."""
 
+import base64
 import json
 import re
 import tomllib
@@ -163,6 +164,58 @@ def test_an_empty_secret_does_not_open_the_api(many):
     text = variables["SDCP_API_KEYS"]["value"].replace("$(API_KEYS)", "")
     with pytest.raises(SdcpError, match=r"api\.keys needs"):
         load(environ={"SDCP_API_KEYS": text})
+
+
+def test_a_models_keys_reach_every_pod_that_reads_it(tmp_path):
+    template, commit = "\ufeff{{ messages }}\r\n  é\r\n", "a" * 40
+    own = {"model": "org/m", "revision": commit, "maxModelLen": 1000000, "chatTemplate": template}
+    own |= {"generationConfig": "none", "reasoning": "inline", "specialTokensInText": True}
+    pools = {"own": own, "twin": own, "short": {"model": "org/s", "maxModelLen": "2K"}}
+    values = {"verifiers": pools, "drafters": {"main": {"target": "own"}}}
+    objects = render(values)
+    main, served, short = settings(objects, "sdcp-router", tmp_path).each_target()
+    for name in ("sdcp-verifier-twin", "sdcp-drafter-main"):
+        pod = settings(objects, name, tmp_path)
+        assert (pod.target, pod.revision, pod.max_model_len) == ("org/m", commit, 1000000)
+    assert (served.revision, served.max_model_len, short.max_model_len) == (commit, 1000000, 2048)
+    assert (served.reasoning, served.special_tokens_in_text) == ("inline", True)
+    assert (main.revision, main.chat_template, main.reasoning) == (None, None, "separate")
+    files = objects["ConfigMap", "sdcp-router"]["binaryData"]
+    assert served.chat_template.parent == tmp_path
+    assert base64.b64decode(files[served.chat_template.name]).decode() == template
+    own["chatTemplate"] += "!"
+    router = "StatefulSet", "sdcp-router"
+    assert render(values)[router]["spec"]["template"] != objects[router]["spec"]["template"]
+
+
+def test_sampling_defaults_are_on_in_a_way_that_the_released_image_starts_with(tmp_path):
+    def modes(values):
+        objects = render(values)
+        text = objects["ConfigMap", "sdcp-router"]["data"]["sdcp.toml"]
+        (path := tmp_path / "sdcp.toml").write_text(text)
+        listed = pods(objects)["sdcp-router"]["containers"][0]["env"]
+        environ = {each["name"]: each.get("value", "") for each in listed}
+        return text, [each.generation_config for each in load(path, environ).each_target()]
+
+    text, applied = modes({})
+    assert applied == ["auto"] and "generation_config" not in text
+    assert modes({"routers": {"config": {"generation_config": "none"}}})[1] == ["none"]
+    other = {"model": "other", "generationConfig": "none"}
+    assert modes({"verifiers": {"other": other}})[1] == ["auto", "none"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"verifiers": {"main": {"revision": "main"}}}, "revision"),
+        ({"verifiers": {"main": {"config": {"revision": "v1"}}}}, "revision"),
+        ({"verifiers": {"a": {"model": "m", "revision": "a" * 40}, "b": {"model": "m"}}}, "differ"),
+        ({"drafters": {"main": {"target": "absent"}}}, "absent, which is no verifier pool"),
+    ],
+)
+def test_pods_that_could_read_different_models_are_refused(values, cause):
+    with pytest.raises(Refused, match=cause):
+        render(values)
 
 
 def test_the_dashboard_reaches_grafana_unchanged():

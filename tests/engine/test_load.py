@@ -88,7 +88,8 @@ def test_a_job_late_in_a_batch_is_right_to_the_end_of_a_shortened_context(family
     [
         ("lfm2", {"full_attn_idxs": [1]}, "cannot be rolled back"),
         ("bloom", {}, "does not let its attention be replaced"),
-        ("bert", {}, "other logits in a ragged batch"),
+        ("bert", {}, "is an encoder"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, "other logits in a ragged batch"),
         ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
     ],
 )

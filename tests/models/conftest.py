@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -42,15 +43,21 @@ def sharded(folder):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    """A hub on loopback that offers `folder` as org/model."""
+    """A hub on loopback that offers `folder` as org/model, at `commit` and at each of `refs`."""
 
     class Pages(BaseHTTPRequestHandler):
         def do_GET(self):
             server.paths.append(self.path)
             name = unquote(self.path.partition("?")[0].split("/", 5)[-1])
             status, code, body, commit = 200, "", b"", server.commit
+            asked = re.search(r"/(?:resolve|revision)/([^/?]+)", self.path)
+            if (revision := unquote(asked[1]) if asked else "main") != "main":
+                commit = server.refs.get(revision, revision)
+            server.after_each()
             if "/org/model" not in self.path:
                 status, code = 404, "RepoNotFound"
+            elif len(commit) != 40:
+                status, code, commit = 404, "RevisionNotFound", ""
             elif self.path.startswith("/api/"):
                 paths = filter(Path.is_file, folder.rglob("*"))
                 files = [{"rfilename": str(path.relative_to(folder))} for path in paths]
@@ -77,6 +84,7 @@ def hub(folder, tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Pages) as server:
         server.paths, server.gated, server.sent, server.commit = [], (), 0, "1" * 40
+        server.refs, server.after_each = {}, lambda: None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)

@@ -50,6 +50,13 @@ verifiers:
   main:
     model: HuggingFaceTB/SmolLM2-1.7B-Instruct
     servedName: ""  # empty: `model`. Pools with one served name share its requests.
+    # Pools with one served name must agree on the next six.
+    revision: ""  # a full commit hash, since a branch could move between two pods' starts
+    maxModelLen: 0  # caps the context, as in 8192 or 32K; 0: the model's
+    chatTemplate: ""  # its text, in place of the model's own: use helm's --set-file
+    generationConfig: ""  # auto or none; empty: the routers' `config.generation_config`, else auto
+    reasoning: ""  # separate or inline; empty: the routers' `config.reasoning`, else separate
+    specialTokensInText: false  # true lets messages spell special tokens
     tensorParallel: 1  # ask for as many GPUs in `resources`
     pods: 1  # that one verifier spans, as stages of a pipeline; above 1 it needs the engine vllm
     head: ""  # a prediction head: mtp, or an EAGLE-3 or DFlash checkpoint
@@ -59,10 +66,11 @@ verifiers:
       requests: {cpu: 4, memory: 8Gi}
 
 # A drafter serves every target that has its tokenizer, and `suffix` serves all. A `model` that is
-# the URL of a draft server needs `config.target` too.
+# the URL of a draft server, or that differs from its target by added tokens, needs `target` too.
 drafters:
   main:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+    target: ""  # the name of a verifier pool; it then drafts for that pool's tokenizer
     trusted: true  # false keeps it from rule 2 and from other pods' KV
     replicas: 2
 

@@ -9,7 +9,18 @@ import typer
 
 from sdcp import process
 from sdcp.cli import output
-from sdcp.cli.flags import API, ENGINES, NODE, SERVER, AsJson, settings_from, takes
+from sdcp.cli.flags import (
+    ANSWERS,
+    API,
+    ENGINES,
+    MODEL,
+    NODE,
+    PROMPTS,
+    SERVER,
+    AsJson,
+    settings_from,
+    takes,
+)
 from sdcp.cli.plan import plan
 from sdcp.conformance.command import conformance
 from sdcp.errors import SdcpError
@@ -26,8 +37,9 @@ app = typer.Typer(
 )
 pki = typer.Typer(help="Make a certificate authority, and certificates for the roles.")
 
-_SERVING = ("served_name", *API, "state_dir", "verifiers", "processes")
-_TARGET = ("target", "head", "adapter")
+_FRONT = (*MODEL, *PROMPTS, *ANSWERS, *API)
+_SERVING = ("served_name", *_FRONT, "state_dir", "verifiers", "processes")
+_TARGET = ("target", *MODEL, "head", "adapter")
 _TARGET_ENGINE = ("engine", "engine_arg", "device", "dtype", "threads", "tensor_parallel")
 _DRAFT_ENGINE = ("engine", "draft_engine_arg", "device", "draft_dtype", "threads")
 
@@ -47,7 +59,7 @@ ServedNames = Annotated[
 
 
 @app.command()
-@takes("target", "draft", *ENGINES, "no_extensions", "log_level", "config", "set")
+@takes("target", "draft", *MODEL, *PROMPTS, *ENGINES, "no_extensions", "log_level", "config", "set")
 def generate(
     prompt: str,
     max_tokens: Annotated[int, typer.Option(metavar="N", help="At most this many.")] = 256,
@@ -81,7 +93,7 @@ def serve(**flags: Any) -> None:
 
 
 @app.command()
-@takes("adapter", *API, *NODE, "no_extensions", *SERVER)
+@takes("adapter", *_FRONT, *NODE, "no_extensions", *SERVER)
 def router(
     targets: Targets = None, served_names: ServedNames = None, trust: Trust = None, **flags: Any
 ) -> None:
@@ -107,7 +119,7 @@ def worker(**flags: Any) -> None:
 
 
 @app.command()
-@takes("draft", "target", "router", *NODE, *_DRAFT_ENGINE, "no_extensions", *SERVER)
+@takes("draft", "target", *MODEL, "router", *NODE, *_DRAFT_ENGINE, "no_extensions", *SERVER)
 def drafter(**flags: Any) -> None:
     """Run a drafter, with one draft model or none."""
     _run("drafter", settings_from(flags))
@@ -182,11 +194,14 @@ def log(session: str, as_json: AsJson = False, **flags: Any) -> int:
 
 
 @app.command()
-def digest(model: str) -> None:
+def digest(
+    model: str,
+    revision: Annotated[str | None, typer.Option(metavar="REV", help="On the hub.")] = None,
+) -> None:
     """Print the digests of a model's weights and tokenizer."""
-    from sdcp.models import describe
+    from sdcp.models import describe, locate
 
-    card = describe(model)
+    card = describe(locate(model, revision=revision))
     output.write(f"weights    {card.weights.hex()}\ntokenizer  {card.tokenizer.hex()}\n")
 
 

@@ -45,6 +45,16 @@ FLAGS = {
     "adapter": Flag("NAME=LORA", "A LoRA adapter to serve. Repeats.", "adapters", kind=list[str]),
     "head": Flag("HEAD", "A prediction head: mtp, or an EAGLE-3 or DFlash checkpoint.", "head"),
     "served_name": Flag("NAME", "What clients call the target.", "served_name"),
+    "revision": Flag("REV", "The target's branch, tag or commit on the hub.", "revision"),
+    "max_model_len": Flag("N", "Caps the context, as in 8192 or 32K.", "max_model_len"),
+    "chat_template": Flag("FILE", "In place of the target's own.", "chat_template"),
+    "generation_config": Flag(
+        "MODE", "auto applies the target's sampling defaults.", "generation_config"
+    ),
+    "reasoning": Flag("MODE", "separate, or inline in the content.", "reasoning"),
+    "special_tokens_in_text": Flag(
+        None, "Let messages spell special tokens.", "special_tokens_in_text"
+    ),
     "engine": Flag("ENGINE", "builtin, llama.cpp, vllm or MODULE:CLASS.", *_engines("factory")),
     "draft_engine": Flag("ENGINE", "Another one for draft models.", "draft_engine.factory"),
     "engine_arg": Flag("OPTION", "For llama.cpp or vLLM. Repeats.", "engine.args", kind=list[str]),
@@ -74,6 +84,9 @@ FLAGS = {
     "log_format": Flag("FORMAT", "text or json.", "log.format"),
 }
 API = ("host", "port", "api_key")
+MODEL = ("revision", "max_model_len")
+PROMPTS = ("chat_template", "special_tokens_in_text")
+ANSWERS = ("generation_config", "reasoning")
 NODE = ("ca", "cert", "key", "listen", "state_dir")
 ENGINES = (
     *("engine", "draft_engine", "engine_arg", "draft_engine_arg"),

@@ -1,11 +1,12 @@
 """Chooses the engine for a checkpoint, as far as can be before its weights are fetched."""
 
+import re
 from importlib.util import find_spec
 
 from sdcp import llama_library
 from sdcp.config.settings import EngineSettings
 from sdcp.engine import load as builtin
-from sdcp.engine.base import UnsupportedModel
+from sdcp.engine.base import NotGenerative, UnsupportedModel
 from sdcp.engine.llama_cpp import arguments as llama_arguments
 from sdcp.engine.vllm import load as vllm
 from sdcp.errors import SdcpError
@@ -13,6 +14,9 @@ from sdcp.models import Checkpoint
 
 BUILT_IN, LLAMA_CPP, VLLM = "builtin", "llama.cpp", "vllm"
 _EXTRAS = {LLAMA_CPP: "llama", VLLM: "vllm"}
+_NO_ENGINE = "no engine takes it, since sdcp serves only causal language models"
+_OTHER_TASK = re.compile(r".*For(MaskedLM|\w+Classification|QuestionAnswering|MultipleChoice|CTC)")
+_FOREIGN_METHODS = ("mlx", "exl2", "exl3")
 
 
 def choose(
@@ -33,9 +37,13 @@ def choose(
         ("an engine argument", settings.args),
     )
     obstacle = next((f"{what} needs another engine" for what, given in needs if given), None)
+    if asked in (None, BUILT_IN, *_EXTRAS) and not checkpoint.is_gguf:
+        _check_any_engine(checkpoint)
     if asked in (None, BUILT_IN):
         try:
             builtin.check(checkpoint, settings, weights)
+        except NotGenerative as refusal:
+            raise NotGenerative(f"{refusal}; {_NO_ENGINE}") from None
         except UnsupportedModel as refusal:
             obstacle = str(refusal)
         if obstacle is None:
@@ -56,6 +64,21 @@ def choose(
         raise UnsupportedModel(f"{obstacle}; use --engine {other}")
     _check(other, settings)
     return other
+
+
+def _check_any_engine(checkpoint: Checkpoint) -> None:
+    """Refuses a folder whose configuration shows that none of our engines takes it."""
+    folder, config = checkpoint.folder, checkpoint.config
+    if config.get("is_encoder_decoder") is True:
+        raise NotGenerative(f"{folder} is an encoder-decoder model; {_NO_ENGINE}")
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes and all(map(_OTHER_TASK.fullmatch, map(str, classes))):
+        raise NotGenerative(f"{folder} is a {classes[0]}; {_NO_ENGINE}")
+    if (method := checkpoint.quantisation) in _FOREIGN_METHODS:
+        raise UnsupportedModel(
+            f"{folder} is quantised by {method}, which no engine takes; use the original "
+            "checkpoint, or a GGUF file of it"
+        )
 
 
 def _is_installed(engine: str) -> bool:

@@ -29,7 +29,14 @@ def load(
     card: ModelCard, settings: EngineSettings, is_drafter: bool, neighbours: Neighbours = ALONE
 ) -> Scorer | Stepper:
     """Loads a model into the engine that suits it and the settings. A drafter gets a `Scorer`."""
-    spec, name = _spec(card, settings, is_drafter, neighbours), _name(card, settings)
+    cap = settings.max_model_len
+    if is_drafter:  # a draft model may have less, and then leaves longer texts to other proposers
+        shorter = cap < (Checkpoint(card.folder).context or 0)
+        name = _name(card, replace(settings, max_model_len=0))
+        settings = replace(settings, max_model_len=cap if shorter else 0)
+    else:
+        name = _name(card, settings)
+    spec = _spec(card, settings, is_drafter, neighbours)
     engine: Scorer | Stepper
     with _explained(name, card.folder):
         if name == LLAMA_CPP:

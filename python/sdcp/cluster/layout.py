@@ -57,11 +57,9 @@ def lay_out(
     """Gives each instance a port and a certificate: cache daemon, router, drafters, verifiers."""
     target = catalog.model.target
     shared = replace(
-        settings,
+        catalog.settings,
         state_dir=state.folder,
-        served_name=target.name,
         target_weights=target.weights,
-        targets=(),
         drafter=replace(
             settings.drafter, target_vocab=settings.drafter.target_vocab or target.vocab
         ),

@@ -18,7 +18,7 @@ from sdcp.cache.client import GrpcCache
 from sdcp.cache.daemon.main import CacheDaemon
 from sdcp.cache.daemon.metrics import TierMetrics
 from sdcp.cluster import engines, gpu_budget, kv_budget, ports
-from sdcp.cluster.catalog import draft_card, target_card
+from sdcp.cluster.catalog import draft_card, find, target_card
 from sdcp.cluster.certificates import Expiry
 from sdcp.cluster.state import State
 from sdcp.config.settings import SUFFIX, EngineSettings, NodeSettings, Settings, TraceSettings
@@ -60,10 +60,12 @@ class Member:
     kv_bytes: int = 0  # its engine's part of the host's budget; with 0 it claims one by itself
     alone: bool = False  # the whole cluster is on this machine, and sdcp has started it
     neighbours: Neighbours | None = None  # of its engine, if they are known
+    target_tokenizer: bytes | None = None  # its digest, for a draft model that has no `card` yet
 
     @property
     def engine(self) -> EngineSettings:
-        return self.settings.draft_engine if self.role == "drafter" else self.settings.engine
+        own = self.settings.draft_engine if self.role == "drafter" else self.settings.engine
+        return replace(own, max_model_len=self.settings.max_model_len or 0)
 
 
 async def start_role(
@@ -243,7 +245,9 @@ async def _source(
         return member.source or Source.without_model(SUFFIX), folder
     if is_url(settings.drafts[0]):
         return await _served(settings, host, stack), folder
-    card = member.card or await asyncio.to_thread(draft_card, settings.drafts[0], settings)
+    card = member.card or await asyncio.to_thread(
+        draft_card, settings.drafts[0], settings, member.target_tokenizer
+    )
     card = replace(card, adapters=(), head=None)  # it may be the target's too
     scorer = await _load(card, member, executor, stack)
     assert not isinstance(scorer, Stepper)
@@ -265,7 +269,7 @@ async def _grammar_tokenizer(model: str | Path | None, host: Host) -> GrammarTok
 async def _served(settings: Settings, host: Host, stack: AsyncExitStack) -> Source:
     from sdcp.drafter.proposers.remote.server import DraftServer  # httpx is slow to import
 
-    folder = await asyncio.to_thread(locate, settings.target_model, weights=False)
+    folder = await asyncio.to_thread(find, settings.target_model, settings)
     tokenizer = await asyncio.to_thread(Tokenizer.load, folder)
     url, options, insist = settings.drafts[0], settings.draft_server, settings.always_speculate
     remote = await asyncio.to_thread(DraftServer, url, options, tokenizer, host.now, insist)

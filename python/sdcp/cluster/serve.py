@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 from sdcp.aio import together
 from sdcp.cluster import plain
-from sdcp.cluster.catalog import gather, with_adapters
+from sdcp.cluster.catalog import announce_defaults, gather, with_adapters
 from sdcp.cluster.layout import keep_renewed, lay_out, write_roster
 from sdcp.cluster.local import LocalCluster
 from sdcp.cluster.state import claim
@@ -36,6 +36,7 @@ async def _in_one(settings: Settings, public: socket.socket, url: str) -> None:
             pids = {slot.uri: os.getpid() for slot in cluster.slots}
             write_roster(cluster.state, cluster.slots, cluster.catalog, pids, url)
             log.info("the state folder is %s", cluster.state.folder)
+        await asyncio.to_thread(announce_defaults, cluster.catalog.settings)
         models = with_adapters(settings, cluster.model)
         await cluster.unless_lost(serve_api(cluster.router, models, settings.api, public))
 

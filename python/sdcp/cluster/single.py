@@ -8,11 +8,19 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from sdcp.aio import together
-from sdcp.cluster.catalog import check_drafts, served_model, with_adapters
+from sdcp.cluster.catalog import (
+    announce_defaults,
+    check_drafts,
+    find,
+    pinned,
+    served_model,
+    with_adapters,
+)
 from sdcp.cluster.roles import Member, reported, start_role
 from sdcp.config.settings import NO_DRAFT, SUFFIX, Settings
 from sdcp.drafter.proposers.remote.address import is_url, shown
 from sdcp.errors import SdcpError
+from sdcp.models import Checkpoint, Tokenizer
 from sdcp.models.heads import is_head
 from sdcp.router.service import Router
 from sdcp.transport.base import Role
@@ -23,7 +31,10 @@ _M_ARENA_MAX = -8
 
 async def run_command(role: Role, settings: Settings) -> None:
     if role == "drafter":
-        settings = await _for_drafter(settings)
+        await run_member(await asyncio.to_thread(_drafter, settings))
+        return
+    if role == "verifier":
+        settings = replace(settings, max_model_len=settings.own_target().max_model_len)
     if role != "router":
         await run_member(Member(role, settings))
         return
@@ -73,7 +84,9 @@ async def run_router(
         async with plain.loading(api, public):
             models = []
             for each in member.settings.each_target():
-                models += with_adapters(each, await asyncio.to_thread(served_model, each))
+                own = await asyncio.to_thread(pinned, each, weights=False)
+                models += with_adapters(own, await asyncio.to_thread(served_model, own))
+                await asyncio.to_thread(announce_defaults, own)
             router = await start_role(member, stack, reserved)
             assert isinstance(router, Router)
             started()
@@ -97,19 +110,24 @@ def keep_heap_trimmed(period_s: float = 5.0) -> None:
         loop.call_later(period_s, trim)
 
 
-async def _for_drafter(settings: Settings) -> Settings:
-    """Checks a drafter's settings. Given a target, it adds the width of that one's logits."""
+def _drafter(settings: Settings) -> Member:
+    """Checks a drafter's settings. Given a target, it takes that one's tokenizer and width."""
     if len(settings.drafts) != 1:
         given = ", ".join(map(shown, settings.drafts)) or NO_DRAFT
         raise SdcpError(f"a drafter runs exactly one draft, but was given {given}")
     name = settings.drafts[0]
-    if name != SUFFIX and not is_url(name) and await asyncio.to_thread(is_head, name):
+    if name not in (SUFFIX, settings.target) and not is_url(name) and is_head(name):
         raise SdcpError(f"{name} is a prediction head; give it to `sdcp verifier --draft`")
     if settings.target is None:
         if is_url(settings.drafts[0]):
             raise SdcpError("a drafter with a draft server needs --target, for its tokenizer")
-        return settings
-    model = await asyncio.to_thread(served_model, settings)
-    await asyncio.to_thread(check_drafts, settings, model)
-    vocab = settings.drafter.target_vocab or model.target.vocab
-    return replace(settings, drafter=replace(settings.drafter, target_vocab=vocab))
+        if settings.revision is not None:
+            raise SdcpError("the revision is the target's, so a drafter needs --target with it")
+        return Member("drafter", settings)
+    settings = pinned(settings, weights=name == settings.target)
+    folder = find(settings.target_model, settings)
+    tokenizer = Tokenizer.load(folder)
+    check_drafts(settings, tokenizer)
+    vocab = settings.drafter.target_vocab or Checkpoint(folder).vocab or tokenizer.size
+    settings = replace(settings, drafter=replace(settings.drafter, target_vocab=vocab))
+    return Member("drafter", settings, target_folder=folder, target_tokenizer=tokenizer.digest)

@@ -6,10 +6,11 @@ import re
 import tomllib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
-from sdcp.config.schema import BadValue, Key, nearest
+from sdcp.config.schema import BadValue, Key, keys_of, nearest
 from sdcp.config.settings import Settings, keys
 from sdcp.errors import SdcpError
 from sdcp.limits import Text
@@ -105,13 +106,22 @@ def _convert(key: Key, value: object, base: Path) -> object:
     """Checks a TOML value. One item may stand for a list, and a relative path starts at `base`."""
     if get_origin(key.kind) is tuple:
         # Not strictly, since a TOML table stands for a dataclass.
-        return key.check(value if isinstance(value, list) else [value])
+        items = value if isinstance(value, list) else [value]
+        return key.check([_with_paths(key, item, base) for item in items])
     if key.kind is not Path:
         return key.check(value, strict=True)
     try:
         return base / Path(key._replace(annotation=Text).check(value, strict=True)).expanduser()
     except RuntimeError as error:  # an unknown user's home
         raise BadValue(f"{key.name}: {error}") from None
+
+
+def _with_paths(key: Key, item: object, base: Path) -> object:
+    """An item of a list. If it is a table, its relative paths start at `base`."""
+    if not isinstance(item, dict) or not is_dataclass(table := get_args(key.kind)[0]):
+        return item
+    paths = (each for each in keys_of(table, key.name) if each.kind is Path and each.field in item)
+    return item | {each.field: _convert(each, item[each.field], base) for each in paths}
 
 
 def _complaint(kind: Any, values: dict[str, Any]) -> str | None:

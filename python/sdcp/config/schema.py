@@ -1,6 +1,7 @@
 """Derives configuration keys from dataclass fields, and has pydantic check their values."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, fields
 from functools import cache
@@ -61,7 +62,8 @@ class Key(NamedTuple):
             names = [key.name for key in keys_of(get_args(self.kind)[0], self.name)]
             return f"unknown key {name}; the nearest is {nearest(name, names)}"
         if error["type"] == "literal_error":
-            wanted = f"one of {', '.join(get_args(self.kind))}"
+            choices = re.findall("'(.*?)'", error["ctx"]["expected"])
+            wanted = f"one of {', '.join(choices)}"
         elif error["type"] != "value_error":
             wanted = _WANTED.get(error["type"].partition("_")[0], "another type of value")
         elif isinstance(cause := error["ctx"]["error"], Needs):

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field, is_dataclass, replace
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,11 +20,14 @@ from sdcp.limits import (
     Digest,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     Text,
     UpToAnHour,
     between,
     must_be,
 )
+from sdcp.models.context import LONGEST
+from sdcp.models.revisions import REVISION
 from sdcp.protocol.codes import M_LIMIT
 from sdcp.router.options import RouterOptions
 from sdcp.transport.h2.limits import Limits
@@ -41,13 +45,24 @@ _DERIVED |= {"draft_engine.tensor_parallel", "draft_engine.max_draft"}
 _DERIVED |= {
     f"{section}.{name}"
     for section in ("engine", "draft_engine")
-    for name in ("host_kv_bytes", "device_weight_bytes", "device_kv_share")
+    for name in ("host_kv_bytes", "device_weight_bytes", "device_kv_share", "max_model_len")
 }
 _RENAMED = {"api.api_keys": "api.keys"}
+# These keys of `TargetSettings` fall back on the top level's. The others describe one model alone.
+_INHERITED = ("max_model_len", "generation_config", "reasoning", "special_tokens_in_text")
+_UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 
 
 def _path_as_text(name: object) -> object:
     return os.fspath(name) if isinstance(name, os.PathLike) else name
+
+
+def _token_count(value: object) -> object:
+    """Reads a number as vLLM's flags spell it: 32k is 32,000, and 32K is 32,768."""
+    match = isinstance(value, str) and re.fullmatch(r"(\d{1,12}(?:\.\d{1,6})?)([kKmM]?)", value)
+    if match and (count := Decimal(match[1]) * _UNITS[match[2]]) % 1 == 0:
+        return int(count)
+    return value
 
 
 ModelName = Annotated[Text, Check(_path_as_text, raw=True)]
@@ -60,6 +75,10 @@ _FACTORY = must_be(
 _ADAPTER = must_be("the form NAME=ADAPTER", re.compile(r"[^=\s][^=]*(=.+)?").fullmatch)
 _HTTP_URL = must_be("an http or https URL", re.compile(r"https?://[^\s/]+\S*").fullmatch)
 _ADDRESS = must_be("the form HOST:PORT", re.compile(r".*:[0-9]+").fullmatch)
+Revision = Annotated[str, must_be("a branch, a tag or a commit", REVISION.fullmatch)]
+TokenCount = Annotated[int, between(2, LONGEST), Check(_token_count, raw=True)]
+GenerationConfig = Literal["none", "auto"]
+Reasoning = Literal["separate", "inline"]
 
 
 @dataclass(frozen=True)
@@ -70,6 +89,12 @@ class TargetSettings:
     served_name: Text | None = None
     target_weights: Digest | None = None
     adapters: tuple[Annotated[Text, _ADAPTER], ...] = ()
+    revision: Revision | None = None
+    chat_template: Path | None = None
+    max_model_len: TokenCount | None = None  # for these four, None takes the top level's
+    generation_config: GenerationConfig | None = None
+    reasoning: Reasoning | None = None
+    special_tokens_in_text: StrictBool | None = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +189,12 @@ class Settings:
     adapters: tuple[Annotated[Text, _ADAPTER], ...] = ()  # a router needs only their names
     served_name: Text | None = None
     target_weights: Digest | None = None  # for a router, which has no weights to hash
+    revision: Revision | None = None  # of the target, on the hub
+    chat_template: Path | None = None  # in place of the target's own
+    max_model_len: TokenCount | None = None
+    generation_config: GenerationConfig = "none"  # auto applies the target's sampling defaults
+    reasoning: Reasoning = "separate"
+    special_tokens_in_text: bool = False  # messages may spell special tokens
     targets: tuple[TargetSettings, ...] = ()
     verifiers: Annotated[int, between(1, 64)] = 1
     processes: bool = False
@@ -216,20 +247,36 @@ class Settings:
         parts = (each.partition("=") for each in self.adapters)
         return {name.strip(): source.strip() for name, _, source in parts}
 
+    def own_target(self) -> "Settings":
+        """The settings of `target` alone, with what its entry in `targets` adds, if it has one."""
+        own = replace(self, targets=(), served_name=self.target_name)
+        for entry in filter(self._is_own, self.targets):
+            given = {name: value for name, value in vars(entry).items() if value is not None}
+            added = {n: v for n, v in given.items() if n in _INHERITED or not getattr(own, n)}
+            own = replace(own, **added)
+        return own
+
+    def _is_own(self, entry: TargetSettings) -> bool:
+        name = entry.served_name or entry.target
+        return entry.target == self.target and name == self.target_name
+
+    def _of_entry(self, entry: TargetSettings) -> "Settings":
+        given = {n: v for n, v in vars(entry).items() if v is not None or n not in _INHERITED}
+        return replace(self, targets=(), **given)
+
     def each_target(self) -> list["Settings"]:
         """What a router serves, as settings with one target each: `target`, then `targets`."""
-        found = [replace(self, targets=(), **vars(each)) for each in self.targets] or [self]
-        if self.targets and self.target is not None:
-            own = replace(self, targets=(), served_name=self.target_name)
-            twins = [e for e in found if (e.target, e.target_name) == (own.target, own.target_name)]
-            weights = own.target_weights or next((twin.target_weights for twin in twins), None)
-            adapters = own.adapters or next((twin.adapters for twin in twins), ())
-            own = replace(own, target_weights=weights, adapters=adapters)
-            found = [own, *(each for each in found if each not in twins)]
-        elif self.targets and (self.served_name or self.target_weights):
+        found = [self._of_entry(each) for each in self.targets if not self._is_own(each)]
+        if not self.targets:
+            found = [self]
+        elif self.target is not None:
+            found.insert(0, self.own_target())
+        elif self.served_name or self.target_weights:
             raise SdcpError("served_name and target_weights need a target; or put them in targets")
-        elif self.targets and self.adapters:
+        elif self.adapters:
             raise SdcpError("adapters need a target; or put them in targets")
+        elif self.revision or self.chat_template:
+            raise SdcpError("revision and chat_template need a target; or put them in targets")
         names = [name for each in found for name in (each.target_name, *each.adapter_sources)]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise SdcpError(f"two targets are called {repeated}; give each its own served_name")

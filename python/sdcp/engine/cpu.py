@@ -44,7 +44,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, cpu: kernels.Cpu) -> Pa
     def vector(cuts: Sequence[Cut]) -> NDArray[np.float32]:
         return np.concatenate([cut.tensor.floats() for cut in cuts])
 
-    config = parse(checkpoint.config)
+    config = parse(checkpoint.config, options.max_model_len)
     # 16-bit KV adds far less error than weights of 8 bits or fewer do.
     types = {tensor.dtype for tensor in checkpoint.tensors.values()}
     half_kv = options.dtype == "int8" or not types.isdisjoint(QUANTISED)

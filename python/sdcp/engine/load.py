@@ -10,13 +10,14 @@ import logging
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from sdcp._native import kernels
 from sdcp.engine import cpu
 from sdcp.engine.base import EngineOptions, Scorer, UnsupportedModel
-from sdcp.engine.llama.config import ATTENTION_KINDS, FAMILIES, NotFused, parse
+from sdcp.engine.llama.config import ATTENTION_KINDS, NotFused, parse
 from sdcp.engine.paging import PagedScorer
 from sdcp.models import Checkpoint, ModelError
 
@@ -29,7 +30,7 @@ _RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "linear_conv
 
 def load(folder: Path, options: EngineOptions) -> Scorer:
     checkpoint = Checkpoint(folder)
-    check(checkpoint, options, weights=True)
+    check(checkpoint, replace(options, max_model_len=0), weights=True)  # here it only caps
     device = "cpu" if checkpoint.is_gguf else _choose_device(options.device)
     scorer = _load_on(device, checkpoint, options)
     scorer.device = (
@@ -61,8 +62,8 @@ def check(checkpoint: Checkpoint, options: EngineOptions, weights: bool) -> None
             )
         return
     config = checkpoint.text_config
-    if checkpoint.is_quantised:
-        raise UnsupportedModel(f"{folder} is quantised, and not as GGUF")
+    if method := checkpoint.quantisation:
+        raise UnsupportedModel(f"{folder} is quantised, by {method} and not as GGUF")
     kinds = config.get("layer_types")
     unknown = set(map(str, kinds if isinstance(kinds, list) else ())) - ATTENTION_KINDS
     if unknown or any(map(config.get, _RECURRENT_KEYS)):
@@ -70,13 +71,26 @@ def check(checkpoint: Checkpoint, options: EngineOptions, weights: bool) -> None
         raise UnsupportedModel(
             f"{folder} has {kind} layers, whose state cannot be rolled back by the built-in engine"
         )
-    if (family := str(checkpoint.config.get("model_type"))) not in FAMILIES:
-        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    try:
+        parse(checkpoint.config)
+    except NotFused:
+        _check_general(checkpoint, options)
 
-        if family not in CONFIG_MAPPING_NAMES:
-            raise UnsupportedModel(
-                f"{folder} is of a type that transformers does not know: {family}"
-            )
+
+def _check_general(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    folder, family = checkpoint.folder, str(checkpoint.config.get("model_type"))
+    if family not in CONFIG_MAPPING_NAMES and checkpoint.config.get("auto_map"):
+        raise UnsupportedModel(
+            f"{folder} is of the type {family}, whose code comes with the model and is not run "
+            "by the built-in engine (vLLM needs --engine-arg=--trust-remote-code)"
+        )
+    if family not in CONFIG_MAPPING_NAMES:
+        raise UnsupportedModel(f"{folder} is of a type that transformers does not know: {family}")
+    from sdcp.engine.torch import general
+
+    general.check(checkpoint, options)
 
 
 def is_fast(checkpoint: Checkpoint, options: EngineOptions) -> bool:

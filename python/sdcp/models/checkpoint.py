@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from sdcp.models.base import FLOATS, Reader, Stored, TokenizerParts
+from sdcp.models.context import context_of
 from sdcp.models.digests import weights_digest
-from sdcp.models.folder import FolderReader
+from sdcp.models.folder import FolderReader, read_json
 
 __all__ = ["FLOATS", "Checkpoint", "Stored"]
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# Older releases of transformers wrote their own defaults into config.json.
+_UNSET_IN_CONFIG = {"do_sample": False, "top_k": 50}
 
 
 class Checkpoint:
@@ -59,7 +61,18 @@ class Checkpoint:
     @property
     def is_quantised(self) -> bool:
         """Whether a folder's configuration names a method, such as AWQ or FP8."""
-        return any(table.get("quantization_config") for table in (self.config, self.text_config))
+        return self.quantisation is not None
+
+    @property
+    def quantisation(self) -> str | None:
+        """The method that a folder's configuration names, if any."""
+        if isinstance(self.config.get("quantization"), dict):
+            return "mlx"  # which names no method, and alone has this key
+        for table in (self.config, self.text_config):
+            if stated := table.get("quantization_config") or table.get("compression_config"):
+                method = stated.get("quant_method") if isinstance(stated, dict) else None
+                return str(method or "an unnamed method")
+        return None
 
     @property
     def config_sha256(self) -> str:
@@ -73,7 +86,20 @@ class Checkpoint:
     @property
     def context(self) -> int | None:
         """The context length, if the configuration gives it. This needs no weights."""
-        return self._size(*_CONTEXT_KEYS)
+        return next(filter(None, map(context_of, self._tables)), None)
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """How its makers ask to sample, with the keys of transformers. This needs no weights.
+
+        Without a generation_config.json it is the configuration, among whose keys these may be.
+        """
+        if self.is_gguf:
+            return dict(self._reader.metadata["sampling"])
+        if (file := self.folder / "generation_config.json").exists():
+            return read_json(file)
+        stated = (item for table in self._tables for item in table.items())
+        return {key: v for key, v in stated if v not in (None, _UNSET_IN_CONFIG.get(key))}
 
     @property
     def position_values(self) -> int | None:
@@ -123,7 +149,12 @@ class Checkpoint:
         """Reads the tokenizer. A malformed one may raise any exception."""
         return self._reader.tokenizer_parts()
 
-    def _size(self, *keys: str) -> int | None:
+    @property
+    def _tables(self) -> list[dict[str, Any]]:
+        """The language model's own configuration, if that is apart, and then the whole."""
         tables = (self._reader.metadata.get("text_config"), self._reader.metadata)
-        sizes = (table.get(key) for table in tables if isinstance(table, dict) for key in keys)
+        return [table for table in tables if isinstance(table, dict)]
+
+    def _size(self, *keys: str) -> int | None:
+        sizes = (table.get(key) for table in self._tables for key in keys)
         return next((size for size in sizes if type(size) is int and size > 0), None)

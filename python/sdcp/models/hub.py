@@ -3,7 +3,7 @@
 The hub's client and the gguf package are slow to import, so each is imported where it is needed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,22 +11,34 @@ from sdcp.errors import ModelError, one_line
 from sdcp.models.checkpoint import Checkpoint
 from sdcp.models.folder import CONFIG, FolderReader, head_method
 from sdcp.models.gguf_names import models_among
+from sdcp.models.revisions import COMMIT, DEFAULT, REVISION, recall, remember
 
 _LISTING_TIMEOUT_S = 30
 
 
-def locate(name: str | Path, weights: bool = True) -> Path:
+def locate(name: str | Path, weights: bool = True, revision: str | None = None) -> Path:
     """A model's folder or GGUF file, given that or `OWNER/REPO[:TAG]` on the hub.
 
-    A complete cached copy is used as is. Without `weights`, what is returned may lack them.
+    All of its files are of one commit. A complete cached copy is used as is, but the hub is asked
+    where a branch or tag in `revision` stands. Without `weights`, what is returned may lack them.
     """
     name = str(name)
-    if (path := _local(name, "model")) is not None:
+    if (path := _local_model(name, revision)) is not None:
         Checkpoint(path).check(weights)
         return path.absolute()
-    repo, _, tag = name.partition(":")
-    with _explained(f"model {name}"):
-        return _cached(repo, tag, weights) or _download(repo, tag, weights)
+    return _from_hub(name, revision, weights, weights)
+
+
+def find_commit(name: str, weights: bool, revision: str | None) -> str | None:
+    """The commit that `locate` would take now, or None for a local model. It fetches no weights."""
+    if _local_model(name, revision) is not None:
+        return None
+    if revision is not None and COMMIT.fullmatch(revision):
+        return revision
+    path = _from_hub(name, revision, weights, False)
+    snapshots = (each for each in (path, *path.parents) if each.parent.name == "snapshots")
+    names = (*(each.name for each in snapshots), path.name.partition("-")[0])  # or a GGUF header
+    return next(filter(COMMIT.fullmatch, names), None)
 
 
 def locate_files(name: str, files: Sequence[str], kind: str) -> Path:
@@ -41,7 +53,19 @@ def locate_files(name: str, files: Sequence[str], kind: str) -> Path:
         cached = [try_to_load_from_cache(name, file) for file in files]
         if all(isinstance(each, str) for each in cached):
             return Path(str(cached[0])).parent
-        return [Path(hf_hub_download(name, file)) for file in files][-1].parent
+        snapshot = Path(hf_hub_download(name, files[0])).parent
+        for file in files[1:]:
+            hf_hub_download(name, file, revision=snapshot.name)
+        return snapshot
+
+
+def _local_model(name: str, revision: str | None) -> Path | None:
+    path = _local(name, "model")
+    if revision is not None and path is not None:
+        raise ModelError(f"model {name} is local, and only a model on the hub has a revision")
+    if revision is not None and not REVISION.fullmatch(revision):
+        raise ModelError(f"model {name}: {revision[:80]!r} is no branch, tag or commit")
+    return path
 
 
 def _local(name: str, kind: str) -> Path | None:
@@ -85,10 +109,44 @@ def _explained(what: str) -> Iterator[None]:
     raise ModelError(f"{what}: {cause}")
 
 
-def _cached(repo: str, tag: str, weights: bool) -> Path | None:
+def _from_hub(name: str, revision: str | None, weights: bool, fetch_weights: bool) -> Path:
+    """A cached copy that has the `weights` if they are wanted, or else a download."""
+    from huggingface_hub import HfApi, errors
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    repo, _, tag = name.partition(":")
+    with _explained(f"model {name}" + (f" at revision {revision}" if revision else "")):
+        validate_repo_id(repo)
+        can_move = revision is not None and not COMMIT.fullmatch(revision)
+        if not can_move and (found := _cached(repo, tag, weights, revision)):
+            return found
+        try:
+            listing = HfApi().model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_S)
+        except errors.RevisionNotFoundError:
+            raise ModelError("the hub has no such branch, tag or commit") from None
+        except Exception:
+            if found := _without_hub(repo, tag, weights, revision):
+                return found
+            raise
+        if not COMMIT.fullmatch(commit := listing.sha or ""):
+            raise ModelError(f"the hub gave {commit!r} for its commit")
+        found = _cached(repo, tag, weights, commit) if can_move else None
+        offered = {file.rfilename for file in listing.siblings or ()}
+        if tag or (models_among(offered) and not FolderReader.is_among(offered)):
+            from sdcp.models.gguf import hub as gguf
+
+            found = found or gguf.download(repo, tag, commit, offered, fetch_weights, not revision)
+        else:
+            found = found or _download_folder(repo, commit, offered, fetch_weights)
+        if can_move or (revision is None and found.is_dir()):
+            remember(repo, revision or DEFAULT, commit)
+        return found
+
+
+def _cached(repo: str, tag: str, weights: bool, commit: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = None if tag else try_to_load_from_cache(repo, CONFIG)
+    config = None if tag else try_to_load_from_cache(repo, CONFIG, revision=commit)
     if isinstance(config, str):
         cached = Checkpoint(Path(config).parent)
         with suppress(ModelError):
@@ -97,24 +155,23 @@ def _cached(repo: str, tag: str, weights: bool) -> Path | None:
                 return cached.folder
     from sdcp.models.gguf import hub as gguf
 
-    return gguf.cached(repo, tag, weights)
+    return gguf.cached(repo, tag, weights, commit)
 
 
-def _download(repo: str, tag: str, weights: bool) -> Path:
-    from huggingface_hub import HfApi
-
+def _without_hub(repo: str, tag: str, weights: bool, revision: str | None) -> Path | None:
+    """The best cached copy, for when the hub cannot be asked."""
     from sdcp.models.gguf import hub as gguf
 
-    hub = HfApi()
-    try:
-        listing = hub.model_info(repo, timeout=_LISTING_TIMEOUT_S)
-    except Exception:
-        if found := gguf.any_cached(repo, tag, weights):
-            return found
-        raise
-    offered = {file.rfilename for file in listing.siblings or ()}
-    if tag or (models_among(offered) and not FolderReader.is_among(offered)):
-        return gguf.download(repo, tag, listing.sha or "", offered, weights)
+    if revision is None:
+        return gguf.any_cached(repo, tag, weights, None)
+    if (commit := recall(repo, revision)) is None:
+        return None
+    return _cached(repo, tag, weights, commit) or gguf.any_cached(repo, tag, weights, commit)
+
+
+def _download_folder(repo: str, commit: str, offered: Set[str], weights: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+
     return FolderReader.download(
-        offered, lambda file: Path(hub.hf_hub_download(repo, file)), weights
+        offered, lambda file: Path(hf_hub_download(repo, file, revision=commit)), weights
     )

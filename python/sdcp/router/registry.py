@@ -44,6 +44,11 @@ class Peer:
     name: Text | None = None
 
 
+@dataclass(frozen=True)
+class CappedTarget(Target):
+    """A target whose `context` the operator has set: it holds even if a verifier offers more."""
+
+
 @dataclass
 class Strikes:
     """The sessions in a row that an instance has refused or failed, and what has come of that."""
@@ -161,7 +166,8 @@ class Instance:
 
     def context(self, target: Target) -> int:
         """The tokens that a session of this verifier may hold: the model's, unless it says less."""
-        return self.status.get("x_context", target.context)
+        offered = self.status.get("x_context", target.context)
+        return min(offered, target.context) if isinstance(target, CappedTarget) else offered
 
     def shares(self, tokenizer: bytes) -> bool:
         """Whether it has this tokenizer. One that does not say will refuse a contract itself."""

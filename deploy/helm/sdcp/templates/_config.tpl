@@ -52,6 +52,7 @@
 {{- end -}}
 {{- if eq $pool.role "verifier" -}}
   {{- $_ := merge $config (dict "target" $pool.model "served_name" (default $pool.model $pool.servedName)) -}}
+  {{- $_ := merge $config (pick (include "sdcp.modelKeys" $pool | fromJson) "revision" "max_model_len") -}}
   {{- $_ := set $config "verifier" (dict "trusted_drafters" (list $roles.drafter)) -}}
   {{- if gt (int $pool.tensorParallel) 1 -}}
     {{- $_ := set $engine "tensor_parallel" $pool.tensorParallel -}}
@@ -65,6 +66,13 @@
   {{- $_ := set $config "engine" $engine -}}
 {{- else if eq $pool.role "drafter" -}}
   {{- $_ := merge $config (dict "draft" (list $pool.model) "draft_engine" $engine) -}}
+  {{- with $pool.target -}}
+    {{- $served := get $values.verifiers . -}}
+    {{- if not $served -}}
+      {{- fail (printf "%s has the target %s, which is no verifier pool" $pool.name .) -}}
+    {{- end -}}
+    {{- $_ := merge $config (dict "target" $served.model) (pick (include "sdcp.modelKeys" $served | fromJson) "revision" "max_model_len") -}}
+  {{- end -}}
 {{- end -}}
 
 {{- range $name, $value := mergeOverwrite $config (deepCopy $pool.config) -}}
@@ -78,6 +86,28 @@
 {{- end -}}
 {{- end -}}
 
+{{/*
+Takes a verifier pool. The keys that it sets for its model, as JSON. One that is unset is left out,
+since an image of an earlier release would refuse it.
+*/}}
+{{- define "sdcp.modelKeys" -}}
+{{- $keys := dict -}}
+{{- range $key, $value := dict "revision" .revision "max_model_len" .maxModelLen "generation_config" .generationConfig "reasoning" .reasoning "special_tokens_in_text" .specialTokensInText -}}
+  {{- if $value -}}
+    {{- $_ := set $keys $key $value -}}
+  {{- end -}}
+{{- end -}}
+{{- with .chatTemplate -}}
+  {{- $_ := set $keys "chat_template" (include "sdcp.templateFile" .) -}}
+{{- end -}}
+{{- toJson $keys -}}
+{{- end -}}
+
+{{/* Takes a chat template. Its file's name follows its text, so a change restarts the routers. */}}
+{{- define "sdcp.templateFile" -}}
+{{- printf "chat-%s.jinja" (sha256sum . | trunc 16) -}}
+{{- end -}}
+
 {{/* One table for each served name, as a JSON array. */}}
 {{- define "sdcp.targets" -}}
 {{- $targets := dict -}}
@@ -87,7 +117,10 @@
     {{- if ne $pool.model (dig $name "target" $pool.model $targets) -}}
       {{- fail (printf "two verifier pools serve different models as %s" $name) -}}
     {{- end -}}
-    {{- $target := dict "target" $pool.model "served_name" $name -}}
+    {{- $target := merge (dict "target" $pool.model "served_name" $name) (include "sdcp.modelKeys" $pool | fromJson) -}}
+    {{- if ne (toJson $target) (omit (dig $name $target $targets) "adapters" | toJson) -}}
+      {{- fail (printf "the verifier pools that serve %s differ in revision, maxModelLen, chatTemplate, generationConfig, reasoning or specialTokensInText" $name) -}}
+    {{- end -}}
     {{- with concat (dig $name "adapters" list $targets) (keys (default dict $pool.adapters)) -}}
       {{- $_ := set $target "adapters" (uniq . | sortAlpha) -}}
     {{- end -}}

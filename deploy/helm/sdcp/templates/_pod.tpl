@@ -174,6 +174,10 @@ imagePullSecrets: {{ toJson . }}
   valueFrom:
     resourceFieldRef: {resource: requests.cpu, divisor: "1"}
 {{- end }}
+{{- if and (eq $pool.role "router") (not (hasKey $pool.config "generation_config")) }}
+# Not in the file: an image of an earlier release ignores an unknown variable, but not a key.
+- {name: SDCP_GENERATION_CONFIG, value: auto}
+{{- end }}
 {{- if gt (int $pool.pods) 1 }}
 {{- $first := printf "%s-$(POD_INDEX).%s" $pool.name (include "sdcp.domain" (list (first .) $pool.group)) }}
 {{- $span := list (printf "--nnodes=%d" (int $pool.pods)) (printf "--pipeline-parallel-size=%d" (int $pool.pods)) (printf "--node-rank=%d" (index . 2)) (printf "--master-addr=%s" $first) }}

@@ -12,6 +12,15 @@ metadata:
 data:
   sdcp.toml: |
     {{- trim $config | nindent 4 }}
+{{- $templates := dict }}
+{{- range $served := ternary $.Values.verifiers dict (eq $pool.role "router") }}
+{{- with (default dict $served).chatTemplate }}
+{{- $_ := set $templates (include "sdcp.templateFile" .) (b64enc .) }}
+{{- end }}
+{{- end }}
+{{- with $templates }}
+binaryData: {{ toJson . }}
+{{- end }}
 ---
 # Only a StatefulSet gives each pod a DNS name that its certificate can hold.
 apiVersion: apps/v1

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sdcp.models.context import context_of
+
 # Those of `layer_types` that the built-in engine can score, on one path or another.
 ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 # What transformers assumes of each family where config.json is silent.
@@ -17,7 +19,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
 }
-FAMILIES = tuple(_DEFAULTS)
+# Image-text models that run their language model unchanged on a text without images.
+_WRAPPERS = ("mistral3", "llava")
+_TIED = "tie_word_embeddings"
 
 
 class NotFused(Exception):
@@ -46,32 +50,37 @@ class LlamaConfig:
     rope_gain: float
 
 
-def parse(raw: dict[str, Any]) -> LlamaConfig:
+def parse(raw: dict[str, Any], max_model_len: int = 0) -> LlamaConfig:
+    """Reads a model's config.json. A `max_model_len` above 0 caps its context."""
+    if raw.get("model_type") in _WRAPPERS and isinstance(raw.get("text_config"), dict):
+        # Either may tie the head. If the file has one, that is used whatever they say.
+        raw = raw["text_config"] | ({_TIED: True} if raw.get(_TIED) else {})
     family = str(raw.get("model_type"))
     if family not in _DEFAULTS or raw.get("hidden_act", "silu") != "silu":
         raise NotFused
     try:
-        return _parse(family, _DEFAULTS[family] | raw)
+        return _parse(family, _DEFAULTS[family] | raw, max_model_len)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         # transformers has either a default for it or a better account of what is wrong.
         raise NotFused from error
 
 
-def _parse(family: str, raw: dict[str, Any]) -> LlamaConfig:
+def _parse(family: str, raw: dict[str, Any], max_model_len: int) -> LlamaConfig:
     heads = raw["num_attention_heads"]
     head_size = raw.get("head_dim") or raw["hidden_size"] // heads
     attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
     frequencies, rope_gain = _rope(raw, head_size)
+    context = context_of(raw) or int(raw["max_position_embeddings"])
     return LlamaConfig(
         vocab=raw["vocab_size"],
-        context=int(raw["max_position_embeddings"]),
+        context=min(context, max_model_len or context),
         width=raw["hidden_size"],
         mlp_width=raw["intermediate_size"],
         heads=heads,
         kv_heads=raw.get("num_key_value_heads") or heads,
         head_size=head_size,
         epsilon=float(raw.get("rms_norm_eps", 1e-6)),
-        tied=bool(raw.get("tie_word_embeddings")),
+        tied=bool(raw.get(_TIED)),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),

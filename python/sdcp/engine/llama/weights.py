@@ -85,6 +85,11 @@ def share(total: int, rank: int, ranks: int) -> range:
     return range(total * rank // ranks, total * (rank + 1) // ranks)
 
 
+def _unwrapped(name: str) -> str:
+    """A tensor's name within the language model of an image-text model, in either layout."""
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+
+
 def load_weights(
     checkpoint: Checkpoint,
     config: LlamaConfig,
@@ -97,8 +102,10 @@ def load_weights(
     width, head_size, mlp_width = config.width, config.head_size, config.mlp_width
     queries, keys = config.heads * head_size, config.kv_heads * head_size
 
+    tensors = {_unwrapped(name): tensor for name, tensor in checkpoint.tensors.items()}
+
     def find(name: str, *shape: int) -> Cut:
-        tensor = checkpoint.tensors.get(name)
+        tensor = tensors.get(name)
         if tensor is None or tensor.dtype not in (*FLOATS.values(), *QUANTISED):
             raise NotFused
         if tensor.shape != shape:
@@ -149,7 +156,7 @@ def load_weights(
 
     embedding = head = by_token("model.embed_tokens")
     # As in transformers, a head that is stored wins over a configuration that says it is tied.
-    if not config.tied or "lm_head.weight" in checkpoint.tensors:
+    if not config.tied or "lm_head.weight" in tensors:
         head = by_token("lm_head")
     layers = [layer(f"model.layers.{index}", window) for index, window in enumerate(config.windows)]
     return Weights(embedding, layers, norm("model.norm"), head)

@@ -52,10 +52,11 @@ def _scorer(
 ) -> LlamaScorer:
     params = arguments.context_params(c, args, kernels.Cpu(spec.options.threads).threads)
     first_bytes, token_bytes = _measure(model, params)
-    longest = round(model.context / (args.rope_freq_scale or 1))
+    longest = spec.options.capped(_context(model, spec, args))
     # As much again may lie on the host, in blocks that no sequence holds.
     fitting = int(host_kv_bytes(spec.options) / 2 / max(1, token_bytes))
     wanted = min(max(_MOST_CONTEXTS * longest, _LEAST_CELLS), _MOST_CELLS)
+    wanted = max(wanted, longest if spec.options.max_model_len else 0)
     params.n_ctx = args.ctx_size or max(BLOCK_TOKENS, min(fitting, wanted))
     sequences = args.parallel or (
         _RECURRENT_SEQUENCES if model.is_recurrent else arguments.MOST_SEQUENCES
@@ -71,6 +72,13 @@ def _scorer(
         return LlamaScorer(context, sequences, longest, spec.is_drafter, *about)
     block_bytes = first_bytes + (BLOCK_TOKENS - 1) * token_bytes
     return SharingScorer(context, sequences, longest, block_bytes, *about)
+
+
+def _context(model: Model, spec: EngineSpec, args: argparse.Namespace) -> int:
+    """The model's context, as the arguments scale it or else as its file does."""
+    if args.rope_freq_scale or args.rope_scaling == "none":
+        return round(model.context / (args.rope_freq_scale or 1))
+    return max(model.context, Checkpoint(spec.card.folder).context or 0)
 
 
 def _measure(model: Model, params: Any) -> tuple[int, int]:

@@ -49,7 +49,7 @@ def load(
     """Loads one rank on each device. If `packed`, the CPU kernels multiply, and not torch."""
     count = options.tensor_parallel
     try:
-        config = parse(checkpoint.config)
+        config = parse(checkpoint.config, options.max_model_len)
         _check_split(config, count)
         load_weights(checkpoint, config, list, list)  # checks every shape, and reads nothing
     except NotFused:

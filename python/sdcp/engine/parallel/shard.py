@@ -40,7 +40,7 @@ class Shard:
     ) -> None:
         self._checkpoint, self._options = checkpoint, options
         self._rank, self._ranks, self._device = rank, options.tensor_parallel, device
-        self._config = config = parse(checkpoint.config)
+        self._config = config = parse(checkpoint.config, options.max_model_len)
         kv_heads = len(share(config.kv_heads, rank, self._ranks))
         heads = kv_heads * config.heads // config.kv_heads
         self._own = replace(config, heads=heads, kv_heads=kv_heads)  # as this rank's layers see it

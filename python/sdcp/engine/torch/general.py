@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from sdcp._native import kernels
-from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
+from sdcp.engine.base import EngineOptions, Logits, NotGenerative, UnsupportedModel
 from sdcp.engine.cpu import describe_rounding, describe_weights
 from sdcp.engine.llama.config import ATTENTION_KINDS
 from sdcp.engine.paging import PagedJob, PagedScorer
@@ -24,6 +24,7 @@ from sdcp.engine.torch.kv import TorchKv, kv_budget
 from sdcp.engine.torch.logits import deliver
 from sdcp.engine.torch.packed_modules import pack_model
 from sdcp.models.checkpoint import Checkpoint
+from sdcp.models.context import context_of
 
 ATTENTION = "sdcp_ragged"
 # Any other tensor that reaches attention would change its result in a way we do not know.
@@ -36,18 +37,12 @@ def load(
     checkpoint: Checkpoint, options: EngineOptions, device: str, cpu: kernels.Cpu | None
 ) -> PagedScorer:
     """Loads a model with transformers. With `cpu`, its linear layers run on the CPU kernels."""
-    try:
-        with _quiet():
-            config = transformers.AutoConfig.from_pretrained(
-                checkpoint.folder, trust_remote_code=False
-            )
-            context = _context(config.get_text_config())
-            model = _Model(_load_model(checkpoint, options, device, cpu), device, cpu)
-            vocab = model.probe()
+    with _explained(checkpoint):
+        loader, context = _examine(checkpoint)
+        context = options.capped(context)
+        model = _Model(_load_model(loader, checkpoint, options, device, cpu), device, cpu)
+        vocab = model.probe()
         kv = model.allocate(options, context)
-    except Exception as error:  # transformers has no one type for a model that it cannot run
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise UnsupportedModel(f"cannot score {checkpoint.folder}: {cause}") from error
     if cpu:
         precision = f"{describe_weights(checkpoint, options.dtype)}/{describe_rounding(cpu)}"
     else:
@@ -59,6 +54,50 @@ def load(
         return deliver(model.forward(jobs), options.device_logits and not cpu)
 
     return PagedScorer("general", precision, forward, vocab, context, store)
+
+
+def check(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    """Raises UnsupportedModel for what transformers can tell from the configuration alone."""
+    with _explained(checkpoint):
+        if options.max_model_len > (context := _examine(checkpoint)[1]):
+            raise UnsupportedModel(
+                f"max_model_len is {options.max_model_len}, but the built-in engine gives its "
+                f"logits for only {context} tokens"
+            )
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except Exception as error:  # transformers has no one type for a model that it cannot run
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        kind = NotGenerative if isinstance(error, NotGenerative) else UnsupportedModel
+        raise kind(f"cannot score {checkpoint.folder}: {cause}") from error
+
+
+def _examine(checkpoint: Checkpoint) -> tuple[Any, int]:
+    """The class of transformers that loads the model, and its context. This needs no weights."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    kind, family = type(config), config.model_type
+    if config.is_encoder_decoder:
+        raise NotGenerative(f"{family} is an encoder-decoder model")
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0):
+        raise NotGenerative(f"{family} is an encoder, whose attention is not causal")
+    if kind in (classes := transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        loader = transformers.AutoModelForCausalLM
+    elif kind in (classes := transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        loader = transformers.AutoModelForImageTextToText
+    else:
+        refusal = UnsupportedModel if config.get_text_config() is not config else NotGenerative
+        raise refusal(f"transformers has no causal language model of the type {family}")
+    model, text = classes[kind], config.get_text_config()
+    context = _context(text)
+    for each in (model, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), model)):
+        if not each.is_backend_compatible():
+            raise UnsupportedModel(f"{each.__name__} does not let its attention be replaced")
+    return loader, context
 
 
 @contextmanager
@@ -77,10 +116,14 @@ def _quiet() -> Iterator[None]:
 
 
 def _load_model(
-    checkpoint: Checkpoint, options: EngineOptions, device: str, cpu: kernels.Cpu | None
+    loader: Any,
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    device: str,
+    cpu: kernels.Cpu | None,
 ) -> Any:
     stored = checkpoint.dtype
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = loader.from_pretrained(
         checkpoint.folder,
         dtype=getattr(torch, stored) if cpu else torch_dtype(options.dtype, stored, device),
         device_map=None if device == "cpu" else device,  # not through the host's memory
@@ -90,8 +133,6 @@ def _load_model(
     )
     if report["missing_keys"]:
         raise UnsupportedModel(f"it lacks the weights {min(report['missing_keys'])}")
-    if not model.is_backend_compatible():
-        raise UnsupportedModel(f"{type(model).__name__} does not let its attention be replaced")
     model.requires_grad_(False)
     for module in model.modules():
         # Llama 4 would scale a query by its row in the batch. Within our context the scale is 1.
@@ -108,10 +149,12 @@ def _context(config: Any) -> int:
     if unknown := kinds - ATTENTION_KINDS:
         raise UnsupportedModel(f"its {min(unknown)} layers have a state that cannot be rolled back")
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
-        raise UnsupportedModel("its attention is not causal")
+        raise NotGenerative("its attention is not causal")
     limits = [getattr(config, "max_position_embeddings", None)]
     if not limits[0]:
         raise UnsupportedModel("its configuration gives no context length")
+    if hasattr(type(config), "rope_parameters"):  # other models ignore a scaling
+        limits = [context_of(config.to_dict()) or limits[0]]
     if "chunked_attention" in kinds:
         limits.append(config.attention_chunk_size)
     if getattr(config, "attn_temperature_tuning", False):

@@ -31,7 +31,7 @@ M = TypeVar("M", bound=Dense | Packed)
 
 def load(checkpoint: Checkpoint, options: EngineOptions, device: str) -> PagedScorer:
     """Loads the tuned path if the options ask for it, and the plain one if not or if that fails."""
-    config = parse(checkpoint.config)
+    config = parse(checkpoint.config, options.max_model_len)
     dtype = torch_dtype(options.dtype, checkpoint.dtype, device)
     stacked = partial(read, device=device, dtype=dtype)
     try:

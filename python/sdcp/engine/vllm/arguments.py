@@ -73,7 +73,7 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
         "model": str(spec.card.folder),
         "dtype": _dtype(spec),
         "tensor_parallel_size": options.tensor_parallel,
-        "max_model_len": -1,  # as much of the model's as KV holds
+        "max_model_len": options.max_model_len or -1,  # -1: as much of the model's as KV holds
         "worker_extension_cls": f"{worker.__name__}.{worker.Extension.__name__}",
         "async_scheduling": False,
         "enable_chunked_prefill": True,

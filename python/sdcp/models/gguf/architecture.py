@@ -7,12 +7,16 @@ change the computation, so it is refused.
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sdcp.models.gguf.header import Metadata, Refused, shown
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama
 ROPE_FACTORS = "rope_freqs.weight"
 REALS = (1e-15, 1e15)  # any two of these multiply and divide without overflow in float32
 
+_SAMPLING = "general.sampling."
+_SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _MAX_LAYERS = 1 << 10
 _MAX_SIZE = (1 << 31) - 1
 _SIZES = {
@@ -67,11 +71,30 @@ def sizes(metadata: Metadata) -> dict[str, Any]:
     if (kind := metadata.get("general.type", str, "model")) != "model":
         raise Refused(f"is no model: its general.type is {shown(kind)}")
     family = metadata.get("general.architecture", str)
+    rope, sampling = _plain(metadata, f"{family}.rope."), _plain(metadata, _SAMPLING)
     return {
         "model_type": family,
         "vocab_size": len(metadata.get("tokenizer.ggml.tokens", list)),
         "max_position_embeddings": metadata.get(f"{family}.context_length", int, 0),
+        "rope_parameters": {
+            "rope_type": rope.get("scaling.type", "linear"),
+            "factor": rope.get("scaling.factor", rope.get("scale_linear")),
+            "original_max_position_embeddings": rope.get("scaling.original_context_length"),
+        },
+        "sampling": {_SAMPLING_NAMES.get(key, key): value for key, value in sampling.items()},
     }
+
+
+def _plain(metadata: Metadata, prefix: str) -> dict[str, Any]:
+    """The unchecked values under a prefix. Reals lose the digits that float32 added to them."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return shown(value)
+        return float(f"{value:.7g}") if type(value) is float else value
+
+    items = metadata.values.items()
+    return {key.removeprefix(prefix): plain(v) for key, v in items if key.startswith(prefix)}
 
 
 def hyperparameters(metadata: Metadata) -> dict[str, Any]:

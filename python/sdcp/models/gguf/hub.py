@@ -6,7 +6,6 @@ name has the commit and the file that the tag stood for, so that later starts ne
 """
 
 import os
-import re
 from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
@@ -21,14 +20,15 @@ from sdcp.models.files import write_whole
 from sdcp.models.gguf.header import Refused, parse
 from sdcp.models.gguf.reader import GgufReader, check_header
 from sdcp.models.gguf_names import choose, parts_of
+from sdcp.models.revisions import repo_folder
 
 _HEADERS = "gguf-headers-v1"
-_COMMIT = re.compile("[0-9a-f]{40}")
 
 
-def cached(repo: str, tag: str, weights: bool) -> Path | None:
-    """What `download` returned before, if that is still whole."""
-    for header in _headers(repo, tag).glob("*.gguf"):
+def cached(repo: str, tag: str, weights: bool, wanted: str | None) -> Path | None:
+    """What `download` returned before for this commit, or without one, if that is still whole."""
+    folders = dict.fromkeys((_headers(repo, tag, wanted), _headers(repo, tag, None)))
+    for header in (each for folder in folders for each in folder.glob(f"{wanted or '*'}-*.gguf")):
         commit, _, file = header.name.partition("-")
         found = hub.try_to_load_from_cache(repo, unquote(file), revision=commit)
         if path := _whole(found if weights else header, weights):
@@ -36,13 +36,13 @@ def cached(repo: str, tag: str, weights: bool) -> Path | None:
     return None
 
 
-def any_cached(repo: str, tag: str, weights: bool) -> Path | None:
+def any_cached(repo: str, tag: str, weights: bool, commit: str | None) -> Path | None:
     """The choice among the files in the hub's cache, whoever put them there; the latest first.
 
     The hub itself may have a better one, so this is for when it cannot be asked.
     """
-    folder = Path(constants.HF_HUB_CACHE, "--".join(("models", *repo.split("/"))))
-    snapshots = sorted(folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+    found = repo_folder(repo).glob(f"snapshots/{commit or '*'}")
+    snapshots = sorted(found, key=os.path.getmtime, reverse=True)
     for snapshot in snapshots:  # not by `refs/main`, which a download of one commit does not write
         files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
         with suppress(ModelError):
@@ -51,15 +51,19 @@ def any_cached(repo: str, tag: str, weights: bool) -> Path | None:
     return None
 
 
-def download(repo: str, tag: str, commit: str, offered: Set[str], weights: bool) -> Path:
-    """Fetches the tag's choice of the files `offered`, and returns its first part or its header."""
-    if not _COMMIT.fullmatch(commit):
-        raise ModelError(f"the hub gave {commit!r} for its commit")
+def download(
+    repo: str, tag: str, commit: str, offered: Set[str], weights: bool, is_default: bool
+) -> Path:
+    """Fetches the tag's choice of the files `offered`, and returns its first part or its header.
+
+    Only with `is_default` does the commit become what the name means without a revision.
+    """
     file = choose(offered, tag)
     if missing := set(parts_of(file)) - offered:
         raise ModelError(f"it is incomplete: {min(missing)} is missing")
     data = _fetch_header(repo, commit, file)
-    header = _headers(repo, tag) / f"{commit}-{quote(file, safe='')}"
+    folder = _headers(repo, tag, None if is_default else commit)
+    header = folder / f"{commit}-{quote(file, safe='')}"
     try:
         _keep(header, data)
     except OSError as error:
@@ -71,8 +75,8 @@ def download(repo: str, tag: str, commit: str, offered: Set[str], weights: bool)
     return paths[0]
 
 
-def _headers(repo: str, tag: str) -> Path:
-    name = quote(f"{repo}:{tag.upper()}", safe="")
+def _headers(repo: str, tag: str, commit: str | None) -> Path:
+    name = quote(f"{repo}:{tag.upper()}", safe="") + (f"@{commit}" if commit else "")
     return Path(constants.HF_ASSETS_CACHE, "sdcp", _HEADERS, name)
 
 

@@ -1,0 +1,49 @@
+"""Reads an operator's chat template, and loads a tokenizer with it."""
+
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+
+from sdcp.errors import SdcpError
+from sdcp.models import Tokenizer
+
+_MAX_BYTES = 1 << 20
+
+
+def tokenizer_with(model: Path, template: Path | None, special_tokens_in_text: bool) -> Tokenizer:
+    """The model's tokenizer, with the template in that file in place of its own."""
+    if template is None:
+        return Tokenizer.load(model, None, special_tokens_in_text)
+    tokenizer = Tokenizer.load(model, _read(template), special_tokens_in_text)
+    try:
+        tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+    except SdcpError as error:  # a sound template may refuse this one conversation
+        if isinstance(cause := error.__context__, TemplateSyntaxError):
+            raise SdcpError(
+                f"the chat template {template}, line {cause.lineno}, is not valid: {cause.message}"
+            ) from None
+        if isinstance(cause, RecursionError | SyntaxError):
+            raise SdcpError(f"the chat template {template} nests too deeply") from None
+    return tokenizer
+
+
+def _read(path: Path) -> str:
+    what = f"the chat template {path}"
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe would block
+            raise SdcpError(f"{what} is not a regular file")
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise SdcpError(f"cannot read {what}: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise SdcpError(f"{what} is over {_MAX_BYTES} bytes")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SdcpError(f"{what} is not UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise SdcpError(f"{what} holds NUL bytes, as UTF-16 does; save the file as UTF-8")
+    if not text.strip():
+        raise SdcpError(f"{what} is empty")
+    return text.replace("\r\n", "\n")
