@@ -41,7 +41,7 @@ ENTRYPOINT ["sdcp"]
 FROM wheel AS light-packages
 # What only these need goes with them: Triton and NVIDIA's libraries.
 RUN python -m venv --without-pip /opt/sdcp \
-    && printf '%s\n' accelerate torch transformers >excludes.txt \
+    && printf '%s\n' accelerate torch >excludes.txt \
     && uv pip install --system-certs --python /opt/sdcp/bin/python --constraint constraints.txt \
         --excludes excludes.txt "$(echo dist/*.whl)[otlp,redis,s3]"
 

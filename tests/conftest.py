@@ -5,10 +5,21 @@ import pytest
 import torch
 
 from sdcp.drafter.length import Plan
+from sdcp.models import conversion, conversion_child
 from tests.support.rig import Rig
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ask_transformers():
+    """Tokenizers are built in this process, to save a child's 2 s each. Gives the real function."""
+    real = conversion._ask_transformers
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(conversion, "_ask_transformers", conversion_child.build)
+        patch.setenv("TIKTOKEN_CACHE_DIR", "")
+        yield real
 
 
 @pytest.fixture

@@ -58,12 +58,18 @@ def light(tmp_path):
 
 def test_the_light_image_routes_and_caches_for_a_verifier_of_the_full_one(light, tmp_path):
     installed = {each.name.partition("-")[0] for each in light.glob("lib/*/*/*.dist-info")}
-    assert {"sdcp", "redis", "obstore", "opentelemetry_sdk"} <= installed
-    heavy = ("torch", "triton", "nvidia", "cuda", "transformers")
+    assert {"sdcp", "redis", "obstore", "opentelemetry_sdk", "transformers"} <= installed
+    heavy = ("torch", "triton", "nvidia", "cuda")
     assert not [name for name in installed if name.startswith(heavy)]
 
     target = tiny_model(tmp_path / "target", vocab=264, context=2048)
     tokenizer_of("qwen", target)
+    # With an empty cache, the light image's transformers has to load the tokenizer.
+    program = "import sys, sdcp.models as m; print(m.Tokenizer.load(sys.argv[1]).encode('a'))"
+    environ = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "empty")}
+    command = [light / "bin/python", "-I", "-c", program, target]
+    done = subprocess.run(command, env=environ, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[97]\n", "")
     init_ca(pki := tmp_path / "pki")
     api_port, *ports = free_ports(5)
     roles = ("cache", "router", "drafter", "verifier")

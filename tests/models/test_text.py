@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 
 from sdcp.models import TextStream, Tokenizer, locate
+from tests.support.tiny_tokenizer import save_tokenizer
 
 
 def stream(tokenizer, prompt, tokens, stop=()):
@@ -54,6 +55,65 @@ def test_the_text_ends_at_the_earliest_stop_of_the_first_token_to_complete_one(f
                 break
         assert shown + text.flush() == whole[: min(starts, default=None)]
     assert 100 < stopped < 900
+
+
+@pytest.mark.parametrize(
+    ("output", "stop", "shown", "stopped"),
+    [
+        ("a<|pad|>b", "<|pad|>", "a", True),
+        ("xa<|pad|>bc", "a<|pad|>b", "x", True),
+        ("a<|pad|><|start|><|pad|>b", "<|pad|><|pad|>b", "a", True),
+        ("a<|pad|>c<|pad|>", "<|pad|>b", "ac", False),
+        ("a<|pad|>b", "a<|start|>b", "ab", False),
+        ("xa<|pad|>b", "ab", "x", True),
+        ("a<|pad|>b", ["pad", "<", "|>"], "ab", False),
+        ("a" + "<|pad|>" * 50 + "b", "<|pad|>b", "a", True),
+    ],
+)
+def test_a_special_token_counts_for_a_stop_that_names_it(tmp_path, output, stop, shown, stopped):
+    save_tokenizer(tmp_path)
+    tokenizer = Tokenizer.load(tmp_path)
+    text = TextStream(tokenizer, [], stop)
+    assert "".join(map(text.push, tokenizer.encode(output))) + text.flush() == shown
+    assert text.stopped == stopped
+
+
+@pytest.mark.parametrize("stop", [["b"], ["b", "abcc"], ["<|pad|>"], ["b<|pad|>", "b<|pad|>cc"]])
+def test_a_stop_that_was_ignored_does_not_stop_later(tmp_path, stop):
+    save_tokenizer(tmp_path)
+    tokenizer = Tokenizer.load(tmp_path)
+    text = TextStream(tokenizer, [], stop)
+    early = [text.push(token, stops=False) for token in tokenizer.encode("ab<|pad|>")]
+    late = [*map(text.push, tokenizer.encode("cx"))]
+    assert ("".join(early + late), text.stopped) == ("abcx", False)
+    assert "".join(map(text.push, tokenizer.encode("b<|pad|>"))) in ("", "b")
+    assert text.stopped
+
+
+def test_a_character_that_the_prompt_begins_is_shown_if_it_is_finished(folder):
+    tokenizer = Tokenizer.load(folder)
+    tokens = tokenizer.encode("a🙂b")
+    for cut in (3, 4, 5):
+        assert "".join(stream(tokenizer, iter(tokens[:cut]), tokens[cut:])) == "🙂b"
+        assert "".join(stream(tokenizer, tokens[:cut], tokens[-1:])) == "b"
+        assert stream(tokenizer, tokens[:cut], []) == [""]
+
+
+@pytest.mark.parametrize("is_byte_level", [True, False])
+@pytest.mark.parametrize("normalized", [True, False])
+def test_added_tokens_come_out_as_they_went_in(folder, is_byte_level, normalized):
+    if is_byte_level:
+        save_tokenizer(folder)
+    words = ["Tromsø", "čaj", "Ġ!", "<0xe9>", "<0x4a>", "日本", "a b"]
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens([tokenizers.AddedToken(word, normalized=normalized) for word in words])
+    backend.add_tokens(["æ"] if is_byte_level else [])  # which is also how it writes a byte of 本
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.load(folder)
+    for word in words:
+        space = " " if normalized and not is_byte_level else ""  # which such a token includes
+        assert "".join(stream(tokenizer, [100], [backend.token_to_id(word)])) == space + word
+    assert tokenizer.decode(tokenizer.encode("本")) == "本"
 
 
 @pytest.mark.models

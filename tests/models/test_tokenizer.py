@@ -64,9 +64,6 @@ def test_vocabulary_and_merges_alone_make_the_same_tokenizer(tmp_path):
     old, new = Tokenizer.load(tmp_path), Tokenizer.load(source)
     assert old.digest == new.digest
     assert list(map(old.encode, TEXTS)) == list(map(new.encode, TEXTS))
-    edit(tmp_path / "config.json", model_type="qwen2")
-    with pytest.raises(ModelError, match="only for GPT-2"):
-        Tokenizer.load(tmp_path)
 
 
 @pytest.mark.parametrize("place", ["file", "config", "named"])
@@ -112,13 +109,66 @@ def test_saved_truncation_padding_and_layout_change_nothing(folder):
     edit(folder / "tokenizer_config.json", added_tokens_decoder={"266": {"content": "<new>"}})
     grown = Tokenizer.load(folder)
     assert grown.digest != before.digest
-    assert grown.token_bytes(266) == b"<new>"
+    assert grown.token_bytes(266) == b" <new>"  # it is normalized, so it takes the space before it
 
 
-def test_stop_tokens_come_from_every_file(folder):
-    edit(folder / "generation_config.json", eos_token_id=[9, 7, 50256])
-    edit(folder / "config.json", eos_token_id=8)
-    assert Tokenizer.load(folder).stop_tokens == (2, 7, 8, 9)
+@pytest.mark.parametrize(
+    ("generation", "config", "inner", "expected"),
+    [
+        ([9, 7, 50256], 8, 6, (2, 7, 9)),
+        (None, 8, 6, (2, 8)),
+        ([], None, [6], (2, 6)),
+        (50256, -1, 6, (2, 6)),
+        (None, None, None, (2,)),
+        (0, "nothing", None, (0, 2)),
+        ([7.0, "8", " 9.0", None, "<s>"], 5, None, (1, 2, 7, 8, 9)),
+        (None, "300", None, (2, 300)),
+    ],
+)
+def test_the_first_file_to_name_a_stop_token_decides(folder, generation, config, inner, expected):
+    edit(folder / "generation_config.json", eos_token_id=generation)
+    edit(folder / "config.json", eos_token_id=config, text_config={"eos_token_id": inner})
+    assert Tokenizer.load(folder).stop_tokens == expected  # 2 is the tokenizer's own
+
+
+@pytest.mark.parametrize("value", [2.5, "<nothing>", "", True, [[2]], {"id": 2}, float("nan")])
+def test_a_stop_token_that_cannot_be_read_is_refused(folder, value):
+    edit(folder / "generation_config.json", eos_token_id=value)
+    with pytest.raises(ModelError, match=r"eos_token_id in generation_config\.json has"):
+        Tokenizer.load(folder)
+
+
+def test_variables_and_reasoning_reach_the_template_as_in_transformers(folder):
+    from transformers import AutoTokenizer
+
+    template = (
+        "{{ bos_token }}{{ documents | tojson(true, 1) }}{{ add_generation_prompt }}{{ effort }}"
+        "{{ strftime_now(format='%%') }}{{ messages | tojson(sort_keys=true) }}"
+    )
+    chat = [*CHAT, {"role": "assistant", "content": None, "reasoning": "so"}]
+    variables = {"bos_token": "B", "documents": [{"é": 1}], "add_generation_prompt": False}
+    variables["effort"] = "low"
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, chat_template=template, tokenize=False, **variables
+    )
+    assert Tokenizer.load(folder, template).render_chat(chat, None, variables) == expected
+
+
+def test_a_template_is_taken_from_the_first_place_that_has_one(folder):
+    def rendered(template=None):
+        tokenizer = Tokenizer.load(folder, template)
+        return tokenizer.render_chat(CHAT), tokenizer.render_chat(CHAT, TOOLS)
+
+    edit(folder / "chat_template.json", chat_template="processor")
+    assert rendered() == ("processor", "processor")
+    edit(folder / "tokenizer_config.json", chat_template={"default": "inline", "tool_use": "its"})
+    assert rendered() == ("inline", "its")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    assert rendered() == ("inline", "tools")
+    (folder / "chat_template.jinja").write_bytes("\ufeffown\r\nfile\r\n".encode())
+    assert rendered() == ("own\nfile", "tools")
+    assert rendered("given") == ("given", "given")
 
 
 def test_bytes_special_tokens_and_padding_ids(folder):

@@ -1,7 +1,7 @@
 """The interface of a model format's reader, and the values that it returns."""
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -49,7 +49,10 @@ class TokenizerParts(NamedTuple):
     templates: Mapping[str, str]  # chat templates by name
     named: Mapping[str, str]  # what templates call `eos_token` and the like
     encode: Callable[[str, bool], list[int]]  # text, and whether to add BOS and the like
+    # Takes the runs of a text, the added tokens between them, and those not to look for in a run.
+    encode_runs: Callable[[Sequence[str], Sequence[int], frozenset[int]], list[list[int]]]
     spell: Callable[[int, bool], bytes]  # a token of text, and whether it is a text's first
+    digested: Mapping[int, str] | None = None  # the pieces of the digest, if they are others
 
 
 class Reader(Protocol):

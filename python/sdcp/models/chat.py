@@ -1,10 +1,11 @@
 """Renders chat templates, with the Jinja names and settings that published ones expect."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, LoopControlExtension
@@ -15,6 +16,17 @@ from sdcp.errors import SdcpError, one_line
 
 Json = Mapping[str, Any]
 
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CUTTING = {"split", "rsplit", "partition", "rpartition", "replace", "removeprefix", "removesuffix"}
+_CUTTING |= {"strip", "lstrip", "rstrip", "trim"}
+
+
+class Literals(NamedTuple):
+    """The strings in the source of templates."""
+
+    strings: frozenset[str]  # text, constants and the names of attributes
+    cuts: frozenset[str]  # those at which other strings are split, or that are removed from them
+
 
 def render(
     templates: Mapping[str, str],
@@ -23,7 +35,10 @@ def render(
     tools: Sequence[Json] | None,
     variables: Json | None = None,
 ) -> str:
-    """The conversation as a prompt, followed by the opening of the assistant's turn."""
+    """The conversation as a prompt, followed by the opening of the assistant's turn.
+
+    `variables` are further names. They may replace any but `messages` and `tools`.
+    """
     source = (tools and templates.get("tool_use")) or templates.get("default")
     if not source:
         raise SdcpError("the model has no chat template; send a plain prompt instead")
@@ -33,9 +48,50 @@ def render(
         # Templates ask whether a field is present, so a null one has to be absent.
         turns = [{key: item for key, item in turn.items() if item is not None} for turn in messages]
         names = {**special_tokens, "documents": None, "add_generation_prompt": True}
-        return _compile(source).render(names | dict(variables or {}), messages=turns, tools=tools)
+        return _compile(source).render(
+            names | dict(variables or {}),
+            messages=[_with_reasoning(turn) for turn in turns],
+            tools=tools,
+        )
     except Exception as error:  # a template is a program, and can fail like any other
         raise SdcpError(f"the chat template failed: {one_line(error)}") from None
+
+
+def literals(sources: Iterable[str]) -> Literals:
+    """Collects the strings of those templates that can be parsed."""
+    trees = []
+    for source in sources:
+        with suppress(TemplateError, RecursionError, TypeError):  # `render` tells the cause
+            trees.append(_sandbox().parse(source))
+    strings = {each.data for tree in trees for each in tree.find_all(nodes.TemplateData)}
+    strings |= {each.attr for tree in trees for each in tree.find_all(nodes.Getattr)}
+    strings |= {text for tree in trees for text in _constants(tree)}
+    cuts = {text.strip() for tree in trees for text in _cuts(tree)} - {""}
+    return Literals(frozenset(strings), frozenset(cuts))
+
+
+def _constants(node: nodes.Node) -> list[str]:
+    found = [node] if isinstance(node, nodes.Const) else node.find_all(nodes.Const)
+    return [each.value for each in found if isinstance(each.value, str)]
+
+
+def _cuts(tree: nodes.Template) -> Iterator[str]:
+    """The first arguments of `split` and the like, also where a variable holds them."""
+    calls = [(each.name, each.args) for each in tree.find_all(nodes.Filter)]
+    calls += [(getattr(each.node, "attr", ""), each.args) for each in tree.find_all(nodes.Call)]
+    for first in (arguments[0] for name, arguments in calls if name in _CUTTING and arguments):
+        yield from _constants(first)
+        if isinstance(first, nodes.Name):
+            for each in tree.find_all(nodes.Assign):
+                if getattr(each.target, "name", None) == first.name:
+                    yield from _constants(each.node)
+
+
+def _with_reasoning(turn: dict[str, Any]) -> dict[str, Any]:
+    """Gives a message's reasoning both of the names that templates read, as transformers does."""
+    if key := next((key for key in _REASONING_KEYS if key in turn), None):
+        return {"thinking": turn[key]} | turn | {"reasoning_content": turn[key]}
+    return turn
 
 
 class _GenerationTag(Extension):
@@ -53,19 +109,29 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Replaces Jinja's `tojson`, whose sorted keys and HTML escapes no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
-@lru_cache(maxsize=16)
-def _compile(source: str) -> Template:
+def _sandbox() -> ImmutableSandboxedEnvironment:
     sandbox = ImmutableSandboxedEnvironment(
         extensions=[_GenerationTag, LoopControlExtension], lstrip_blocks=True, trim_blocks=True
     )
     sandbox.filters["tojson"] = _to_json
-    functions = {
-        "raise_exception": _refuse,
-        "strftime_now": lambda layout: datetime.now().strftime(layout),
-    }
-    return sandbox.from_string(source, globals=functions)
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return sandbox
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> Template:
+    return _sandbox().from_string(source)

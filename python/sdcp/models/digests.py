@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sdcp.errors import ModelError
-from sdcp.models.files import write_whole
+from sdcp.models.files import cache_folder, write_whole
 
 _VERSION = 1
 
@@ -69,5 +69,4 @@ def _stamp(path: Path) -> list[str | int]:
 
 
 def _entry_path(real: Path) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "sdcp", "digests", hashlib.sha256(os.fsencode(real)).hexdigest() + ".json")
+    return cache_folder() / "digests" / f"{hashlib.sha256(os.fsencode(real)).hexdigest()}.json"

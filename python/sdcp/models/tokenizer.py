@@ -1,13 +1,14 @@
 """Turns text and chats into tokens, and tokens back into text."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 
 from sdcp.errors import ModelError, SdcpError, one_line
 from sdcp.models.base import TokenizerParts
 from sdcp.models.chat import Json, render
+from sdcp.models.chat_text import ChatEncoder
 from sdcp.models.checkpoint import Checkpoint
 from sdcp.models.digests import cbor_digest
 
@@ -16,7 +17,7 @@ class Tokenizer:
     """A model's tokenizer, chat template and stop tokens. It is safe to share between threads."""
 
     size: int  # one more than the highest id; a model's logits may be wider
-    stop_tokens: tuple[int, ...]  # every end-of-sequence id that the model's files name, ascending
+    stop_tokens: tuple[int, ...]  # the ids that end an answer, ascending
 
     pieces: Mapping[int, str]  # each token as tokenizer.json would write it
     added: Set[int]  # the added tokens, special or not
@@ -28,7 +29,11 @@ class Tokenizer:
         chat_template: str | None = None,
         special_tokens_in_text: bool = False,
     ) -> "Tokenizer":
-        """Reads the tokenizer of a model's folder or GGUF file."""
+        """Reads the tokenizer of a model's folder or GGUF file.
+
+        `chat_template` is a template's source, to replace all of the model's. With
+        `special_tokens_in_text`, the text of a chat can spell special tokens.
+        """
         try:
             parts = Checkpoint(Path(folder)).tokenizer_parts()
             if chat_template is not None:
@@ -46,11 +51,17 @@ class Tokenizer:
         self._special_ids = {parts.pieces[token]: token for token in parts.special}
         self.size = max(parts.pieces) + 1
         self.stop_tokens = tuple(sorted(parts.stop_tokens))
+        self._guards_chats = not special_tokens_in_text
 
     @cached_property
     def digest(self) -> bytes:
         """SHA-256 of the CBOR array of tokens by id (null for a gap), whatever the file layout."""
-        return cbor_digest([self._pieces.get(token) for token in range(self.size)])
+        pieces = self._parts.digested or self._pieces
+        return cbor_digest([pieces.get(token) for token in range(max(pieces) + 1)])
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self._parts, partial(self.encode, special=False))
 
     @property
     def has_chat_template(self) -> bool:
@@ -74,6 +85,9 @@ class Tokenizer:
         tools: Sequence[Json] | None = None,
         variables: Json | None = None,
     ) -> list[int]:
+        """Tokenizes a chat. Its strings stay text, unless special tokens in text are allowed."""
+        if self._guards_chats:
+            return self._chats.encode(messages, tools, variables)
         return self.encode(self.render_chat(messages, tools, variables), special=False)
 
     def render_chat(
@@ -82,6 +96,7 @@ class Tokenizer:
         tools: Sequence[Json] | None = None,
         variables: Json | None = None,
     ) -> str:
+        """The chat as a prompt. `variables` are further names for the template."""
         return render(self._parts.templates, self._parts.named, messages, tools, variables)
 
     def special_token(self, name: str) -> int | None:

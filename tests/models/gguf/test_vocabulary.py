@@ -31,7 +31,7 @@ def test_a_byte_level_file_is_its_folder_though_the_converter_padded_it(load, tm
     assert (file.digest, file.size, file.stop_tokens) == (folder.digest, folder.size, (EOS,))
     chat = [{"role": "user", "content": "é 😀<|pad|>"}]
     assert file.encode_chat(chat) == folder.encode_chat(chat)
-    assert file.decode([*file.encode_chat(chat), 260]) == "user\né 😀assistant\n"
+    assert file.decode([*file.encode_chat(chat), 260]) == "user\né 😀<|pad|>assistant\n"
     assert load(byte_level(["[PAD259]"])).digest != folder.digest  # an ordinary token
 
 

@@ -1,8 +1,10 @@
 """Tokenizes with llama.cpp itself, for the kinds of vocabulary that `vocabulary` lacks."""
 
 import ctypes
+import string
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 from gguf import TokenType
@@ -42,6 +44,7 @@ def tokenizer_parts(file: Path, header: Header) -> TokenizerParts:
         templates=templates_in(metadata),
         named={f"{n}_token": tokens[roles[r]] for r, n in TEMPLATE_NAMES.items() if r in roles},
         encode=vocabulary.encode,
+        encode_runs=vocabulary.encode_runs,
         spell=vocabulary.spell,
     )
 
@@ -78,12 +81,27 @@ class _Vocabulary:
     def is_stop(self, token: int) -> bool:
         return bool(self._c.llama_vocab_is_eog(self._vocab, token))
 
-    def encode(self, text: str, special: bool) -> list[int]:
+    def encode_runs(
+        self, runs: Sequence[str], between: Sequence[int], absent: frozenset[int]
+    ) -> list[list[int]]:
+        """Looks for no control token, but for every user-defined one, as llama.cpp always does."""
+        c, texts = self._c, list(runs)
+        for at, token in enumerate(between):
+            kind = c.llama_vocab_get_attr(self._vocab, token)
+            if kind & c.LLAMA_TOKEN_ATTR_LSTRIP:
+                texts[at] = texts[at].rstrip(string.whitespace)
+            if kind & c.LLAMA_TOKEN_ATTR_RSTRIP:
+                texts[at + 1] = texts[at + 1].lstrip(string.whitespace)
+        return [self.encode(text, False, control=False) for text in texts]
+
+    def encode(self, text: str, special: bool, control: bool = True) -> list[int]:
         data = text.encode()
         room = len(data) + 8
         while True:
             out = (ctypes.c_int32 * room)()
-            count = self._c.llama_tokenize(self._vocab, data, len(data), out, room, special, True)
+            count = self._c.llama_tokenize(
+                self._vocab, data, len(data), out, room, special, control
+            )
             if count >= 0:
                 return out[:count]
             room = -count

@@ -1,6 +1,7 @@
 """Makes a tokenizer from a GGUF file's metadata. It gives the tokens that llama.cpp does."""
 
 import re
+import string
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -67,6 +68,7 @@ def tokenizer_parts(metadata: Metadata) -> TokenizerParts:
             if role in roles
         },
         encode=vocabulary.encode,
+        encode_runs=vocabulary.encode_runs,
         spell=vocabulary.spell,
     )
 
@@ -130,15 +132,31 @@ class _Vocabulary:
         self._stripping = set(whole) - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
     def encode(self, text: str, special: bool) -> list[int]:
+        tokens = self._encode(text, self._marks)
+        return [*self._before, *tokens, *self._after] if special else tokens
+
+    def encode_runs(
+        self, runs: Sequence[str], between: Sequence[int], absent: frozenset[int]
+    ) -> list[list[int]]:
+        marks = {
+            piece: mark for piece, mark in self._marks.items() if self._marked[mark] not in absent
+        }
+        strips = [False, *(self.tokens[token] in self._stripping for token in between)]
+        return [
+            self._encode(run.lstrip(string.whitespace) if strip else run, marks)
+            for strip, run in zip(strips, runs, strict=True)
+        ]
+
+    def _encode(self, text: str, marks: Mapping[str, str]) -> list[int]:
         """Cuts out control and user-defined tokens, longest first, and merges what is between."""
-        for piece, mark in self._marks.items():
+        for piece, mark in marks.items():
             text = text.replace(piece, mark)
             if piece in self._stripping:
                 text = re.sub(rf"{mark}\s+", mark, text, flags=re.ASCII)
         tokens = []
         for part in filter(None, _MARK.split(text)):
             tokens += [self._marked[part]] if part in self._marked else self._encode_plain(part)
-        return [*self._before, *tokens, *self._after] if special else tokens
+        return tokens
 
     def spell(self, token: int, first: bool) -> bytes:
         piece = self.tokens[token]
