@@ -10,7 +10,8 @@ PROMPTS = ["Name a river.", "Name a mountain.", "Name a desert."]
 
 async def main(target: str | None = None, draft: str | None = None) -> None:
     params = sdcp.Params(max_tokens=32, temperature=0.7, seed=1)
-    async with sdcp.AsyncLLM(target, draft) as llm:
+    settings = sdcp.Settings(generation_config="auto")  # for what `params` leaves out
+    async with sdcp.AsyncLLM(target, draft, settings) as llm:
         results = await asyncio.gather(*(llm.generate(prompt, params) for prompt in PROMPTS))
     for prompt, result in zip(PROMPTS, results, strict=True):
         print(prompt, ascii(result.text))

@@ -5,7 +5,8 @@ import sys
 import sdcp
 
 target, draft, *_ = *sys.argv[1:], None, None
-with sdcp.LLM(target, draft) as llm:
+settings = sdcp.Settings(generation_config="auto")  # sample as the model's makers ask
+with sdcp.LLM(target, draft, settings) as llm:
     for delta in llm.stream("Why is the sky blue?", sdcp.Params(max_tokens=64)):
         print(delta.text, end="", flush=True)
     print()

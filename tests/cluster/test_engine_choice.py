@@ -39,6 +39,7 @@ def installed(monkeypatch):
     """Stands in for both extras being there."""
     versions, version = {"vllm": "0.36.2", "llama-cpp-python": "0.3.38"}, metadata.version
     monkeypatch.setattr(engine_choice, "_is_installed", lambda _: True)
+    monkeypatch.setattr("sdcp.engine.vllm.load.check_architecture", lambda *_: None)
     monkeypatch.setattr(metadata, "version", lambda name: versions.get(name) or version(name))
     return versions
 

@@ -19,6 +19,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "head_dim": HEAD,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,

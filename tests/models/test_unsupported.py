@@ -32,7 +32,12 @@ def refusal(hub, folder, config, **settings):
         ("bloom", {}, "attention be replaced", VLLM),
         ("falcon", {}, "attention be replaced", VLLM),
         ("lfm2", {"full_attn_idxs": [1]}, "cannot be rolled back", VLLM),
-        ("qwen3_5", {}, "linear_attention layers", VLLM),
+        (
+            "qwen3_5",
+            {"text_config": {"layer_types": ["linear_attention"]}},
+            "linear_attention layers",
+            VLLM,
+        ),
         ("bert", {"architectures": ["BertModel"]}, "is an encoder", NONE),
         ("t5", {}, "encoder-decoder", NONE),
         ("whisper", {"is_encoder_decoder": True}, "encoder-decoder", NONE),

@@ -5,7 +5,7 @@ import pytest
 from sdcp.protocol.problems import Problem
 from sdcp.router.drafter_choice import DrafterAssignment
 from sdcp.router.placement import Affinity
-from sdcp.router.registry import Registry
+from sdcp.router.registry import CappedTarget, Registry
 from sdcp.router.request import Request, Speculation, Target
 from sdcp.transport.base import Identity
 
@@ -34,6 +34,14 @@ def test_6_1_an_instance_whose_status_has_lapsed_gets_nothing():
     assert registry.verifiers(TARGET, 0.99) == [verifier]
     assert choose_drafter(registry, CONTRACT, 1.0) is None
     assert registry.verifiers(TARGET, 1.0) == []
+
+
+@pytest.mark.parametrize(("offered", "context"), [(500, 100), (60, 60)])
+def test_an_operators_cap_holds_whatever_a_verifier_offers(offered, context):
+    registry = Registry([])
+    report(registry, "v", "verifier", x_context=offered)
+    assert registry.context(CappedTarget(**vars(TARGET)), 0) == context
+    assert registry.context(TARGET, 0) == offered
 
 
 @pytest.mark.parametrize("worse", [{"load": 90}, {"queue": 3}, {"accept_milli": 100}])

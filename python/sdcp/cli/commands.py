@@ -37,6 +37,7 @@ app = typer.Typer(
 )
 pki = typer.Typer(help="Make a certificate authority, and certificates for the roles.")
 
+_GENERATING = ("target", "draft", *MODEL, *PROMPTS, "generation_config")
 _FRONT = (*MODEL, *PROMPTS, *ANSWERS, *API)
 _SERVING = ("served_name", *_FRONT, "state_dir", "verifiers", "processes")
 _TARGET = ("target", *MODEL, "head", "adapter")
@@ -59,13 +60,13 @@ ServedNames = Annotated[
 
 
 @app.command()
-@takes("target", "draft", *MODEL, *PROMPTS, *ENGINES, "no_extensions", "log_level", "config", "set")
+@takes(*_GENERATING, *ENGINES, "no_extensions", "log_level", "config", "set")
 def generate(
     prompt: str,
     max_tokens: Annotated[int, typer.Option(metavar="N", help="At most this many.")] = 256,
-    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
-    top_k: Annotated[int, typer.Option(metavar="K", help="0 keeps every token.")] = 0,
-    top_p: Annotated[float, typer.Option(metavar="P", help="1 keeps every token.")] = 1.0,
+    temperature: Annotated[float | None, typer.Option(metavar="T", help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="0 keeps every token.")] = None,
+    top_p: Annotated[float | None, typer.Option(metavar="P", help="1 keeps every token.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", help="Makes sampling repeat.")] = None,
     rule: Annotated[int | None, typer.Option(metavar="R", help="1, 2 or 192.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template.")] = False,

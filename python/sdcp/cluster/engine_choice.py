@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from sdcp import llama_library
 from sdcp.config.settings import EngineSettings
 from sdcp.engine import load as builtin
-from sdcp.engine.base import NotGenerative, UnsupportedModel
+from sdcp.engine.base import UnsupportedModel
 from sdcp.engine.llama_cpp import arguments as llama_arguments
+from sdcp.engine.spec import NotGenerative
 from sdcp.engine.vllm import load as vllm
 from sdcp.errors import SdcpError
 from sdcp.models import Checkpoint
@@ -63,6 +64,8 @@ def choose(
     if asked not in (None, other):
         raise UnsupportedModel(f"{obstacle}; use --engine {other}")
     _check(other, settings)
+    if other == VLLM:
+        vllm.check_architecture(checkpoint, settings.args)
     return other
 
 

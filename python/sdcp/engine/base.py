@@ -16,10 +16,6 @@ class UnsupportedModel(SdcpError):
     """The engine cannot score this checkpoint, or not on the device or dtype asked for."""
 
 
-class NotGenerative(UnsupportedModel):
-    """The checkpoint is no causal language model, so no engine takes it."""
-
-
 class EngineLost(SdcpError):
     """A scorer has lost its device, or one of its `Spread` parts, and will never score again."""
 
@@ -49,10 +45,6 @@ class EngineOptions:
     device_weight_bytes: NonNegativeInt = 0
     device_kv_share: Annotated[float, between(0, 1)] = 0.35
     max_model_len: NonNegativeInt = 0  # no sequence is longer than this; 0: the model's context
-
-    def capped(self, context: int) -> int:
-        """A model's context, cut to `max_model_len`."""
-        return min(context, self.max_model_len or context)
 
 
 class Coupling(NamedTuple):

@@ -13,6 +13,10 @@ DEFAULT_MAX_DRAFT = 8
 _LEAST_FREE = 0.1  # of a memory, however large the weights: some may lie on other GPUs
 
 
+class NotGenerative(UnsupportedModel):
+    """The checkpoint is no causal language model, so no engine takes it."""
+
+
 @dataclass(frozen=True)
 class Neighbours:
     """The other engines that are started together with one, on the same device."""

@@ -30,6 +30,7 @@ def files(tmp_path_factory):
         checkpoints.hybrid(base / "hybrid"),
         checkpoints.dense(base / "windowed", "olmo3", **windows),
         checkpoints.dense(base / "moe", "qwen3_moe", **checkpoints.EXPERTS),
+        checkpoints.dense(base / "yarn", context=32, rope_parameters=dict(checkpoints.YARN)),
     ]
     for folder in folders:
         add_merge(folder)

@@ -129,6 +129,13 @@ def test_blocks_are_shared_outlive_their_sequence_and_move_between_engines(files
     assert continues(first, 1, [0, 1]) and continues(second, 1, [10, 11])
 
 
+def test_yarn_stretches_the_context_and_a_cap_cuts_it(files):
+    scorer = scorer_of(files / "yarn.gguf")
+    rows = scorer.score([Job(0, 0, LONG, len(LONG))])
+    assert np.abs(rows - reference_logits(files / "yarn", LONG)).max() < TOLERANCE
+    assert (scorer.context, scorer_of(files / "yarn.gguf", max_model_len=50).context) == (128, 50)
+
+
 def test_arguments_reach_llama_cpp(files):
     plain = scorer_of(files / "dense.gguf")
     small = scorer_of(files / "dense.gguf", "-ctk q8_0", "-ctv=q8_0", "-fa on", "-np 3", "-c 512")

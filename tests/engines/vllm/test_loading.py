@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.engines import checkpoints
+
 pytestmark = [pytest.mark.full, pytest.mark.vllm]
 
 # Configures an engine for each list of arguments, and notes every address that Python connects to.
@@ -61,3 +63,44 @@ def test_arguments_pass_through_and_nothing_is_reported_or_probed(vllm, dense):
     for wanted, refusal in zip(refused.values(), refusals, strict=True):
         assert wanted in refusal
     assert (reports, address, reached) == (False, "127.0.0.1", [])
+
+
+CONTEXTS = """
+import json, sys
+from pathlib import Path
+from sdcp.cluster.engine_choice import choose
+from sdcp.config.settings import EngineSettings
+from sdcp.engine.base import EngineOptions
+from sdcp.engine.spec import EngineSpec
+from sdcp.engine.vllm import load
+from sdcp.errors import SdcpError
+from sdcp.models import Checkpoint, describe
+load.prepare()
+from sdcp.engine.vllm import arguments
+
+def context(cap):
+    spec = EngineSpec(describe(sys.argv[1]), EngineOptions(max_model_len=cap))
+    config = arguments.configure(spec, True)
+    return [config.model_config.max_model_len, arguments.describe(config)]
+
+def engine(architecture):
+    config = {"model_type": "unheard_of", "architectures": [architecture]}
+    Path("config.json").write_text(json.dumps(config))
+    try:
+        return choose(Checkpoint(Path()), EngineSettings())
+    except SdcpError as error:
+        return str(error)
+
+print(json.dumps([context(0), context(100), engine("LlamaForCausalLM"), engine("Unheard")]))
+"""
+
+
+def test_the_context_and_the_architecture_follow_from_the_configuration(vllm, tmp_path):
+    folder = checkpoints.dense(
+        tmp_path / "yarn", context=32, rope_parameters=dict(checkpoints.YARN)
+    )
+    out, errors = vllm.python("-c", CONTEXTS, folder).communicate()
+    assert out, errors
+    *found, refusal = json.loads(out.splitlines()[-1])
+    assert found == [[128, "vllm cpu float32"], [100, "vllm cpu float32"], "vllm"]
+    assert "neither transformers nor vLLM knows" in refusal

@@ -52,7 +52,8 @@ def _scorer(
 ) -> LlamaScorer:
     params = arguments.context_params(c, args, kernels.Cpu(spec.options.threads).threads)
     first_bytes, token_bytes = _measure(model, params)
-    longest = spec.options.capped(_context(model, spec, args))
+    whole = _context(model, spec, args)
+    longest = min(whole, spec.options.max_model_len or whole)
     # As much again may lie on the host, in blocks that no sequence holds.
     fitting = int(host_kv_bytes(spec.options) / 2 / max(1, token_bytes))
     wanted = min(max(_MOST_CONTEXTS * longest, _LEAST_CELLS), _MOST_CELLS)

@@ -14,10 +14,11 @@ import transformers
 from torch import Tensor
 
 from sdcp._native import kernels
-from sdcp.engine.base import EngineOptions, Logits, NotGenerative, UnsupportedModel
+from sdcp.engine.base import EngineOptions, Logits, UnsupportedModel
 from sdcp.engine.cpu import describe_rounding, describe_weights
 from sdcp.engine.llama.config import ATTENTION_KINDS
 from sdcp.engine.paging import PagedJob, PagedScorer
+from sdcp.engine.spec import NotGenerative
 from sdcp.engine.torch.attention import Batch, LayerKv
 from sdcp.engine.torch.compute import describe_precision, inference, torch_dtype
 from sdcp.engine.torch.kv import TorchKv, kv_budget
@@ -39,7 +40,7 @@ def load(
     """Loads a model with transformers. With `cpu`, its linear layers run on the CPU kernels."""
     with _explained(checkpoint):
         loader, context = _examine(checkpoint)
-        context = options.capped(context)
+        context = min(context, options.max_model_len or context)
         model = _Model(_load_model(loader, checkpoint, options, device, cpu), device, cpu)
         vocab = model.probe()
         kv = model.allocate(options, context)
@@ -93,11 +94,10 @@ def _examine(checkpoint: Checkpoint) -> tuple[Any, int]:
         refusal = UnsupportedModel if config.get_text_config() is not config else NotGenerative
         raise refusal(f"transformers has no causal language model of the type {family}")
     model, text = classes[kind], config.get_text_config()
-    context = _context(text)
     for each in (model, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), model)):
         if not each.is_backend_compatible():
             raise UnsupportedModel(f"{each.__name__} does not let its attention be replaced")
-    return loader, context
+    return loader, _context(text)
 
 
 @contextmanager

@@ -12,9 +12,11 @@ from sdcp.engine.paging import host_kv_bytes
 from sdcp.engine.spec import DEFAULT_MAX_DRAFT, EngineSpec, RefusingParser, argv
 from sdcp.engine.vllm import hosts, worker
 from sdcp.models import Checkpoint
+from sdcp.models.context import context_of
 from sdcp.models.heads import Head
 
 _GPU_SHARE = 0.9
+_LENGTH = "max_position_embeddings"
 _HEAD_DRAFT = 3  # of a head that drafts token by token
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MOST_LORAS_IN_A_STEP = 8
@@ -58,9 +60,25 @@ def describe(config: Any) -> str:
         str(model.dtype).removeprefix("torch."),
         model.quantization,
         config.cache_config.cache_dtype != "auto" and f"kv={config.cache_config.cache_dtype}",
-        model.hf_overrides and f"overrides={model.hf_overrides}",
+        f"overrides={model.hf_overrides}" if _changes_logits(model.hf_overrides) else None,
     ]
     return " ".join(filter(None, parts))
+
+
+def _changes_logits(overrides: dict[str, Any]) -> bool:
+    return any(
+        _changes_logits(value) if isinstance(value, dict) else key != _LENGTH
+        for key, value in overrides.items()
+    )
+
+
+def _stretching(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Overrides that give YaRN its longer context. vLLM takes the stated length to include it."""
+    config = checkpoint.text_config
+    if (context := context_of(config, ("yarn",))) == context_of(config, ()):
+        return {}
+    longer = {_LENGTH: context}
+    return longer if config is checkpoint.config else {"text_config": longer}
 
 
 def _defaults(spec: EngineSpec) -> dict[str, Any]:
@@ -74,6 +92,7 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
         "dtype": _dtype(spec),
         "tensor_parallel_size": options.tensor_parallel,
         "max_model_len": options.max_model_len or -1,  # -1: as much of the model's as KV holds
+        "hf_overrides": _stretching(Checkpoint(spec.card.folder)),
         "worker_extension_cls": f"{worker.__name__}.{worker.Extension.__name__}",
         "async_scheduling": False,
         "enable_chunked_prefill": True,

@@ -1,11 +1,14 @@
 """Checks and prepares for vLLM, and only then imports it, since it reads its environment early."""
 
 import os
+import re
+from collections.abc import Sequence
 from importlib import metadata
 
 from sdcp.engine.base import EngineOptions, Scorer, Spread, UnsupportedModel
 from sdcp.engine.spec import EngineSpec
 from sdcp.engine.stepping import Stepper
+from sdcp.models import Checkpoint
 
 TESTED = "0.36"  # most of the hooks that we use are private
 
@@ -48,6 +51,28 @@ def check(options: EngineOptions) -> None:
         raise UnsupportedModel("vLLM's KV is sized by --kv-cache-memory-bytes, not by kv_tokens")
     if options.device.partition(":")[2] not in ("", "0"):
         raise UnsupportedModel(f"CUDA_VISIBLE_DEVICES picks vLLM's GPUs, and not {options.device}")
+
+
+def check_architecture(checkpoint: Checkpoint, args: Sequence[str]) -> None:
+    """Refuses a model that vLLM has no code for: none of its own, transformers' or the model's."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    config = checkpoint.config
+    family, classes = str(config.get("model_type")), config.get("architectures")
+    if family in CONFIG_MAPPING_NAMES or config.get("auto_map") or not isinstance(classes, list):
+        return
+    if any(re.match(r"--(hf|model|config)[-_]", arg) for arg in args):  # these may name another
+        return
+    prepare()
+    from vllm import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    if set(map(str, classes)).isdisjoint(ModelRegistry.get_supported_archs()):
+        raise UnsupportedModel(
+            f"{checkpoint.folder} is of a type that neither transformers nor vLLM knows: {family}; "
+            "llama.cpp may take a GGUF file of it"
+        )
 
 
 def prepare() -> None:
