@@ -58,7 +58,7 @@ class Speller:
         if unfit := self._steps & {"BPEDecoder", "CTC"}:
             raise ValueError(f"its {unfit.pop()} decoder cannot stream")
         # An added token is plain text, unless the model also makes it from bytes.
-        self._plain = {}
+        self._plain: dict[int, str] = {}
         for token, entry in backend.get_added_tokens_decoder().items():
             if not entry.special and not self._is_bytes(token, entry.content):
                 self._plain[token] = entry.content
@@ -117,7 +117,7 @@ class RunEncoder:
 
     def _without(self, absent: frozenset[int]) -> tuple[Any, dict[int, int | None]]:
         """The second backend, and the first one's id for each added token: None for a separator."""
-        reduced = tokenizers.Tokenizer(self._backend.model)
+        reduced: Any = tokenizers.Tokenizer(self._backend.model)
         reduced.normalizer = self._backend.normalizer
         reduced.pre_tokenizer = self._backend.pre_tokenizer
         kept = {token: entry for token, entry in self._added.items() if token not in absent}

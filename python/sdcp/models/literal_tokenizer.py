@@ -47,7 +47,9 @@ def _gpt2_backend(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> An
     if not str(family).lower().startswith("gpt2"):
         raise ValueError("only GPT-2's vocab.json can be read without its class")
     lines = files["merges.txt"].decode().splitlines()
-    merges = [tuple(line.split(" ")) for line in lines if not line.startswith("#version")]
+    merges: list[Any] = [
+        tuple(line.split(" ")) for line in lines if not line.startswith("#version")
+    ]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(json.loads(files["vocab.json"]), merges))
     prefix_space = bool(settings.get("add_prefix_space"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
