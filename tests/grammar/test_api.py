@@ -76,29 +76,33 @@ def chain(length):
     return {"$ref": "#/$defs/0", "$defs": {**links, str(length): FLAG}}
 
 
+def strictly(schema):
+    return {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": schema}}
+
+
 REFUSED = [
     ({"type": "yaml"}, "needs a type of text, json_object or json_schema"),
     ({"type": "json_schema", "json_schema": {"name": "a"}}, "needs json_schema.schema"),
     ({"type": "json_object", "schema": FLAG}, "has no member schema"),
-    (as_format([]), "must be a JSON schema"),
-    (as_format({"type": "strin"}), "Invalid type: strin"),
-    (as_format({"properties": {"a": 1}}), "needs a schema at #/properties/a"),
-    (as_format(closed(a={**array(FLAG), "uniqueItems": True})), "uniqueItems at #/properties/a"),
-    (as_format({"not": FLAG, "x-guidance": {"lenient": True}}), "uses not at #"),
-    (as_format({**SCHEMAS["draft 7"], "dependentRequired": {}}), "uses dependentRequired"),
-    (as_format({"type": "object", "minProperties": 2}), "minProperties"),
-    (as_format({"oneOf": [DIGIT, {"type": "number"}]}), "use anyOf"),
-    (as_format({"type": "string", "format": "colour"}), "Unknown format: colour"),
-    (as_format({"type": "string", "pattern": "(?=a)"}), "look-around"),
-    (as_format({"$ref": "other.json"}), "other.json"),
-    (as_format({"$ref": "#/hidden", "hidden": {"const": 2**53 + 1}}), "hidden"),
-    (as_format({"const": 2**53 + 1}), "beyond 2^53"),
-    (as_format({**DIGIT, "minimum": 10}), "Unsatisfiable"),
-    (as_format({"$ref": "#"}), "no text can satisfy it"),
-    (as_format(nested(33)), "nested over 32 deep"),
-    (as_format({"const": "a" * 140_000}), "over 131072 characters"),
-    (as_format({"anyOf": [True] * 10_000}), "over 10000 subschemas"),
-    (as_format(chain(3000)), "lead too deep"),  # this would overflow a role's stack
+    (strictly([]), "must be a JSON schema"),
+    (strictly({"type": "strin"}), "Invalid type: strin"),
+    (strictly({"properties": {"a": 1}}), "needs a schema at #/properties/a"),
+    (strictly(closed(a={**array(FLAG), "uniqueItems": True})), "uniqueItems at #/properties/a"),
+    (strictly({"not": FLAG, "x-guidance": {"lenient": True}}), "uses not at #"),
+    (strictly({"dependentRequired": {"a": ["b"]}}), "uses dependentRequired"),
+    (strictly({"type": "object", "minProperties": 2}), "minProperties"),
+    (strictly({"oneOf": [DIGIT, {"type": "number"}]}), "use anyOf"),
+    (strictly({"type": "string", "format": "colour"}), "Unknown format: colour"),
+    (strictly({"type": "string", "pattern": "(?=a)"}), "look-around"),
+    (strictly({"$ref": "other.json"}), "other.json"),
+    (strictly({"$ref": "#/hidden", "hidden": {"const": 2**53 + 1}}), "const at #/hidden"),
+    (strictly({"const": 2**53 + 1}), "beyond 2^53"),
+    (strictly({**DIGIT, "minimum": 10}), "Unsatisfiable"),
+    (strictly({"$ref": "#"}), "no text can satisfy it"),
+    (strictly(nested(33)), "nested over 32 deep"),
+    (strictly({"const": "a" * 140_000}), "over 131072 characters"),
+    (strictly({"anyOf": [True] * 10_000}), "over 10000 subschemas"),
+    (strictly(chain(3000)), "lead too deep"),  # this would overflow a role's stack
 ]
 
 
@@ -110,10 +114,10 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(api):
         assert cause in refusal.value.body["message"]
     # This takes about as long as the router allows, so on a quick machine the verifier refuses it.
     with pytest.raises(openai.BadRequestError, match=r"over 1 s to compile|mask took over 0\.25 s"):
-        await chat(api, as_format({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}))
+        await chat(api, strictly({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}))
     with pytest.raises(openai.BadRequestError, match="ignore_eos leaves"):
         await chat(api, {"type": "json_object"}, extra_body={"ignore_eos": True})
-    assert (await chat(api, as_format({"const": 1}))).choices[0].message.content == "1"
+    assert (await chat(api, strictly({"const": 1}))).choices[0].message.content == "1"
 
 
 def test_a_checker_that_was_killed_is_replaced():

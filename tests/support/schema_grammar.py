@@ -70,7 +70,11 @@ class SchemaGrammar:
     def _spells(self, value):
         text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
         matcher = self._matcher.deep_copy()
-        return matcher.try_consume_tokens([*text]) == len(text) and matcher.is_accepting()
+        for byte in text:
+            matcher.compute_bitmask()  # as in generation, since this renews the lexer's fuel
+            if not matcher.try_consume_tokens([byte]):
+                return False
+        return matcher.is_accepting()
 
     def sample(self, seed):
         """A random output, or "" if it grows too long. Raises RuntimeError if llguidance fails."""

@@ -62,7 +62,7 @@ def _both(first: Json, second: Json, path: str) -> Json | None:
             part.get("properties", {}).get(name, part.get("additionalProperties"))
             for part in (first, second)
         )
-        nodes = [node for node in found if node and node.keywords]
+        nodes: list[Node] = [node for node in found if node and node.keywords]
         if never := [node for node in nodes if "not" in node.keywords]:
             return never[0]
         return nodes[0] if len(nodes) == 1 else Node(path, {"allOf": nodes} if nodes else {})

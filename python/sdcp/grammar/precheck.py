@@ -35,19 +35,21 @@ class _Checker:
         if failure := self.attempt(grammar)[0]:
             raise BadGrammar(failure)
 
-    def attempt(self, grammar: str) -> tuple[str, float]:
-        """Why the grammar does not compile, or "", and the processor seconds that it took."""
+    def attempt(self, grammar: str, steps: int = 0) -> tuple[str, float]:
+        """Compiles, and generates up to `steps` bytes. Returns why that fails, or "", and the
+        processor seconds that it took.
+        """
         with self._lock:
             # A child that something else has killed is replaced.
             for _ in range(2):
-                if answer := self._ask(grammar):
+                if answer := self._ask(grammar, steps):
                     error, cpu_s = json.loads(answer)
                     return error and f"cannot be enforced: {cause(error)}", cpu_s
                 if (status := self._stop()) in _CAUSE_BY_STATUS:
                     return _CAUSE_BY_STATUS[status], precheck_child.CPU_S
         raise RuntimeError(f"the process that checks grammars ended with status {status}")
 
-    def _ask(self, grammar: str) -> bytes:
+    def _ask(self, grammar: str, steps: int) -> bytes:
         if self._child is None:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", precheck_child.__file__],
@@ -57,7 +59,7 @@ class _Checker:
             )
         assert self._child.stdin is not None and self._child.stdout is not None
         with contextlib.suppress(BrokenPipeError):
-            self._child.stdin.write(json.dumps(grammar).encode() + b"\n")
+            self._child.stdin.write(json.dumps([grammar, steps]).encode() + b"\n")
             self._child.stdin.flush()
         return self._child.stdout.readline()
 

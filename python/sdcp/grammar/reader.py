@@ -21,6 +21,7 @@ from sdcp.grammar.vocabulary import (
     applies,
     forbids_nothing,
     modernized,
+    required_keys,
     types_of,
 )
 
@@ -103,8 +104,6 @@ class _Reader:
                     raise BadGrammar(
                         f"uses {key} at {node.path}, which is not supported{reason}"
                     ) from None
-        if not self._strict:
-            _one_of_as_any_of(node)
         node = _simplified(node)
         return _or_null(node) if not self._strict and schema.get("nullable") is True else node
 
@@ -131,7 +130,7 @@ class _Reader:
 
         return all(is_idle(key, value) for key, value in schema.items())
 
-    def _type(self, value: object, path: str) -> str | list[str]:
+    def _type(self, value: Any, path: str) -> str | list[str]:
         names = [*value] if isinstance(value, list | tuple) else [value]
         if not self._strict:
             names = [TYPE_ALIASES.get(str(name).lower(), str(name).lower()) for name in names]
@@ -139,7 +138,7 @@ class _Reader:
             return sorted(ALL_TYPES)
         for name in names:
             if not isinstance(name, str) or name not in ALL_TYPES:
-                raise BadGrammar(f"has an unknown type at {path}: {str(name)[:_NAME_CHARS]}")
+                raise BadGrammar(f"is malformed at {path}. Invalid type: {str(name)[:_NAME_CHARS]}")
         return names[0] if len(names) == 1 else names
 
     def _subschemas(
@@ -170,6 +169,8 @@ class _Reader:
             raise _Unenforceable("it must be a string")
         if key in ("enum", "required") and not isinstance(value, list | tuple):
             raise _Unenforceable("it must be a list")
+        if key == "required" and not all(isinstance(name, str) for name in value):
+            raise _Unenforceable("it must list strings")
         if key in (*_BOUNDS, *_COUNTS, "multipleOf") and type(value) not in (int, float):
             raise _Unenforceable("it must be a number")
         if key == "$ref":
@@ -187,13 +188,11 @@ class _Reader:
         _check_value(value, depth)
         if key in _COUNTS and value % 1 == 0:
             value = int(value)
-        required = schema.get("required")
-        named = len(required) if isinstance(required, list | tuple) else 0
-        if key == "minProperties" and value > named + 1:
+        if key == "minProperties" and value > (most := len(required_keys(schema)) + 1):
             # A model could meet a higher count by repeating a key of its own choice.
             if self._strict:
                 raise _Unenforceable("it exceeds the required keys by more than one")
-            value = named + 1
+            value = most
         return {key: value}
 
     def _definition(self, reference: str, base: str) -> Definition:
@@ -227,16 +226,6 @@ class _Reader:
         else:
             return
         schema["additionalProperties"] = False
-
-
-def _one_of_as_any_of(node: Node) -> None:
-    """Where the branches exclude each other, as llguidance needs, this changes nothing."""
-    keywords = node.keywords
-    if "oneOf" in keywords and "anyOf" in keywords:
-        either = Node(node.path, {"anyOf": keywords.pop("oneOf")})
-        keywords["allOf"] = [*keywords.get("allOf", ()), either]
-    elif "oneOf" in keywords:
-        node.keywords = {"anyOf" if key == "oneOf" else key: keywords[key] for key in keywords}
 
 
 def _simplified(node: Node) -> Node:

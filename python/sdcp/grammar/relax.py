@@ -9,16 +9,30 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from sdcp.grammar.errors import BadGrammar
 from sdcp.grammar.merge import merged
+from sdcp.grammar.one_of import loosen_one_of
 from sdcp.grammar.precheck import try_grammar
 from sdcp.grammar.reader import read
 from sdcp.grammar.schemas import json_part, rule_of
-from sdcp.grammar.tree import LISTS, SINGLES, TABLES, Json, Keyword, Node, nodes_of, render
+from sdcp.grammar.tree import (
+    LISTS,
+    SINGLES,
+    TABLES,
+    Json,
+    Keyword,
+    Node,
+    nodes_of,
+    reference_loops,
+    render,
+)
 
-_SEARCH_CPU_S = 3.0  # for one schema
+_STAGE_CPU_S = 3.0  # for each of the three stages of one schema's trials
 _REQUEST_CPU_S = 10.0
+_STEPS = 40  # bytes of a trial's output
+_MANY_ITEMS = 1000
 _CACHE_CHARS = 16 << 20
 _ENTRY_CHARS = 256  # what an entry takes beside its text
 
@@ -26,7 +40,7 @@ _ENTRY_CHARS = 256  # what an entry takes beside its text
 # come first, or a subschema's fault would show only with them.
 _STRUCTURE = ("$ref", "type", *TABLES, "required", "prefixItems", *SINGLES, "allOf", "anyOf")
 _LAST = ("not", "pattern", "format", "multipleOf", "minProperties", "maxProperties", "oneOf")
-_FALLIBLE = {"pattern", "patternProperties", "multipleOf", "minProperties", "maxProperties"}
+_FALLIBLE = {"patternProperties", "multipleOf", "minProperties", "maxProperties"}
 
 
 class Budget:
@@ -108,6 +122,7 @@ class _Search:
         self._strict = strict
         self._began = time.thread_time()
         self._child_s = 0.0
+        self._deadline_s = 0.0
 
     def spent_s(self) -> float:
         return time.thread_time() - self._began + self._child_s
@@ -115,8 +130,15 @@ class _Search:
     def run(self, schema: object) -> Json:
         root = read(schema, self._strict)
         rule_of(render(root))  # one that is too large is refused, strict or not
+        for node in reference_loops(root):
+            self._drop(node, "$ref", "leads only to itself, so no text can satisfy it")
+        for node in nodes_of(root):
+            loosen_one_of(node, self._strict)
+        self._begin_stage()
+        self._drop_faults_of_output(root)
+        if self._failure(render(root)):
+            self._drop_local_faults(root, _FALLIBLE)
         if failure := self._failure(render(root)):
-            self._drop_local_faults(root)
             self._drop_conflicts(root, failure)
         if {"$ref", "allOf"} & root.keywords.keys() and not self._failure(render(merged(root))):
             root = merged(root)
@@ -124,14 +146,17 @@ class _Search:
         json_part(result)
         return result
 
+    def _begin_stage(self) -> None:
+        self._deadline_s = self.spent_s() + _STAGE_CPU_S
+
     def _is_late(self) -> bool:
-        return self.spent_s() > _SEARCH_CPU_S
+        return self.spent_s() > self._deadline_s
 
-    def _failure(self, schema: Json) -> str:
-        """Why a schema does not compile, or "" if it does."""
+    def _failure(self, schema: Json, steps: int = 0) -> str:
+        """Why a schema does not compile or fails within `steps` bytes of output, or else ""."""
 
-        def compile_it() -> str:
-            failure, cpu_s = try_grammar(grammar)
+        def attempt() -> str:
+            failure, cpu_s = try_grammar(grammar, steps)
             self._child_s += cpu_s
             return failure
 
@@ -139,23 +164,7 @@ class _Search:
             grammar = f"start: {rule_of(schema)}"
         except BadGrammar as error:
             return str(error)
-        return _cache.get(grammar, compile_it)
-
-    def _drop_local_faults(self, root: Node) -> None:
-        """Tries each subschema without those below it, which is quick and finds most faults."""
-        for node in nodes_of(root):
-            if _FALLIBLE & node.keywords.keys():
-                for (_, key), cause in self._faults(_alone(node), whole=False):
-                    if cause:
-                        self._drop(node, key, cause)
-
-    def _drop_conflicts(self, root: Node, first_failure: str) -> None:
-        """Tries keywords within the whole schema. Those that there is no time for are dropped."""
-        faults = self._faults(root, whole=True)
-        for (node, key), cause in faults if self._strict else [*faults]:
-            if self._strict and not cause:
-                raise BadGrammar(first_failure)
-            self._drop(node, key, cause)
+        return _cache.get(f"{steps} {grammar}", attempt)
 
     def _drop(self, node: Node, key: str, cause: str) -> None:
         if self._strict:
@@ -163,29 +172,70 @@ class _Search:
             raise BadGrammar(f"has {what} at {node.path} that {cause}")
         node.drop(key)
 
-    def _faults(self, root: Node, whole: bool) -> Iterator[tuple[Keyword, str]]:
-        """Adds keywords to an empty schema, halving each run of them with which it fails.
+    def _drop_faults_of_output(self, root: Node) -> None:
+        """Finds the keywords that compile, but reach a limit of llguidance in mid-output."""
+        self._drop_local_faults(root, {"pattern"})
+        for node in nodes_of(root):
+            if node.keywords.get("minItems", 0) > _MANY_ITEMS and not self._is_late():
+                failure = self._failure({**render(node), "type": "array"}, _STEPS)
+                if "Too many items" in failure:
+                    self._drop(node, "minItems", failure)
 
-        It yields those that it could not add with the cause, which is "" once time is up.
-        A contradiction counts only in the `whole` schema, since an optional value may have one.
+    def _drop_local_faults(self, root: Node, keys: set[str]) -> None:
+        """Tries each subschema that has one of `keys` without those below it, which is quick."""
+        for node in nodes_of(root):
+            if not keys & node.keywords.keys():
+                continue
+            alone = _alone(node)
+            for (_, key), cause in self._faults(alone, [_keywords([alone])], self._local_failure):
+                if cause:
+                    self._drop(node, key, cause)
+
+    def _local_failure(self, schema: Json) -> str:
+        if "pattern" in schema:
+            failure = self._failure({**schema, "type": "string"}, _STEPS)
+        else:
+            failure = self._failure(schema)
+        # An optional value may be a contradiction, and is then never written. Between a format
+        # and a pattern, though, that may come of llguidance's narrower reading of the format.
+        doubtful = not self._strict and "format" in schema
+        return "" if _is_contradiction(failure) and not doubtful else failure
+
+    def _drop_conflicts(self, root: Node, failure: str) -> None:
+        """Tries keywords within the whole schema. Those that there is no time for are dropped."""
+        self._begin_stage()
+        keywords = _keywords(nodes_of(root))
+        runs = [[*run] for _, run in groupby(keywords, lambda keyword: keyword[1] in _LAST)]
+        faults = self._faults(root, runs, self._failure)
+        for (node, key), cause in faults if self._strict else [*faults]:
+            if self._strict and not cause:
+                break
+            self._drop(node, key, cause)
+        if self._strict:
+            raise BadGrammar(failure)
+
+    def _faults(
+        self, root: Node, runs: list[list[Keyword]], failure_of: Callable[[Json], str]
+    ) -> Iterator[tuple[Keyword, str]]:
+        """Adds runs of keywords to an empty schema, and halves each run with which it fails.
+
+        It yields each keyword that it could not add, and the cause, which is "" once time is up.
         """
         kept: set[Keyword] = set()
-        runs = [_keywords(nodes_of(root))]
         while runs:
-            run = runs.pop()
+            run = runs.pop(0)
             if self._is_late():
                 yield from ((keyword, "") for keyword in run)
-                continue
-            cause = self._failure(render(root, kept.union(run)))
-            if not cause or (not whole and _is_contradiction(cause)):
+            elif not (cause := failure_of(render(root, kept.union(run)))):
                 kept.update(run)
             elif len(run) == 1:
                 yield run[0], cause
             else:
-                runs += [run[len(run) // 2 :], run[: len(run) // 2]]
+                runs[:0] = run[: len(run) // 2], run[len(run) // 2 :]
 
     def _without_impossible_properties(self, root: Node) -> Node:
         """Makes False each optional property that llguidance leaves out as a contradiction."""
+        self._begin_stage()
         properties: dict[str, Node] = root.keywords.get("properties", {})
 
         def is_impossible(names: list[str]) -> bool:

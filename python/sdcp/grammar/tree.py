@@ -12,8 +12,8 @@ LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 SINGLES = ("items", "additionalProperties")
 DEFS = "#/$defs/"
 
-# Each of these applies to what the others leave, so without them it would forbid more.
-_NEEDS = {"additionalProperties": TABLES, "items": ("prefixItems",)}
+# Each of these covers what the others leave, so it cannot stay without them.
+_NEEDS = {"additionalProperties": TABLES, "items": ("prefixItems",), "minProperties": ("required",)}
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class Node:
                 yield value.node
 
     def drop(self, key: str) -> None:
-        """Removes a keyword, and any that would forbid more without it."""
+        """Removes a keyword, and any that cannot stay without it."""
         for gone in (key, *(other for other, needed in _NEEDS.items() if key in needed)):
             self.keywords.pop(gone, None)
 
@@ -63,6 +63,20 @@ def nodes_of(root: Node) -> list[Node]:
                 seen.add(child)
                 nodes.append(child)
     return nodes
+
+
+def reference_loops(root: Node) -> list[Node]:
+    """One node of each loop that consists only of references."""
+    found = []
+    start_of: dict[Node, Node] = {}
+    for start in nodes_of(root):
+        node = start
+        while "$ref" in node.keywords and node not in start_of:
+            start_of[node] = start
+            node = node.keywords["$ref"].node
+        if start_of.get(node) is start:
+            found.append(node)
+    return found
 
 
 def render(root: Node, keep: Container[Keyword] | None = None) -> Json:

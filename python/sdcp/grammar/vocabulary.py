@@ -84,11 +84,11 @@ def modernized(schema: Mapping[str, Any], strict: bool) -> Json:
     """A copy of one subschema, with the forms of earlier drafts written as in draft 2020-12."""
     # Serializers write an unset member as null, and PHP writes an empty object as a list.
     new = {key: value for key, value in schema.items() if value is not None or key == "const"}
-    for key in (*TABLES, "items"):
-        if new.get(key) == []:
-            new[key] = {} if key in TABLES else new.get("additionalItems", True)
+    new |= {key: {} for key in TABLES if new.get(key) == []}
     if isinstance(new.get("items"), list | tuple):
-        new["prefixItems"], new["items"] = new["items"], new.get("additionalItems", True)
+        new["prefixItems"] = new.pop("items")
+        if "additionalItems" in new:
+            new["items"] = new["additionalItems"]
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(new.get(exclusive), bool) and new.pop(exclusive) and bound in new:
             new[exclusive] = new.pop(bound)
@@ -112,8 +112,6 @@ def forbids_nothing(
 ) -> bool:
     """Whether it is plain that a subschema means the same without one of its keywords."""
     value = schema[key]
-    required = schema.get("required")
-    required = required if isinstance(required, list | tuple) else ()
     match key:
         case "minLength" | "minItems" | "minProperties":
             return bool(value == 0)
@@ -123,7 +121,7 @@ def forbids_nothing(
             return isinstance(value, int | float) and value >= _most_keys(schema)
         case "required":
             return value in (False, [])
-        case "patternProperties" | "extends" | "disallow":
+        case "patternProperties" | "prefixItems" | "extends" | "disallow":
             return value in ({}, [])
         case "items" | "additionalProperties":
             return value is True
@@ -142,13 +140,20 @@ def forbids_nothing(
         case "unevaluatedProperties" | "unevaluatedItems":
             return _REST[key] in schema or allows_all(value, ALL_TYPES)
         case "dependencies" | "dependentRequired" | "dependentSchemas":
+            required = required_keys(schema)
             return isinstance(value, Mapping) and all(
-                all(name in required for name in needed)
+                {*map(str, needed)} <= required
                 if isinstance(needed, list | tuple)
                 else allows_all(needed, frozenset({"object"}))
                 for needed in value.values()
             )
     return False
+
+
+def required_keys(schema: Mapping[str, Any]) -> set[str]:
+    names = schema.get("required")
+    valid = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return {*schema["required"]} if valid else set()
 
 
 def _most_keys(schema: Mapping[str, Any]) -> int:
