@@ -129,8 +129,9 @@ def test_the_example_processor_runs_and_is_advertised_once_it_is_listed(monkeypa
         chain.ProcessorChain(options, prompt=[0, 9]).apply_to_round(rows, output=[1], proposed=[2])
         return rows
 
+    monkeypatch.setattr(chain, "PROCESSORS", [])
     assert "repetition_milli" not in chain.option_features()
-    monkeypatch.setattr(chain, "PROCESSORS", [*chain.PROCESSORS, example("RepetitionPenalty")])
+    monkeypatch.setattr(chain, "PROCESSORS", [example("RepetitionPenalty")])
     assert "repetition_milli" in chain.option_features()
     assert logits({"repetition_milli": 2000}).tolist() == [[2, -8, 4, 4], [2, -8, 2, 4]]
     assert logits({}).tolist() == [[4, -4, 4, 4]] * 2

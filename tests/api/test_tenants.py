@@ -9,7 +9,7 @@ import pytest
 from sdcp.api.openai import replies
 from sdcp.errors import SdcpError
 from sdcp.frontend.keys import Key, read_keys
-from sdcp.sampling import logit_bias
+from sdcp.sampling import shared
 from tests.api.serving import serve
 from tests.support.cache import until
 from tests.support.rig import sent
@@ -193,12 +193,12 @@ async def test_all_choices_share_one_logit_bias_of_a_bounded_size(toy, scorer, m
     bias = dict.fromkeys(map(str, range(TOKENIZER_SIZE)), 1)
     async with serve(toy) as api:
         scorer.gate.clear()
-        before = len(logit_bias._LISTS)
+        before = len(shared._LISTS)
         reply = asyncio.create_task(post(api, "none", n=8, logit_bias=bias))
         await until(lambda: toy.verifier.metric("sdcp_sessions") == 8)
         requests = [generation.request for generation in toy.router.generations.values()]
         assert len({id(request.options["bias_tokens"]) for request in requests}) == 1
-        assert 0 < len(logit_bias._LISTS) <= before + 2
+        assert 0 < len(shared._LISTS) <= before + 2
         scorer.gate.set()
         assert (await reply).status_code == 200
         monkeypatch.setattr("sdcp.frontend.prepare.MAX_BIASES", 7 * TOKENIZER_SIZE)

@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 from tests.support import reference
-from tests.support.tiny_models import assert_greedy, reference_logits
+from tests.support.processors import processed_logits
+from tests.support.tiny_models import EOS, assert_greedy, reference_logits
 
 _RANDOM = np.random.default_rng(5)
 LONG, SHORT, OTHER = (_RANDOM.integers(256, size=size).tolist() for size in (70, 9, 30))
@@ -79,6 +80,19 @@ def check_rollback(api, folder, **options):
     """As `check_rules`, and sees that rounds had both accepted and rejected tokens."""
     counts = [choice["sdcp"] for choice in check_rules(api, folder, **options)]
     assert 0 < sum(c["accepted"] for c in counts) < sum(c["drafted"] for c in counts)
+
+
+def check_parameters(api, folder):
+    """Seeded output under all the parameters at once is that of transformers' processors."""
+    asked = {"temperature": 1.5, "min_p": 0.1, "repetition_penalty": 1.5, "min_tokens": 12}
+    asked["allowed_token_ids"] = [*range(60, 200), EOS]
+    stop, letters = [EOS, *range(150, 200)], "abcdefghijklm"
+    ids = ask(api, OTHER, seed=3, stop_token_ids=stop, bad_words=[*letters], **asked)["ids"]
+    rows = processed_logits(
+        folder, OTHER, ids, stop, bad_words=[[ord(c)] for c in letters], **asked
+    )
+    key, probs = reference.coupled_key(3, OTHER), softmax(rows.astype(float), axis=1)
+    assert ids == [reference.coupled_token(probs[at], key, at) for at in range(12)]
 
 
 def check_fails_when_broken(api, folder, fault, kind, tolerance=2e-3, **body):

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from sdcp.frontend.params import BadParameter, Params
+from sdcp.router.request import Speculation
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,18 @@ from sdcp.frontend.params import BadParameter, Params
         ("logit_bias", {-1: 1}),
         ("logit_bias", {1: 101}),
         ("logprobs", 21),
+        ("min_p", 1.01),
+        ("min_p", math.nan),
+        ("repetition_penalty", 0.0004),
+        ("repetition_penalty", 101),
+        ("min_tokens", -1),
+        ("bad_words", "word"),
+        ("bad_words", ["x"] * 1025),
+        ("bad_words", ["x" * 257]),
+        ("bad_words", [[]]),
+        ("bad_words", [7]),
+        ("allowed_token_ids", [-1]),
+        ("allowed_token_ids", range(2**18 + 1)),
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value):
@@ -41,6 +54,13 @@ def test_values_are_rounded_to_thousandths_not_truncated():
     params = Params(temperature=1.001, top_p=0.57, top_k=40, frequency_penalty=-1.005)
     assert params.sampling() == {"temperature_milli": 1001, "top_p_milli": 570, "top_k": 40}
     assert params.options() == {"frequency_milli": -1005}
+
+
+def test_min_p_and_min_tokens_are_sent_only_where_they_can_matter():
+    assert Params(temperature=1, min_p=0.0001).options() == {"min_p_micro": 100}
+    assert Params(min_p=0.1, speculation=Speculation(rule=2)).options() == {"min_p_micro": 100_000}
+    assert Params(min_p=0.1, min_tokens=5, ignore_eos=True).options() == {}
+    assert Params(min_tokens=5, ignore_eos=True, stop_token_ids=[1]).options() == {"min_tokens": 5}
 
 
 def test_neutral_values_need_no_extension():

@@ -108,6 +108,9 @@ def test_the_decoder_and_the_cddl_draw_the_same_line(kind):
             # Section 5.2: an unknown action is never sent, but it is read.
             if path[-1] in ("action", "x_action", "finish", "kind") and new in (65, 101, 1001):
                 assert (ours, theirs) == (True, False)
+            elif path[-2:] == ("bad_words", 0) and type(new) is int:
+                # pycddl takes a number for an inner array.
+                assert not ours, new
             else:
                 assert ours == theirs, (path, new)
 

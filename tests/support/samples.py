@@ -12,6 +12,11 @@ OPTIONS = {
     "bias_milli": [-100_000, 7],
     "logprobs": 3,
     "grammar": 'start: "yes"',
+    "repetition_milli": 1100,
+    "min_p_micro": 50_000,
+    "min_tokens": 4,
+    "bad_words": [[5]],  # pycddl checks only the start of an array of arrays
+    "allowed_tokens": [5, 6, 7],
 }
 CONTRACT = {
     "target": HASH,

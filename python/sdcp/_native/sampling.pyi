@@ -40,10 +40,14 @@ class BadLogits(ValueError):
 
 @final
 class Profile:
-    """Sampling parameters, applied in order: temperature, then top-k, then top-p (section 4.1)."""
+    """Sampling parameters, applied in order: temperature, top-k, top-p (section 4.1), min-p."""
 
     def __new__(
-        cls, temperature_milli: int = 1000, top_k: int = 0, top_p_milli: int = 1000
+        cls,
+        temperature_milli: int = 1000,
+        top_k: int = 0,
+        top_p_milli: int = 1000,
+        min_p_micro: int = 0,
     ) -> Profile: ...
 
 @final

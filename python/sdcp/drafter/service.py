@@ -24,7 +24,7 @@ from sdcp.runner.role import EngineRole
 from sdcp.runner.self_check import SelfCheck
 from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.draft import DraftSampler
-from sdcp.sampling.logit_bias import share_bias
+from sdcp.sampling.shared import share_lists
 from sdcp.service.host import Host
 from sdcp.service.metrics import Reading
 from sdcp.service.routes import Call, Route, Routes, base_uri
@@ -177,7 +177,7 @@ class Drafter(EngineRole):
             raise Problem(Kind.BAD_CONTRACT, "the prompt is empty")
         check_tokens(prompt, vocab or 2**32, "the prompt", Kind.BAD_CONTRACT)
         check_options(options, vocab or 2**32)
-        share_bias(options)
+        share_lists(options)
         # A plain verifier cannot be told to stop waiting for us, so it gets guesses instead.
         longest = max(proposer.longest for proposer in self._proposers)
         if Feature.CONTROL in features and len(prompt) + committed >= longest:
@@ -198,7 +198,7 @@ class Drafter(EngineRole):
         if grammar and compiler and compiler.grammar_tokenizer.digest == contract["tokenizer"]:
             width = vocab or compiler.grammar_tokenizer.size
             constraint = await compiler.constrain(grammar, contract["stop"], width, output)
-        chain = ProcessorChain(options, prompt, constraint)
+        chain = ProcessorChain(options, prompt, constraint, contract["stop"])
         sparse_top = self._options.sparse_top if Feature.SPARSE_ROWS in features else 0
         sampler = DraftSampler(contract, prompt, chain, vocab, sparse_top)
         priority = assignment.get("x_priority", 0)

@@ -1,6 +1,7 @@
 """Checks and reads a contract: the models, sampling and limits that a session fixes (4.1)."""
 
 from collections.abc import Collection, Sequence
+from itertools import chain
 
 from sdcp._native.sampling import Profile
 from sdcp.protocol.codes import Feature, Rule
@@ -11,6 +12,17 @@ MAX_TOP_LOGPROBS = 20
 MAX_BAD_WORD_TOKENS = 1 << 14  # of all words together
 # Deployed peers advertise all of these with one feature, so this list never grows.
 _BASE_OPTIONS = ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs")
+# What users call the options, where that is not the key.
+OPTION_NAMES = {
+    "presence_milli": "presence_penalty",
+    "frequency_milli": "frequency_penalty",
+    "repetition_milli": "repetition_penalty",
+    "min_p_micro": "min_p",
+    "bias_tokens": "logit_bias",
+    "bias_milli": "logit_bias",
+    "allowed_tokens": "allowed_token_ids",
+    "grammar": "a schema or grammar",
+}
 
 
 def rules_on_offer(extensions: bool) -> tuple[Rule, ...]:
@@ -44,6 +56,11 @@ def check_options(options: Options, vocab: int) -> None:
     check_tokens(tokens, vocab, "bias_tokens", Kind.BAD_CONTRACT)
     if len(tokens) != len(options.get("bias_milli", [])):
         raise Problem(Kind.BAD_CONTRACT, "bias_tokens and bias_milli differ in length")
+    check_tokens(options.get("allowed_tokens", []), vocab, "allowed_token_ids", Kind.BAD_CONTRACT)
+    words = options.get("bad_words", [])
+    if sum(map(len, words)) > MAX_BAD_WORD_TOKENS:
+        raise Problem(Kind.BAD_CONTRACT, f"bad_words has over {MAX_BAD_WORD_TOKENS} tokens")
+    check_tokens([*chain.from_iterable(words)], vocab, "bad_words", Kind.BAD_CONTRACT)
     if options.get("logprobs", 0) > MAX_TOP_LOGPROBS:
         raise Problem(Kind.BAD_CONTRACT, f"logprobs is over {MAX_TOP_LOGPROBS}")
 
@@ -56,9 +73,10 @@ def first_cap(contract: Contract, m_init: int) -> int:
     return max(1, min(m_init, contract["m_max"]))
 
 
-def profile_of(sampling: Sampling) -> Profile:
+def profile_of(sampling: Sampling, min_p_micro: int = 0) -> Profile:
     return Profile(
         sampling.get("temperature_milli", 1000),
         sampling.get("top_k", 0),
         sampling.get("top_p_milli", 1000),
+        min_p_micro,
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from sdcp._native import wire
 from sdcp.protocol.codes import DEFAULT_M_MAX, M_LIMIT, Action, Feature, Rule
-from sdcp.protocol.contract import check_options, check_tokens
+from sdcp.protocol.contract import OPTION_NAMES, check_options, check_tokens
 from sdcp.protocol.messages import Contract, Sampling
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.router.placement import honoured
@@ -17,13 +17,6 @@ _SELF_DECODE_TOKENS = 96
 # Assignments back off, so an epoch uses fewer entries than this, in up to 2^24 tokens.
 EPOCH_ENTRIES = 128
 _LOW_PERCENT_WITH_REDUCE = 30  # a shorter proposal cannot cure a round with nothing accepted
-_OPTION_NAMES = {
-    "presence_milli": "presence_penalty",
-    "frequency_milli": "frequency_penalty",
-    "bias_tokens": "logit_bias",
-    "bias_milli": "logit_bias",
-    "grammar": "a schema or grammar",
-}
 _LADDER_STEPS = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
 
 
@@ -108,7 +101,7 @@ def check_prompt(request: Request) -> None:
 
 def check_fit(request: Request, verifier: Instance) -> None:
     if missing := request.options.keys() - honoured(verifier, request.options).keys():
-        names = ", ".join(sorted({_OPTION_NAMES.get(key, key) for key in missing}))
+        names = ", ".join(sorted({OPTION_NAMES.get(key, key) for key in missing}))
         raise BadRequest(
             f"a protocol extension that the verifier does not offer is needed: {names}"
         )

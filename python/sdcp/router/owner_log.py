@@ -22,7 +22,12 @@ from sdcp.protocol.refs import session_url
 from sdcp.router.request import NotReady, Request, Speculation, Target, UnknownSession
 from sdcp.service.host import Host
 
-FORMAT = 1
+# A log has format 1 if these are all of its session's options, and else 2, in the same layout.
+# Routers that read only format 1 could give any other option to a verifier that skips it.
+_FORMAT_1_OPTIONS = frozenset(
+    ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs", "grammar")
+)
+_FORMATS = (1, 2)
 _PART_BYTES = 512 << 10  # etcd takes 1.5 MiB in one request
 
 # Other releases read a stored spec, so these keys never change, even if a field is renamed.
@@ -67,6 +72,10 @@ class SessionSpec(NamedTuple):
         return cls(request, spec["contract"])
 
 
+def _format_of(spec: bytes) -> int:
+    return 1 if _FORMAT_1_OPTIONS.issuperset(cbor2.loads(spec)["request"]["options"]) else 2
+
+
 class OwnerLog:
     """One router's hold on one session. The log is named by scope, so no other key finds it."""
 
@@ -78,6 +87,7 @@ class OwnerLog:
         self._claim = host.entropy(8)
         self._writing = asyncio.Lock()
         self._spec = spec
+        self._format = _format_of(spec) if spec else 1
         self._stored = 0  # bytes of the spec that the log holds
         self._epoch = 0
         self._etag: str | None = None  # None: the log must be read before the next append
@@ -95,11 +105,12 @@ class OwnerLog:
             raise UnknownSession from None
         except (CacheError, log.BrokenLog) as error:
             raise NotReady(f"the log store cannot be read: {error}") from None
-        if entries and entries[-1]["format"] != FORMAT:
-            raise NotReady(f"the session is in format {entries[-1]['format']}, not {FORMAT}")
+        if entries and entries[-1]["format"] not in _FORMATS:
+            raise NotReady(f"the session is in format {entries[-1]['format']}, not 1 or 2")
         if not entries or entries[-1]["to_come"]:
             raise UnknownSession
         self._spec = b"".join(entry["ticket"] for entry in entries)
+        self._format = entries[-1]["format"]
         self._held, self.verifier = False, entries[-1]["verifier"]
         self._inherit(entries[-1])
         return SessionSpec.decode(self._spec)
@@ -158,7 +169,7 @@ class OwnerLog:
         entry = {
             "verifier": verifier,
             "policies": policies if self._held else self.inherited,
-            "format": FORMAT,
+            "format": self._format,
             "router": self._host.uri,
             "claim": self._claim,
             "ticket": part,  # the stored name of the spec

@@ -2,11 +2,11 @@
 
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sdcp._native import sampling
 from sdcp.engine.base import Coupling, DeviceLogits, Logits
@@ -14,8 +14,8 @@ from sdcp.grammar.constraint import GrammarFailed
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
 from sdcp.protocol.messages import Contract, Sampling
-from sdcp.sampling.base import Row
-from sdcp.sampling.chain import ProcessorChain
+from sdcp.sampling.base import Mask, Row
+from sdcp.sampling.chain import NoTokenLeft, ProcessorChain
 from sdcp.sampling.device import coupling_of
 
 
@@ -55,7 +55,7 @@ class DraftSampler:
         self.limit = 1  # of this round's draft
         self._sparse_top = sparse_top
         self._sampling = contract.get("sampling", {})
-        self.profile = profile_of(self._sampling)
+        self.profile = profile_of(self._sampling, chain.min_p_micro)
         self._key = b""
         if self.rule == Rule.COUPLED:
             self._key = sampling.coupled_key(self._sampling["seed"], prompt)
@@ -75,7 +75,7 @@ class DraftSampler:
         self.output += committed
         self.limit = limit
         if profile != self._sampling:
-            self._sampling, self.profile = profile, profile_of(profile)
+            self._sampling, self.profile = profile, profile_of(profile, self.chain.min_p_micro)
 
     def pick(self, draft: Draft, logits: Logits, random: Random) -> float:
         """Appends the model's choice, and returns its confidence. Raises BadLogits."""
@@ -90,9 +90,11 @@ class DraftSampler:
         width = self.vocab or len(logits)
         logits = logits[:width]  # ids that the target lacks are cut before sampling, never after
         self.chain.apply(logits, self.output, draft.tokens)
-        if (allowed := self._allowed(draft.tokens)) is not None:
+        if (allowed := self._grammar_mask(draft.tokens)) is not None:
             logits = logits[: len(allowed)]
             np.copyto(logits, -np.inf, where=~allowed[: len(logits)])
+        with suppress(NoTokenLeft):  # the verifier says so, if the output gets here
+            self.chain.restrict(logits, self.output, draft.tokens)
         if self.rule != Rule.SPECULATIVE:
             token, confidence = self._likeliest(logits, len(draft.tokens))
         elif self.sends_dense_rows:
@@ -136,7 +138,7 @@ class DraftSampler:
         return tokens
 
     def forced(self, drafted: Sequence[int]) -> int | None:
-        """The next token, if the grammar leaves no choice and the draft has room for it."""
+        """The next token, if the chain leaves no choice and the draft has room for it."""
         if self._is_full(drafted) or (mask := self._allowed(drafted)) is None:
             return None
         return int(mask.argmax()) if np.count_nonzero(mask) == 1 else None
@@ -144,9 +146,9 @@ class DraftSampler:
     def conform(
         self, guess: Sequence[int], chances: Sequence[float] | None = None
     ) -> tuple[list[int], list[float]]:
-        """As much of a guess as the grammar allows, and then what it forces, with their chances."""
+        """As much of a guess as the chain allows, and then what it forces, with their chances."""
         chances = chances or [1.0] * len(guess)
-        if self.chain.grammar is None:
+        if self.chain.grammar is None and not (self.chain.restricts and self.vocab):
             return list(guess), list(chances)
         tokens: list[int] = []
         revised: list[float] = []
@@ -169,7 +171,17 @@ class DraftSampler:
         stop = self.contract["stop"]
         return len(drafted) >= self.limit or (bool(drafted) and drafted[-1] in stop)
 
-    def _allowed(self, drafted: Sequence[int]) -> NDArray[np.bool_] | None:
+    def _allowed(self, drafted: Sequence[int]) -> Mask | None:
+        """What the grammar and the restrictions allow next. None if there are neither."""
+        mask = self._grammar_mask(drafted)
+        if mask is None and self.chain.restricts and self.vocab:
+            mask = np.ones(self.vocab, np.bool_)
+        if mask is not None:
+            with suppress(NoTokenLeft):
+                return self.chain.narrow(mask, self.output, drafted)
+        return mask
+
+    def _grammar_mask(self, drafted: Sequence[int]) -> Mask | None:
         """The grammar's mask. A grammar that fails is dropped, and drafting goes on without."""
         if self.chain.grammar is None:
             return None

@@ -66,7 +66,10 @@ class Judge:
         rows: sampling.DraftRows | None,
         profile: Sampling,
     ) -> Outcome:
-        """Judges a round, or raises BadLogits or GrammarFailed. No row lies beyond max_new."""
+        """Judges a round. No row lies beyond max_new.
+
+        Raises BadLogits, GrammarFailed or NoTokenLeft.
+        """
         output = self._output
         missing = len(proposed) + 1 - len(logits)
         on_device = not isinstance(logits, np.ndarray)
@@ -106,7 +109,7 @@ class Judge:
     ) -> device.Apply:
         if self._greedy:
             return lambda logits: sampling.greedy_round(logits, proposed)
-        cuts = profile_of(profile)
+        cuts = profile_of(profile, self._chain.min_p_micro)
         if self._rule == Rule.COUPLED:
             return lambda logits: sampling.coupled_round(logits, proposed, cuts, self._key, index)
         if "seed" in profile:

@@ -1,4 +1,4 @@
-"""`presence_penalty` and `frequency_penalty`."""
+"""`repetition_penalty`, `presence_penalty` and `frequency_penalty`."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,26 @@ import numpy as np
 
 from sdcp.protocol.messages import Options
 from sdcp.sampling.base import LogitsProcessor, Row
+
+
+class RepetitionPenalty(LogitsProcessor):
+    """Scales the logits of tokens that the prompt or the output has used; above 1, downwards."""
+
+    OPTIONS = ("repetition_milli",)
+
+    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
+        self._penalty = options["repetition_milli"] / 1000
+        self._used = np.unique(np.array(prompt, np.int64))  # and then the output
+        self._counted = 0
+
+    def apply(self, row: Row, output: Sequence[int], tentative: Sequence[int]) -> None:
+        if len(output) > self._counted:
+            self._used = np.append(self._used, output[self._counted :])
+            self._counted = len(output)
+        used = np.append(self._used, np.array(tentative, np.int64))
+        used = used[used < len(row)]
+        logits = row[used]  # a token that is listed twice gets the same value twice
+        row[used] = np.where(logits < 0, logits * self._penalty, logits / self._penalty)
 
 
 class Penalties(LogitsProcessor):

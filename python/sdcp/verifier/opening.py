@@ -18,7 +18,7 @@ from sdcp.runner.base import Runner
 from sdcp.runner.kv_transfer import KvExchange
 from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.judge import Judge
-from sdcp.sampling.logit_bias import share_bias
+from sdcp.sampling.shared import share_lists
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, base_uri
 from sdcp.service.status import unreachable_logs
@@ -46,7 +46,7 @@ class Opener:
         router = base_uri(opening.get("x_router", call.peer.uri), "x_router")
         contract, scope = opening["contract"], opening["contract"].get("scope")
         self._check_terms(opening)
-        share_bias(opening.get("x_options", {}))
+        share_lists(opening.get("x_options", {}))
         prompt = await self.host.tokens(opening["prompt"], opening["session"], scope)
         self._check_prompt(prompt, contract["max_new"])
         start_digest = wire.chain_start(wire.contract_digest(contract), prompt)
@@ -76,7 +76,7 @@ class Opener:
         session = Session(
             opening, router, logged, self.options, vocab, host.extensions, now, *engine
         )
-        chain = ProcessorChain(options, prompt, constraint)
+        chain = ProcessorChain(options, prompt, constraint, contract["stop"])
         judge = Judge(session.id, contract, prompt, history.tokens, chain, options.get("logprobs"))
         sequence = self.runner.open(tokens, scope)
         if adapter is not None:

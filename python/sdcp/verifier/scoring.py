@@ -16,6 +16,7 @@ from sdcp.runner.scheduler import Sequence
 from sdcp.runner.self_check import SelfCheck
 from sdcp.runner.stepped import SteppedRunner
 from sdcp.runner.thread import EngineThread
+from sdcp.sampling.chain import NoTokenLeft
 from sdcp.sampling.judge import Judge, Outcome
 from sdcp.verifier.effects import Decision, Effects, Round
 from sdcp.verifier.head import HeadPacing
@@ -257,7 +258,7 @@ def _judge(
         return judge.judge(logits, round_.number, round_.tokens, round_.rows, profile)
     except BadLogits as error:
         return error
-    except GrammarFailed as error:
+    except (GrammarFailed, NoTokenLeft) as error:
         return str(error)
     except Exception as error:
         log.exception("a round could not be judged")

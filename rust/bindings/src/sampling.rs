@@ -62,9 +62,15 @@ struct Profile(core::Profile);
 #[pymethods]
 impl Profile {
     #[new]
-    #[pyo3(signature = (temperature_milli=1000, top_k=0, top_p_milli=1000))]
-    fn new(temperature_milli: u64, top_k: u64, top_p_milli: u64) -> PyResult<Self> {
+    #[pyo3(signature = (temperature_milli=1000, top_k=0, top_p_milli=1000, min_p_micro=0))]
+    fn new(
+        temperature_milli: u64,
+        top_k: u64,
+        top_p_milli: u64,
+        min_p_micro: u64,
+    ) -> PyResult<Self> {
         core::Profile::new(temperature_milli, top_k, top_p_milli)
+            .and_then(|profile| profile.with_min_p(min_p_micro))
             .map(Self)
             .map_err(raise)
     }

@@ -164,7 +164,16 @@ def test_rule_2_without_a_seed_follows_the_target_though_it_runs_twice(device, m
     np.testing.assert_allclose(np.bincount(np.minimum(first, 2)), [300, 200, 500], atol=45)
 
 
-@pytest.mark.parametrize(("count", "options"), [(5, {"logprobs": 3}), (5, BIAS), (2, {})])
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (5, {"logprobs": 3}),
+        (5, BIAS),
+        (5, {"min_p_micro": 900_000}),
+        (5, {"allowed_tokens": [4, 9], "repetition_milli": 1500}),
+        (2, {}),
+    ],
+)
 def test_logprobs_penalties_and_a_last_short_round_use_full_rows(device, count, options):
     target, profile = rows_like_a_model(0), {"seed": 1}
     arguments = (0, *proposal(Rule.COUPLED, profile, target, 0), profile)
@@ -199,6 +208,7 @@ def test_unusable_logits_are_refused_and_spare_the_rest_of_the_pass(device, bad)
         (Rule.SPECULATIVE, {"sparse_top": 0}, True),
         (Rule.GREEDY, {"vocab": 5}, True),
         (Rule.GREEDY, {"options": BIAS}, True),
+        (Rule.COUPLED, {"options": {"allowed_tokens": [4, 9]}}, True),
     ],
 )
 def test_a_drafter_picks_what_it_would_from_the_full_rows(

@@ -8,6 +8,7 @@ from tests.engines.checks import (
     SHORT,
     ask,
     check_fails_when_broken,
+    check_parameters,
     check_rollback,
     check_rules,
     metric,
@@ -28,6 +29,7 @@ def test_a_hybrid_with_its_own_head_and_a_remote_drafter(vllm, hybrid):
     (verifier,) = [each for each in api.alive() if each["role"] == "verifier"]
     assert verifier["engine"].startswith("vllm 0.") and verifier["head"]["name"] == "mtp"
     check_rollback(api, hybrid)
+    check_parameters(api, hybrid)
 
     before = head_counts(api)[0]
     alone = ask(api, OTHER, sdcp={"drafters": []})

@@ -53,6 +53,8 @@ def seeds():
     for route, (_, body) in enumerate(ROUTES):
         extras = [{}, {"stream": True, "stream_options": {"include_usage": True}, "stop": ["a"]}]
         extras += [{"logit_bias": {"5": 1.5}, "seed": 1, "n": 2, "sdcp": {"tokens": True}}]
+        extras += [{"bad_words": ["ab"], "allowed_token_ids": [97, 98, 256], "min_tokens": 1}]
+        extras += [{"min_p": 0.1, "repetition_penalty": 1.2}]
         for extra in extras:
             yield bytes([route]) + json.dumps(body | extra).encode()
         for key in range(len(KEYS)):
@@ -123,6 +125,8 @@ async def call(app, method, path, body=b"", headers=()):
     scope["headers"] = [(b"content-type", b"application/json"), *headers]
     await app(scope, inbox.get, send)
     status, answer = sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+    if b"forbids every token that could continue" in answer:  # the client's bans met a dead end
+        return None
     if status != 200:
         return check_refusal(status, answer)
     texts = [answer]

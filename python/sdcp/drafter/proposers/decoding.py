@@ -182,7 +182,7 @@ class Decoder:
         work.reach *= chance
 
     def _goes_on(self, work: PartialDraft) -> bool:
-        """Adds the tokens that the grammar forces, and says whether the model should draft more."""
+        """Adds the tokens that the chain forces, and says whether the model should draft more."""
         sampler, tokens = work.sampler, work.draft.tokens
         while (token := sampler.forced(tokens)) is not None and token < self._runner.vocab:
             sampler.certain([token], work.draft)

@@ -82,6 +82,9 @@ rules! {
     OPTIONS {
         [?] presence_milli: Int, [?] frequency_milli: Int, [?] bias_tokens: UINTS,
         [?] bias_milli: Array(&Int), [?] logprobs: UINT, [?] grammar: Text,
+        [?] repetition_milli: Type::Uint(1, u64::MAX), [?] min_p_micro: Type::Uint(0, 1_000_000),
+        [?] min_tokens: UINT, [?] bad_words: Array(&NonEmpty(&UINT)),
+        [?] allowed_tokens: NonEmpty(&UINT),
     }
     POLICY { session: SESSION, from_round: UINT, sampling: Map(&SAMPLING), [?] x_epoch: UINT }
     RESUME {

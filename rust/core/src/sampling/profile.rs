@@ -1,4 +1,4 @@
-//! Temperature, top-k and top-p (section 4.1), without sorting the vocabulary.
+//! Temperature, top-k and top-p (section 4.1), then min-p, without sorting the vocabulary.
 
 use std::f64::consts::LOG2_E;
 
@@ -13,6 +13,7 @@ pub struct Profile {
     temperature_milli: u64,
     top_k: usize,
     top_p_milli: u64,
+    min_p_micro: u64,
 }
 
 impl Profile {
@@ -21,6 +22,7 @@ impl Profile {
         temperature_milli: 1000,
         top_k: 0,
         top_p_milli: 1000,
+        min_p_micro: 0,
     };
 
     pub fn new(temperature_milli: u64, top_k: u64, top_p_milli: u64) -> Result<Self> {
@@ -34,6 +36,20 @@ impl Profile {
             temperature_milli,
             top_k,
             top_p_milli,
+            min_p_micro: 0,
+        })
+    }
+
+    /// Also drops the tokens that weigh less than so many millionths of the likeliest.
+    pub fn with_min_p(self, min_p_micro: u64) -> Result<Self> {
+        if min_p_micro > 1_000_000 {
+            return Err(Error::BadArgument(format!(
+                "min_p_micro is {min_p_micro}, above 1000000"
+            )));
+        }
+        Ok(Self {
+            min_p_micro,
+            ..self
         })
     }
 
@@ -58,6 +74,12 @@ impl Profile {
             }
         } else if self.top_p_milli < 1000 {
             support.end_at(self.last_of_nucleus(&support));
+        }
+        if self.min_p_micro > 0 {
+            let floor = support.logit_at((self.min_p_micro as f64 / 1e6).log2());
+            if floor > support.floor {
+                (support.floor, support.last_tied) = (floor, usize::MAX);
+            }
         }
         support
     }
