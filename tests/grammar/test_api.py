@@ -112,8 +112,8 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(api):
             await chat(api, response_format)
         assert refusal.value.param == "response_format"
         assert cause in refusal.value.body["message"]
-    # This takes about as long as the router allows, so on a quick machine the verifier refuses it.
-    with pytest.raises(openai.BadRequestError, match=r"over 1 s to compile|mask took over 0\.25 s"):
+    # This takes about as long as the router allows, so the cause depends on the machine.
+    with pytest.raises(openai.BadRequestError, match=r"over 1 s to compile|too many expressions"):
         await chat(api, strictly({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}))
     with pytest.raises(openai.BadRequestError, match="ignore_eos leaves"):
         await chat(api, {"type": "json_object"}, extra_body={"ignore_eos": True})
