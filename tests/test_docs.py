@@ -126,12 +126,14 @@ def test_the_example_proposer_drafts_once_it_is_listed(monkeypatch):
 def test_the_example_processor_runs_and_is_advertised_once_it_is_listed(monkeypatch):
     def logits(options):
         rows = np.array([[4, -4, 4, 4]] * 2, np.float32)
-        chain.ProcessorChain(options, prompt=[0, 9]).apply_to_round(rows, output=[1], proposed=[2])
+        chain.ProcessorChain(options, prompt=[0, 1, 9]).apply_to_round(
+            rows, output=[1], proposed=[2]
+        )
         return rows
 
     monkeypatch.setattr(chain, "PROCESSORS", [])
-    assert "repetition_milli" not in chain.option_features()
-    monkeypatch.setattr(chain, "PROCESSORS", [example("RepetitionPenalty")])
-    assert "repetition_milli" in chain.option_features()
-    assert logits({"repetition_milli": 2000}).tolist() == [[2, -8, 4, 4], [2, -8, 2, 4]]
+    assert "prompt_bonus_milli" not in chain.option_features()
+    monkeypatch.setattr(chain, "PROCESSORS", [example("PromptBonus")])
+    assert "prompt_bonus_milli" in chain.option_features()
+    assert logits({"prompt_bonus_milli": 2000}).tolist() == [[8, -2, 4, 4]] * 2
     assert logits({}).tolist() == [[4, -4, 4, 4]] * 2

@@ -28,6 +28,7 @@ _MAX_PREPARING = 32  # more callers wait, where the preparer would refuse them
 T = TypeVar("T")
 Model = str | os.PathLike[str]
 Drafts = Model | Source | Sequence[Model | Source]
+Variables = Mapping[str, Any] | None
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, tokens or chat messages
 
 
@@ -106,7 +107,8 @@ class AsyncLLM:
         if self._preparer is not None:
             raise SdcpError("this cluster is already running")
         await self._cluster.__aenter__()
-        self._preparer = Preparer(self._cluster.router, [self._cluster.model], max_choices=1)
+        model = replace(self._cluster.model, inline_reasoning=True)  # a result has all the text
+        self._preparer = Preparer(self._cluster.router, [model], max_choices=1)
         self._preparing = asyncio.Semaphore(_MAX_PREPARING)
         return self
 
@@ -115,27 +117,45 @@ class AsyncLLM:
         await self._cluster.__aexit__()
 
     async def generate(
-        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+        self,
+        prompt: Prompt,
+        params: Params | None = None,
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Variables = None,
     ) -> Result:
-        with await self._start(prompt, params, raw) as completion:
+        with await self._start(prompt, params, raw, chat_template_kwargs) as completion:
             return Result.of(await completion.wait())
 
     async def stream(
-        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+        self,
+        prompt: Prompt,
+        params: Params | None = None,
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Variables = None,
     ) -> AsyncGenerator[Delta, None]:
         """Yields the output as it is committed. Closing the generator ends the generation."""
-        with await self._start(prompt, params, raw) as completion:
+        with await self._start(prompt, params, raw, chat_template_kwargs) as completion:
             async for delta in completion:
                 yield delta
 
-    async def _start(self, prompt: Prompt, params: Params | None, raw: bool) -> Completion:
+    async def _start(
+        self, prompt: Prompt, params: Params | None, raw: bool, variables: Variables
+    ) -> Completion:
         if (preparer := self._preparer) is None:
             raise SdcpError("the cluster is not running; use it inside its `with` block")
         router, tokenizer = self._cluster.router, self._cluster.model.tokenizer
-        asked = request.Request([read_prompt(tokenizer, prompt, raw)], params or Params())
+        read = read_prompt(tokenizer, prompt, raw)
+        if variables:
+            if not isinstance(read, request.Conversation):
+                raise BadRequest("chat_template_kwargs needs a prompt that is a chat")
+            read = read._replace(variables=variables)
+        asked = request.Request([read], params or Params())
         async with self._preparing:
             ready = await preparer.prepare(lambda: asked)
-        return await Completion.start(router, ready.model, ready.prompts[0], ready.params)
+        [tokens] = ready.prompts
+        return await Completion.start(router, ready.model, tokens, ready.params, chat=ready.chat)
 
 
 class LLM:
@@ -166,15 +186,29 @@ class LLM:
         self._finalizer()
 
     def generate(
-        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+        self,
+        prompt: Prompt,
+        params: Params | None = None,
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Variables = None,
     ) -> Result:
-        return _wait(self._llm.generate(prompt, params, raw=raw))
+        return _wait(
+            self._llm.generate(prompt, params, raw=raw, chat_template_kwargs=chat_template_kwargs)
+        )
 
     def stream(
-        self, prompt: Prompt, params: Params | None = None, *, raw: bool = False
+        self,
+        prompt: Prompt,
+        params: Params | None = None,
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Variables = None,
     ) -> Generator[Delta, None, None]:
         """Yields the output as it is committed. Leaving the loop early ends the generation."""
-        deltas = self._llm.stream(prompt, params, raw=raw)
+        deltas = self._llm.stream(
+            prompt, params, raw=raw, chat_template_kwargs=chat_template_kwargs
+        )
         try:
             while (delta := _wait(anext(deltas, None))) is not None:
                 yield delta

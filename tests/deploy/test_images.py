@@ -13,10 +13,10 @@ import pytest
 from sdcp.transport.tls.pki import init_ca, issue
 from tests.deploy import containers
 from tests.deploy.chart import ROOT, render, stages
-from tests.frontend.tools.families import TOOLS, WEATHER, tokenizer_of
+from tests.frontend.chat.families import TOOLS, WEATHER, tiny_family_model
 from tests.support.commands import Api, Shell, free_ports, until
 from tests.support.namespaces import Network
-from tests.support.tiny_models import EOS, tiny_model
+from tests.support.tiny_models import EOS
 from tests.test_install import built_wheel
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
@@ -62,8 +62,7 @@ def test_the_light_image_routes_and_caches_for_a_verifier_of_the_full_one(light,
     heavy = ("torch", "triton", "nvidia", "cuda")
     assert not [name for name in installed if name.startswith(heavy)]
 
-    target = tiny_model(tmp_path / "target", vocab=264, context=2048)
-    tokenizer_of("qwen", target)
+    target = tiny_family_model(tmp_path / "target", "smollm2")
     # With an empty cache, the light image's transformers has to load the tokenizer.
     program = "import sys, sdcp.models as m; print(m.Tokenizer.load(sys.argv[1]).encode('a'))"
     environ = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "empty")}

@@ -26,6 +26,7 @@ REQUEST = Request([[4, 5], [6]], Params(max_tokens=9, ignore_eos=True, temperatu
 
 class Note(NamedTuple):
     others: list
+    reading: None = None
 
     def request(self):
         return REQUEST

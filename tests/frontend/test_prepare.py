@@ -10,7 +10,6 @@ from sdcp.frontend.params import BadParameter, Params
 from sdcp.frontend.prepare import Preparer, PromptTooLong, UnknownModel
 from sdcp.frontend.request import Conversation, Message, Request, Tool, ToolCall, ToolChoice
 from sdcp.router.request import Target
-from tests.frontend.tools.families import tokenizer_of
 
 CONTEXT = 2000
 QUESTION = Conversation([Message("user", "Rain?")])
@@ -19,8 +18,8 @@ ANSWER = {"type": "json_schema", "json_schema": {"schema": {"const": "a: b"}}}
 
 
 @pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    return tokenizer_of("smollm2", tmp_path_factory.mktemp("tokenizer"))
+def tokenizer(tokenizer_of):
+    return tokenizer_of("smollm2", "text")
 
 
 @pytest.fixture
@@ -73,7 +72,7 @@ async def test_tools_are_described_and_only_a_required_call_is_enforced(prepare,
 
 async def test_the_schema_of_an_answer_joins_the_grammar_of_the_tools(prepare):
     prepared = await prepare(QUESTION, params=Params(response_format=ANSWER), tools=[ADD])
-    assert '\nanswer: %json {"const":"a: b",' in prepared.params.constraint
+    assert ' %json {"const":"a: b",' in prepared.params.constraint
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Masks, and the distribution that each rule gives under them."""
 
 import itertools
+import json
 import struct
 import threading
 import time
@@ -168,3 +169,11 @@ def test_forced_text_gets_no_space_from_a_tokenizer_that_prefixes_one(tmp_path):
         (token,) = np.flatnonzero(constraint.allowed(output, ())).tolist()
         output.append(token)
     assert [pieces[token] for token in output] == ['"', "ab", "\u2581ab", '"', "</s>"]
+
+
+@pytest.mark.full
+def test_a_replay_that_needs_more_than_one_masks_fuel_succeeds(tokenizer, grammar_tokenizer):
+    words = {"type": "string", "maxLength": 500, "pattern": r"^(?:\S+\s+){0,49}\S+$"}
+    output = tokenizer.encode(json.dumps("lorem ipsum " * 24 + "x"), special=False)
+    constraint = grammar_tokenizer.constrain(f"start: {json_part(words)}", [0], VOCAB, output)
+    assert constraint.allowed(output, ())[0]

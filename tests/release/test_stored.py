@@ -10,6 +10,7 @@ import pytest
 
 from sdcp.api.openai.note import ResumeNote
 from sdcp.api.openai.schema import ChatBody, TextBody
+from sdcp.frontend.chat.reader import Reading
 from sdcp.protocol.codes import Action
 from sdcp.router.owner_log import SessionSpec
 from sdcp.router.request import Request, Speculation, Target
@@ -131,5 +132,14 @@ def test_a_ticket_is_read_and_written_as_released(name):
 def test_a_resume_note_is_read_and_written_as_released(name):
     stored = (FIXTURES / f"resume-note-v1-{name}.json").read_bytes()
     kind, sent, kept, others = NOTES[name]
-    assert ResumeNote.decode(stored) == (kind.parse(json.dumps(kept).encode()), CREATED, others)
+    note = ResumeNote.decode(stored)
+    assert note.reading.inline if kind is ChatBody else note.reading is None
+    assert note[:3] == (kind.parse(json.dumps(kept).encode()), CREATED, others)
     assert ResumeNote(kind.parse(json.dumps(sent).encode()), CREATED, others).encode() == stored
+
+
+def test_a_resume_note_keeps_how_the_output_is_read():
+    stored = (FIXTURES / "resume-note-v1-reading.json").read_bytes()
+    note = ResumeNote.decode(stored)
+    assert note.reading == Reading({"add": {"a": ["number"]}}, parallel=False, inline=False)
+    assert note.encode() == stored

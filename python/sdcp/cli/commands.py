@@ -183,6 +183,17 @@ def status(
     show(settings_from(flags, quiet=True), url, as_json)
 
 
+@app.command()
+def templates(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Folders or files.")],
+    as_json: AsJson = False,
+) -> int:
+    """Check how the thinking and tool calls of chat templates are read."""
+    from sdcp.cli.templates import show
+
+    return show(paths, as_json)
+
+
 # One session identifier in 64 begins with a hyphen.
 @app.command(context_settings={"ignore_unknown_options": True})
 @takes("state_dir", "config", "set")

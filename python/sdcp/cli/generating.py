@@ -8,10 +8,11 @@ from typing import Any
 
 from sdcp.cli import output
 from sdcp.cluster import LocalCluster
-from sdcp.cluster.catalog import served_model
+from sdcp.cluster.catalog import pinned, served_model
 from sdcp.config.settings import MetricsSettings, Settings
 from sdcp.errors import SdcpError
-from sdcp.frontend.completion import Completion
+from sdcp.frontend.chat.model import format_of
+from sdcp.frontend.completion import NO_CHAT, ChatTerms, Completion
 from sdcp.frontend.params import BadParameter, Params
 from sdcp.frontend.prepare import encode
 from sdcp.llm import Result, read_prompt
@@ -42,15 +43,18 @@ async def generate(settings: Settings, text: str, params: Params, raw: bool, as_
     settings = replace(settings, state_dir=None, verifiers=1, node=node, metrics=MetricsSettings())
     if not text:
         raise SdcpError("the prompt is empty")
+    settings = await asyncio.to_thread(pinned, settings)
     model = await asyncio.to_thread(served_model, settings)
-    prompt = encode(read_prompt(model.tokenizer, text, raw), model.tokenizer)
+    read = read_prompt(model.tokenizer, text, raw)
+    prompt = encode(read, model.tokenizer)
+    chat = NO_CHAT if isinstance(read, str) else ChatTerms(format_of(model.tokenizer).turn_ends, {})
     if len(prompt) >= model.target.context:
         raise SdcpError(
             f"the prompt is too long: it has {len(prompt)} tokens, and the context of "
             f"{model.target.name} holds {model.target.context}, the answer included"
         )
     async with LocalCluster(settings, progress=output.note, model=model) as cluster:
-        starting = Completion.start(cluster.router, cluster.model, prompt, params)
+        starting = Completion.start(cluster.router, cluster.model, prompt, params, chat=chat)
         with await cluster.unless_lost(starting) as completion:
             await cluster.unless_lost(completion.wait() if as_json else _stream(completion))
         result = Result.of(completion)

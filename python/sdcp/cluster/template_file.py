@@ -14,7 +14,7 @@ def tokenizer_with(model: Path, template: Path | None, special_tokens_in_text: b
     """The model's tokenizer, with the template in that file in place of its own."""
     if template is None:
         return Tokenizer.load(model, None, special_tokens_in_text)
-    tokenizer = Tokenizer.load(model, _read(template), special_tokens_in_text)
+    tokenizer = Tokenizer.load(model, read_template(template), special_tokens_in_text)
     try:
         tokenizer.render_chat([{"role": "user", "content": "Hello"}])
     except SdcpError as error:  # a sound template may refuse this one conversation
@@ -27,7 +27,8 @@ def tokenizer_with(model: Path, template: Path | None, special_tokens_in_text: b
     return tokenizer
 
 
-def _read(path: Path) -> str:
+def read_template(path: Path) -> str:
+    """The source in a template's file."""
     what = f"the chat template {path}"
     try:
         if path.exists() and not path.is_file():  # opening a pipe would block

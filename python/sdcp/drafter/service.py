@@ -193,12 +193,14 @@ class Drafter(EngineRole):
             raise Problem(400, str(error)) from error
         except NoResponse as error:
             raise Problem(503, f"cannot read the committed tokens: {error}") from error
-        grammar, compiler, constraint = options.get("grammar"), self._compiler, None
+        compiler, constraint, spell = self._compiler, None, None
         # A drafter that takes any tokenizer drafts for the others as if there were no grammar.
-        if grammar and compiler and compiler.grammar_tokenizer.digest == contract["tokenizer"]:
-            width = vocab or compiler.grammar_tokenizer.size
-            constraint = await compiler.constrain(grammar, contract["stop"], width, output)
-        chain = ProcessorChain(options, prompt, constraint, contract["stop"])
+        if compiler and compiler.grammar_tokenizer.digest == contract["tokenizer"]:
+            spell = compiler.grammar_tokenizer.token_bytes
+            if grammar := options.get("grammar"):
+                width = vocab or compiler.grammar_tokenizer.size
+                constraint = await compiler.constrain(grammar, contract["stop"], width, output)
+        chain = ProcessorChain(options, prompt, constraint, contract["stop"], spell)
         sparse_top = self._options.sparse_top if Feature.SPARSE_ROWS in features else 0
         sampler = DraftSampler(contract, prompt, chain, vocab, sparse_top)
         priority = assignment.get("x_priority", 0)

@@ -11,6 +11,7 @@ from sdcp.frontend.fitting import fit, stop_tokens
 from sdcp.frontend.params import Params
 from sdcp.models import TextStream, Tokenizer
 from sdcp.protocol import origins
+from sdcp.protocol.messages import Options
 from sdcp.protocol.origins import Origin, Tally
 from sdcp.router.generation import Generation
 from sdcp.router.request import OPEN_SCOPE, Chunk, FinishReason, Request, Target
@@ -28,6 +29,16 @@ class ServedModel:
     # By the name of a field of `Params`, for requests that do not give it.
     defaults: Mapping[str, float | int] = field(default_factory=dict, hash=False)
     inline_reasoning: bool = False  # thinking stays in the content
+
+
+class ChatTerms(NamedTuple):
+    """What a chat adds to the sessions of its choices."""
+
+    turn_ends: tuple[int, ...]  # stop tokens, unless the model's own are ignored
+    options: Options
+
+
+NO_CHAT = ChatTerms((), {})
 
 
 class Logprob(NamedTuple):
@@ -71,6 +82,7 @@ class Completion:
         self.first_token_s: float | None = None
         self.decode_tokens_per_s: float | None = None  # None until a second delta has tokens
         self._stop_tokens = frozenset(request.stop_tokens)
+        self._tokenizer = model.tokenizer
         self._stream = TextStream(model.tokenizer, request.prompt, params.stop)
         self._texts: list[str] = []
         self._origins: bytearray | None = bytearray()
@@ -88,6 +100,7 @@ class Completion:
         scope: bytes = OPEN_SCOPE,
         note: bytes | None = None,
         trace: str = "",
+        chat: ChatTerms = NO_CHAT,
     ) -> Self:
         """Starts a session, with a seed for this `choice`. Raises what `Router.generate` does."""
         started_at = time.monotonic()
@@ -96,9 +109,9 @@ class Completion:
             model.target,
             list(prompt),
             params.max_tokens,
-            stop_tokens(params, model.tokenizer),
+            stop_tokens(params, model.tokenizer, chat.turn_ends),
             params.sampling(choice),
-            params.options(),
+            params.options() | chat.options,
             params.speculation,
             scope,
             note,
@@ -200,7 +213,9 @@ class Completion:
         pieces = []
         for before, token in enumerate(chunk.tokens, len(self.token_ids)):
             stops = before >= self.params.min_tokens
-            pieces.append("" if token in self._stop_tokens else self._stream.push(token, stops))
+            # A special one shows no text either way, and may complete a stop string.
+            hidden = token in self._stop_tokens and self._tokenizer.is_text(token)
+            pieces.append("" if hidden else self._stream.push(token, stops))
             if self._stream.stopped:
                 break
         rest = "" if chunk.finish is None else self._stream.flush()

@@ -9,6 +9,12 @@ class Text(NamedTuple):
     text: str
 
 
+class Reasoning(NamedTuple):
+    """More of the model's thinking. It is never empty."""
+
+    text: str
+
+
 class CallStart(NamedTuple):
     """The start of a tool call. Its id is the same on every router, and has no API's prefix."""
 
@@ -30,4 +36,4 @@ class Finish(NamedTuple):
     reason: Literal["stop", "length", "tool_calls"]
 
 
-Event = Text | CallStart | CallArguments | Finish
+Event = Text | Reasoning | CallStart | CallArguments | Finish

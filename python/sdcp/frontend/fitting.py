@@ -25,16 +25,19 @@ def fit(params: Params, tokenizer: Tokenizer, defaults: Mapping[str, float]) -> 
     return replace(params, **changes) if changes else params
 
 
-def stop_tokens(params: Params, tokenizer: Tokenizer) -> tuple[int, ...]:
-    return (*(() if params.ignore_eos else tokenizer.stop_tokens), *params.stop_token_ids)
+def stop_tokens(params: Params, tokenizer: Tokenizer, turn_ends: Sequence[int]) -> tuple[int, ...]:
+    own = () if params.ignore_eos else dict.fromkeys((*tokenizer.stop_tokens, *turn_ends))
+    return (*own, *params.stop_token_ids)
 
 
-def check_bans(params: Params, tokenizer: Tokenizer) -> None:
+def check_bans(params: Params, tokenizer: Tokenizer, turn_ends: Sequence[int]) -> None:
     """Refuses fitted parameters under which no answer could begin, or no constrained one end."""
     if params.allowed_token_ids is None:
         return
     allowed = set(params.allowed_token_ids)
-    if not allowed.isdisjoint(stop_tokens(params, tokenizer)):  # bad words do not ban these
+    if not allowed.isdisjoint(
+        stop_tokens(params, tokenizer, turn_ends)
+    ):  # bad words do not ban these
         return
     if params.constraint is not None:
         raise BadParameter("allowed_token_ids", "leaves constrained output no token to end with")

@@ -10,14 +10,15 @@ from typing import Protocol, TypeVar
 
 from sdcp.aio import together
 from sdcp.errors import SdcpError
+from sdcp.frontend.chat.reader import Reading
+from sdcp.frontend.chat.toolset import ToolSet
 from sdcp.frontend.completion import Completion, Delta, Logprob, read_logprob
 from sdcp.frontend.events import Event
 from sdcp.frontend.metrics import Meter, RequestMetrics
-from sdcp.frontend.output import OutputParser
+from sdcp.frontend.output import Asked, OutputParser
 from sdcp.frontend.prepare import PreparedRequest, Preparer
 from sdcp.frontend.request import Request
 from sdcp.frontend.tenants import Caller, Tenant, Tenants
-from sdcp.frontend.tools.toolset import ToolSet
 from sdcp.router.generation import Generation
 from sdcp.router.request import BadRequest, GenerationFailed, UnknownSession
 
@@ -47,11 +48,21 @@ class Note(Protocol):
     def others(self) -> Sequence[str]:
         """The sessions of every choice but the first."""
 
+    @property
+    def reading(self) -> Reading | None:
+        """How the router that began it reads its output."""
+
     def request(self) -> Request:
         """The request. Its prompts and grammar are not read, since the sessions hold them."""
 
 
 N = TypeVar("N", bound=Note)
+
+
+def _parser(request: PreparedRequest, choice: Completion) -> OutputParser:
+    session = choice.generation.request
+    asked = Asked(session.prompt, session.stop_tokens, request.params.stop)
+    return OutputParser(request.reading, request.model.tokenizer, choice.id, asked)
 
 
 class Job:
@@ -63,8 +74,7 @@ class Job:
         self.id = choices[0].id
         self.request = request
         self.completions = choices
-        tokenizer = request.model.tokenizer
-        self.outputs = [OutputParser(request.tools, tokenizer, each.id) for each in choices]
+        self.outputs = [_parser(request, each) for each in choices]
         self._jobs = jobs
         self._caller = caller
         self._charged = [0] * len(choices)  # tokens of output, here or at an earlier router
@@ -207,6 +217,7 @@ class Jobs:
                     tenant.scope,
                     note,
                     caller.trace,
+                    request.chat,
                 )
             started[index] = stack.enter_context(completion)
 
@@ -270,7 +281,7 @@ class Jobs:
             asked, model = note.request(), self.preparer.model(generations[0].request.target.name)
             prompts = [generation.request.prompt for generation in generations[:: asked.n]]
             tools = ToolSet(asked.tools, asked.tool_choice)
-            request = PreparedRequest(model, prompts, asked.params, asked.n, tools)
+            request = PreparedRequest(model, prompts, asked.params, asked.n, tools, note.reading)
             completions: list[Completion] = [
                 _Choice.resume(each, model, asked.params) for each in generations
             ]

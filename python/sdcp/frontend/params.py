@@ -67,7 +67,7 @@ class Params:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report beside each token
-    response_format: Mapping[str, Any] | None = None  # see `format_rule`
+    response_format: Mapping[str, Any] | None = None  # see `schema_of`
     grammar: str | None = None  # in llguidance's Lark syntax
     speculation: Speculation = field(default_factory=Speculation)
     priority: int = 0  # the lower goes first, as in vLLM
@@ -117,7 +117,8 @@ class Params:
     def constraint(self) -> str | None:
         """The grammar that the output follows, whichever field asks for it."""
         try:
-            rule = format_rule(self.response_format)
+            asked = schema_of(self.response_format)
+            rule = asked and json_part(*asked)
         except BadGrammar as error:
             raise BadParameter("response_format", str(error)) from None
         if self.grammar is None:
@@ -202,8 +203,8 @@ class Params:
         return options
 
 
-def format_rule(response_format: object) -> str | None:
-    """The grammar rule for a `response_format`, or None for plain text. Raises BadGrammar."""
+def schema_of(response_format: object) -> tuple[object, bool] | None:
+    """A `response_format`'s schema, and whether it is strict. None for text. Raises BadGrammar."""
     if response_format is None:
         return None
     if not isinstance(response_format, Mapping):
@@ -213,15 +214,16 @@ def format_rule(response_format: object) -> str | None:
     if kind not in ("text", "json_object", "json_schema"):
         raise BadGrammar("needs a type of text, json_object or json_schema")
     schema: object = {"type": "object"}
+    strict = False
     if kind == "json_schema":
         wrapper = given.pop("json_schema", None)
         if not isinstance(wrapper, Mapping) or "schema" not in wrapper:
             raise BadGrammar("of type json_schema needs json_schema.schema")
         given |= {f"json_schema.{key}": None for key in wrapper if key not in _SCHEMA_MEMBERS}
-        schema = wrapper["schema"]
+        schema, strict = wrapper["schema"], bool(wrapper.get("strict"))
     if given:
         raise BadGrammar(f"of type {kind} has no member {next(iter(given))}")
-    return None if kind == "text" else json_part(schema)
+    return None if kind == "text" else (schema, strict)
 
 
 def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:

@@ -1,21 +1,28 @@
 """Checks and tokenizes requests, on other threads if that would stall the running streams."""
 
 import json
+import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 from sdcp.aio import BoundedExecutor
-from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.chat.model import ModelFormat, format_of
+from sdcp.frontend.chat.reader import Reading
+from sdcp.frontend.chat.toolset import ToolSet
+from sdcp.frontend.completion import NO_CHAT, ChatTerms, ServedModel
+from sdcp.frontend.enforce import enforce
 from sdcp.frontend.fitting import check_bans, fit
 from sdcp.frontend.params import BadParameter, Params
 from sdcp.frontend.request import Conversation, Json, Message, Prompt, Request
-from sdcp.frontend.tools.formats import format_of, template_turn
-from sdcp.frontend.tools.toolset import ToolSet
 from sdcp.models import Tokenizer
+from sdcp.protocol.messages import Options
 from sdcp.router.request import BadRequest, Overloaded
 from sdcp.router.service import Router
+
+log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
 _LARGE_BYTES = 256 << 10
@@ -52,6 +59,8 @@ class PreparedRequest(NamedTuple):
     params: Params
     n: int
     tools: ToolSet
+    reading: Reading | None = None  # None unless it is a chat
+    chat: ChatTerms = NO_CHAT
 
 
 def _lane(max_calls: int, refusal: str) -> BoundedExecutor:
@@ -69,6 +78,8 @@ class Preparer:
         reply_bytes: int = REPLY_BYTES,
     ) -> None:
         self.models = {model.target.name: model for model in models}
+        for model in models:
+            _report_refusal(model)
         self.router = router
         self._max_choices = max_choices
         self._reply_bytes = reply_bytes
@@ -108,17 +119,16 @@ class Preparer:
         else:
             lane = self._ordinary if size_bytes <= _LARGE_BYTES else self._large
             prepared = await lane.run(lambda: self._prepare(decode(), contexts), party)
-        if prepared.params.constraint is not None:
-            param = "tools" if prepared.tools.names else "grammar"
-            await self._grammars.run(lambda: prepared.params.vet(param), party)
+        if prepared.params.constraint is not None or prepared.tools.enforced:
+            prepared = await self._grammars.run(partial(_with_grammar, prepared), party)
+        check_bans(prepared.params, prepared.model.tokenizer, prepared.chat.turn_ends)
         return prepared
 
     def _prepare(self, request: Request, contexts: Mapping[str, int]) -> PreparedRequest:
         model = self.model(request.model)
         tokenizer, context = model.tokenizer, contexts[model.target.name]
         tools = ToolSet(request.tools, request.tool_choice)
-        params = tools.enforce(fit(request.params, tokenizer, model.defaults), tokenizer)
-        check_bans(params, tokenizer)
+        params = fit(request.params, tokenizer, model.defaults)
         if request.n * len(request.prompts) > (most := self._max_choices):
             raise BadParameter("n", f"times the number of prompts may be at most {most}")
         for prompt in request.prompts:
@@ -127,10 +137,18 @@ class Preparer:
             if _far_too_long("\n".join(_texts(prompt, tools.described)), tokenizer, context):
                 raise PromptTooLong(prompt, f"over {context}", context)
         prompts = [encode(prompt, tokenizer, tools.described) for prompt in request.prompts]
+        reading, chat = None, NO_CHAT
+        if isinstance(conversation := request.prompts[0], Conversation):
+            form = format_of(tokenizer)
+            reading = Reading(tools.types(form.syntax), tools.parallel, model.inline_reasoning)
+            if _skips_thinking(params, reading) and form.thinking_at(prompts[0]) == "open":
+                prompts[0] += form.end_of_thinking(then_answer=True)
+            budget = _thinking_options(conversation, form, prompts[0], tools)
+            chat = ChatTerms(form.turn_ends, budget)
         if (longest := max(map(len, prompts))) >= context:
             raise PromptTooLong(request.prompts[0], str(longest), context)
         params = self._within_budget(params, prompts, request.n, context)
-        return PreparedRequest(model, prompts, params, request.n, tools)
+        return PreparedRequest(model, prompts, params, request.n, tools, reading, chat)
 
     def _within_budget(
         self, params: Params, prompts: list[list[int]], n: int, context: int
@@ -160,11 +178,42 @@ def encode(prompt: Prompt, tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> 
     """A prompt's tokens. A conversation goes through the chat template, along with `tools`."""
     if not isinstance(prompt, Conversation):
         return tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-    turns = [template_turn(m) if isinstance(m, Message) else dict(m) for m in prompt.messages]
-    typed = (message for message in prompt.messages if isinstance(message, Message))
-    if tools or any(message.tool_calls or message.role == "tool" for message in typed):
-        return format_of(tokenizer).prompt(tokenizer, turns, tools)
-    return tokenizer.encode_chat(turns)
+    return format_of(tokenizer).encode(prompt, tools)
+
+
+def _report_refusal(model: ServedModel) -> None:
+    """Finds a model's format ahead of its first chat, and says if that rules out tools."""
+    if (refusal := format_of(model.tokenizer).refusal) and model.tokenizer.has_chat_template:
+        log.warning("%s cannot use tools with its chat template: %s", model.target.name, refusal)
+
+
+def _skips_thinking(params: Params, reading: Reading) -> bool:
+    """Whether thinking would share the text with an answer that has to follow a grammar."""
+    return reading.inline and params.constraint is not None
+
+
+def _with_grammar(request: PreparedRequest) -> PreparedRequest:
+    params, reading = request.params, request.reading
+    form = None if reading is None else format_of(request.model.tokenizer)
+    thinks = reading is not None and not _skips_thinking(params, reading)
+    return request._replace(params=enforce(params, request.tools, form, request.prompts[0], thinks))
+
+
+def _thinking_options(
+    conversation: Conversation, form: ModelFormat, prompt: list[int], tools: ToolSet
+) -> Options:
+    if conversation.thinking_budget is None or (state := form.thinking_at(prompt)) == "closed":
+        return {}
+    markers = form.plain.syntax.thinking
+    return {
+        "thinking": {
+            "budget": conversation.thinking_budget,
+            "opened": state == "open",
+            "open": markers.open,
+            "close": markers.close,
+            "end": form.end_of_thinking(then_answer=not tools.names),
+        }
+    }
 
 
 def _texts(prompt: Prompt, tools: Sequence[Json]) -> Iterator[str]:

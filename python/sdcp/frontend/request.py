@@ -1,6 +1,7 @@
 """A request as every API hands it to the front end."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from sdcp.frontend.params import Params
@@ -31,6 +32,8 @@ class Conversation(NamedTuple):
     """A prompt for the model's chat template. A plain mapping reaches the template as it is."""
 
     messages: Sequence[Message | Mapping[str, Any]]
+    variables: Mapping[str, Any] = MappingProxyType({})  # further ones for the template
+    thinking_budget: int | None = None  # in tokens
 
 
 class Tool(NamedTuple):

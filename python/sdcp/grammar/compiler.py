@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from sdcp.aio import BoundedExecutor
 from sdcp.grammar.constraint import Constraint, GrammarFailed, cause
+from sdcp.grammar.precheck_child import LIMITS
 from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS
 from sdcp.models import Tokenizer
 from sdcp.protocol.problems import Kind, Problem
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
 _MAX_WAITING = 256
 _LONGEST_BYTES = 32
 _SEPARATE = "\n"  # ends a word in every tokenizer that puts a space before the first
@@ -74,6 +74,7 @@ class GrammarTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.digest = tokenizer.digest
         self.size = tokenizer.size
+        self.token_bytes = tokenizer.token_bytes
         self._tokenizer = LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer)))
 
     def constrain(
@@ -84,7 +85,7 @@ class GrammarTokenizer:
             raise GrammarFailed(f"it is over {MAX_GRAMMAR_CHARS} characters")
         if not stop:
             raise GrammarFailed("there is no stop token to end the output with")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         if matcher.is_error():
             raise GrammarFailed(cause(matcher.get_error()))
         constraint = Constraint(matcher, self.size, stop, vocab)

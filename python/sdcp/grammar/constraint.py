@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 _MASK_CPU_S = 0.25  # llguidance's own limits let a long run of forced text take about this
 _ROUND_CPU_S = 0.025
+_TOKENS_PER_MASK = 4  # in a replay, since only a mask renews the lexer's fuel
 _CAUSE_CHARS = 300
+_AT_LIMIT = ("lexer error", "parser error", "Parser Error: Current row")
 _PREAMBLE = re.compile(r"^at \d+\(\d+\): failed to compile JSON schema: ")
 _DUMP = re.compile(r"\n +\d+ \| |\n<state>|\n<non-verbose/>")
 
@@ -98,10 +100,12 @@ class Constraint:
             wanted, kept, self._allowed = [*output, *tentative], 0, None
         if back or wanted[kept:]:
             self._allowed = None
-        for token in wanted[kept:]:  # one by one, since this call keeps the GIL
+        for count, token in enumerate(wanted[kept:], 1):  # one by one, as this call keeps the GIL
+            if count % _TOKENS_PER_MASK == 0:
+                matcher.compute_bitmask()
             if token >= self._end or not matcher.consume_token(token):
                 error = matcher.get_error()  # any other would quote the output
-                at_limit = error.startswith(("lexer error", "parser error"))
+                at_limit = error.startswith(_AT_LIMIT)
                 raise GrammarFailed(cause(error) if at_limit else "the output does not follow it")
         self._committed, self._tentative = len(output), list(tentative)
         return matcher

@@ -14,13 +14,13 @@ MAX_GRAMMAR_CHARS = 128 << 10
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
-def json_part(schema: object) -> str:
+def json_part(schema: object, strict: bool = True) -> str:
     """The schema as the right side of a Lark rule, with only the definitions that it uses.
 
-    It refuses a keyword that is never enforced. What `relax.enforceable` returns has none, and
-    is known to compile.
+    A keyword that is never enforced is refused, or without `strict` left out. What
+    `relax.enforceable` returns has none, and is known to compile.
     """
-    return rule_of(render(read(schema, strict=True)))
+    return rule_of(render(read(schema, strict)))
 
 
 def rule_of(rendered: Json) -> str:

@@ -21,6 +21,14 @@ _CUTTING = {"split", "rsplit", "partition", "rpartition", "replace", "removepref
 _CUTTING |= {"strip", "lstrip", "rstrip", "trim"}
 
 
+class _Null:
+    def __bool__(self) -> bool:
+        return False
+
+
+NULL = _Null()  # a field of a message that the template is to see as null, and not as absent
+
+
 class Literals(NamedTuple):
     """The strings in the source of templates."""
 
@@ -46,12 +54,15 @@ def render(
         raise SdcpError("a chat needs at least one message")
     try:
         # Templates ask whether a field is present, so a null one has to be absent.
-        turns = [{key: item for key, item in turn.items() if item is not None} for turn in messages]
+        turns = [
+            {key: None if item is NULL else item for key, item in turn.items() if item is not None}
+            for turn in messages
+        ]
         names = {**special_tokens, "documents": None, "add_generation_prompt": True}
         return _compile(source).render(
             names | dict(variables or {}),
             messages=[_with_reasoning(turn) for turn in turns],
-            tools=tools,
+            tools=tools and [*tools],
         )
     except Exception as error:  # a template is a program, and can fail like any other
         raise SdcpError(f"the chat template failed: {one_line(error)}") from None
@@ -117,13 +128,22 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Replaces Jinja's `tojson`, whose sorted keys and HTML escapes no model was trained on."""
+    value = [*value] if isinstance(value, Iterator) else value  # what `map` and `select` give
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
-def _sandbox() -> ImmutableSandboxedEnvironment:
-    sandbox = ImmutableSandboxedEnvironment(
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Lets a list serve as a queue, as templates that were written for llama.cpp expect."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
+def _sandbox() -> _Sandbox:
+    sandbox = _Sandbox(
         extensions=[_GenerationTag, LoopControlExtension], lstrip_blocks=True, trim_blocks=True
     )
     sandbox.filters["tojson"] = _to_json

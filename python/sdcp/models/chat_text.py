@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sdcp.errors import SdcpError
 from sdcp.models.base import TokenizerParts
-from sdcp.models.chat import Json, Literals, literals, render
+from sdcp.models.chat import Json, Literals, literals
 
 # A template may make a token of one of these, as in '<|' + role + '|>'.
 _ROLES = frozenset(
@@ -61,10 +61,13 @@ class ChatEncoder:
         self._unknown = self._guarded.intersection(self._tokens_of(_RARE_LETTER))
 
     def encode(
-        self, messages: Sequence[Json], tools: Sequence[Json] | None, variables: Json | None
+        self,
+        render: Callable[[Sequence[Json], Sequence[Json] | None, Json | None], str],
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None,
+        variables: Json | None,
     ) -> list[int]:
-        parts = self._parts
-        text = render(parts.templates, parts.named, messages, tools, variables)
+        text = render(messages, tools, variables)
         tokens = self._encode(text)
         found = Counter(filter(self._guarded.__contains__, tokens))
         for token in self._unknown:  # which also stands for any letter that the vocabulary lacks
@@ -78,7 +81,7 @@ class ChatEncoder:
         for allowed in (self._pairs, self._pairs | self._cut_at):
             marker = _Marker(mark, self._literals, kept)
             chat = marker.chat(messages, tools, variables, self._pairs, allowed)
-            marked = render(parts.templates, parts.named, *chat) if marker.count else text
+            marked = render(*chat) if marker.count else text
             if not marker.count or marked.replace(mark, "") == text:
                 break
 

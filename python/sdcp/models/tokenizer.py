@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from sdcp.errors import ModelError, SdcpError, one_line
 from sdcp.models.base import TokenizerParts
@@ -67,6 +68,11 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return "default" in self._parts.templates
 
+    @property
+    def template_source(self) -> str:
+        """The source of all the chat templates."""
+        return "\n".join(self._parts.templates.values())
+
     def encode(self, text: str, special: bool = True) -> list[int]:
         """Tokenizes a text. `special` adds what a plain prompt needs, such as the BOS token."""
         try:
@@ -84,11 +90,22 @@ class Tokenizer:
         messages: Sequence[Json],
         tools: Sequence[Json] | None = None,
         variables: Json | None = None,
+        stand_ins: Mapping[str, str] | None = None,
     ) -> list[int]:
-        """Tokenizes a chat. Its strings stay text, unless special tokens in text are allowed."""
+        """Tokenizes a chat. Its strings stay text, unless special tokens in text are allowed.
+
+        Each key of `stand_ins` is replaced by its value, as if the template had written that.
+        """
+
+        def prompt(*chat: Any) -> str:
+            text = self.render_chat(*chat)
+            for stand_in, own in (stand_ins or {}).items():
+                text = text.replace(stand_in, own)
+            return text
+
         if self._guards_chats:
-            return self._chats.encode(messages, tools, variables)
-        return self.encode(self.render_chat(messages, tools, variables), special=False)
+            return self._chats.encode(prompt, messages, tools, variables)
+        return self.encode(prompt(messages, tools, variables), special=False)
 
     def render_chat(
         self,

@@ -49,6 +49,7 @@ class Feature(StrEnum):
     CONTROL = "control"  # the bookkeeping keys, and the GET and DELETE resources
     OPTIONS = "options"  # x_options
     GRAMMAR = "grammar"  # the member of x_options
+    THINKING = "thinking"  # the member of x_options
     SPARSE_ROWS = "sparse-rows"  # x_q_sparse in place of q_rows
     BATCH = "batch"  # POST x-proposals
     PUSH = "push"  # POST x-outputs

@@ -10,6 +10,7 @@ from sdcp.protocol.problems import Kind, Problem
 
 MAX_TOP_LOGPROBS = 20
 MAX_BAD_WORD_TOKENS = 1 << 14  # of all words together
+_MAX_MARKER_CHARS = 256
 # Deployed peers advertise all of these with one feature, so this list never grows.
 _BASE_OPTIONS = ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs")
 # What users call the options, where that is not the key.
@@ -22,6 +23,7 @@ OPTION_NAMES = {
     "bias_milli": "logit_bias",
     "allowed_tokens": "allowed_token_ids",
     "grammar": "a schema or grammar",
+    "thinking": "a thinking budget",
 }
 
 
@@ -61,6 +63,11 @@ def check_options(options: Options, vocab: int) -> None:
     if sum(map(len, words)) > MAX_BAD_WORD_TOKENS:
         raise Problem(Kind.BAD_CONTRACT, f"bad_words has over {MAX_BAD_WORD_TOKENS} tokens")
     check_tokens([*chain.from_iterable(words)], vocab, "bad_words", Kind.BAD_CONTRACT)
+    if (thinking := options.get("thinking")) is not None:
+        check_tokens(thinking["end"], vocab, "the end of thinking", Kind.BAD_CONTRACT)
+        if not all(0 < len(thinking[key]) <= _MAX_MARKER_CHARS for key in ("open", "close")):
+            reason = f"a marker of thinking needs 1 to {_MAX_MARKER_CHARS} characters"
+            raise Problem(Kind.BAD_CONTRACT, reason)
     if options.get("logprobs", 0) > MAX_TOP_LOGPROBS:
         raise Problem(Kind.BAD_CONTRACT, f"logprobs is over {MAX_TOP_LOGPROBS}")
 

@@ -41,6 +41,16 @@ class Contract(TypedDict):
     scope: NotRequired[bytes]
 
 
+class Thinking(TypedDict):
+    """A limit on the tokens that a model may think."""
+
+    budget: int
+    opened: bool  # by the prompt
+    open: str  # the text before thinking, and after it
+    close: str
+    end: list[int]  # the tokens that are forced once the budget is used
+
+
 class Options(TypedDict, total=False):
     """Sampling parameters that the contract has no key for. They travel as `x_options`."""
 
@@ -55,6 +65,7 @@ class Options(TypedDict, total=False):
     min_tokens: int
     bad_words: list[list[int]]
     allowed_tokens: list[int]
+    thinking: Thinking
 
 
 class Policy(TypedDict):

@@ -123,7 +123,7 @@ class EngineRole(ABC):
         if self._host.extensions:
             features = [Feature.CONTROL, Feature.WATCH, Feature.METRICS, *option_features()]
             features += [Feature.PRIORITY]
-            features += [Feature.GRAMMAR] if self._compiler else []
+            features += [Feature.GRAMMAR, Feature.THINKING] if self._compiler else []
             status |= {"x_uri": self._host.uri, "x_boot": self._boot, "x_features": features}
             values = {reading.name: reading.value for reading in self._readings()}
             if blocks := values.get("kv_blocks"):

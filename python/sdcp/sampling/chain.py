@@ -1,6 +1,6 @@
 """The chain of logits processors and restrictions, which verifying and drafting share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from sdcp.sampling.base import LogitsProcessor, Mask, Restriction, Row
 from sdcp.sampling.logit_bias import LogitBias
 from sdcp.sampling.penalties import Penalties, RepetitionPenalty
 from sdcp.sampling.restrictions import AllowedTokens, BadWords, MinTokens
+from sdcp.sampling.thinking import ThinkingBudget
 
 # Each in the order in which they run.
 PROCESSORS: list[type[LogitsProcessor]] = [
@@ -29,7 +30,7 @@ RESTRICTIONS: list[type[Restriction]] = [
 class NoTokenLeft(Exception):
     """A restriction that does not give way forbids every token that could come next."""
 
-    def __init__(self, restriction: Restriction) -> None:
+    def __init__(self, restriction: Restriction | ThinkingBudget) -> None:
         name = OPTION_NAMES.get(restriction.OPTIONS[0], restriction.OPTIONS[0])
         super().__init__(f"{name} forbids every token that could continue the output")
 
@@ -44,7 +45,8 @@ class ProcessorChain:
     """What one session's options do to its logits. False if they do nothing.
 
     The processors run first, then the grammar, then the restrictions. `min_p_micro` comes after
-    the profile, so the acceptance rule applies it.
+    the profile, so the acceptance rule applies it. A thinking budget needs `spell`, which gives a
+    token's bytes.
     """
 
     def __init__(
@@ -53,15 +55,18 @@ class ProcessorChain:
         prompt: Sequence[int],
         grammar: Constraint | None = None,
         stop: Collection[int] = (),
+        spell: Callable[[int], bytes] | None = None,
     ) -> None:
         self._processors = [
             kind(options, prompt) for kind in PROCESSORS if any(map(options.get, kind.OPTIONS))
         ]
-        self._restrictions = [
+        self._restrictions: list[Restriction | ThinkingBudget] = [
             kind(options, prompt, stop)
             for kind in RESTRICTIONS
             if any(map(options.get, kind.OPTIONS))
         ]
+        if "thinking" in options and spell is not None:
+            self._restrictions.append(ThinkingBudget(options["thinking"], spell))
         self.grammar = grammar
         self.min_p_micro = options.get("min_p_micro", 0)
 

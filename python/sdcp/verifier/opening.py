@@ -76,7 +76,8 @@ class Opener:
         session = Session(
             opening, router, logged, self.options, vocab, host.extensions, now, *engine
         )
-        chain = ProcessorChain(options, prompt, constraint, contract["stop"])
+        spell = None if self.compiler is None else self.compiler.grammar_tokenizer.token_bytes
+        chain = ProcessorChain(options, prompt, constraint, contract["stop"], spell)
         judge = Judge(session.id, contract, prompt, history.tokens, chain, options.get("logprobs"))
         sequence = self.runner.open(tokens, scope)
         if adapter is not None:
@@ -87,7 +88,10 @@ class Opener:
         return session
 
     async def _constraint(self, opening: SessionOpen, output: list[int]) -> Constraint | None:
-        if (grammar := opening.get("x_options", {}).get("grammar")) is None:
+        options = opening.get("x_options", {})
+        if "thinking" in options and self.compiler is None:
+            raise Problem(Kind.BAD_CONTRACT, "this verifier cannot enforce a thinking budget")
+        if (grammar := options.get("grammar")) is None:
             return None
         if self.compiler is None:
             raise Problem(Kind.BAD_CONTRACT, "this verifier cannot enforce a grammar")

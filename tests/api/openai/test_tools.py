@@ -8,8 +8,7 @@ import pydantic
 import pytest
 
 from tests.api.serving import cluster_of, serve
-from tests.frontend.tools.families import TOOLS, WEATHER, tokenizer_of
-from tests.support.tiny_models import EOS, tiny_model
+from tests.frontend.chat.families import EOS, TOOLS, WEATHER, tiny_family_model
 
 QUESTION = [{"role": "user", "content": "Rain?"}]
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -21,14 +20,14 @@ def gist(message):
     ]
 
 
-@pytest.mark.parametrize("family", ["qwen", "hermes", "llama", "smollm2"])
+@pytest.mark.parametrize("family", ["qwen3", "llama3", "glm", "gpt-oss"])
 async def test_a_random_model_makes_valid_calls_whole_streamed_and_resumed(tmp_path, family):
-    target = tiny_model(tmp_path / "target", vocab=264, context=2048)
-    tokenizer_of(family, target)
+    target = tiny_family_model(tmp_path / "target", family)
     async with cluster_of(target) as cluster, serve(cluster) as api:
         await cluster.rig.drafter("suffix")
         chat = api.client.chat.completions
         request = {"model": api.model, "messages": QUESTION, "tools": TOOLS, "seed": 2}
+        request["extra_body"] = budget = {"thinking_token_budget": 4}
         request["logit_bias"] = {str(EOS): 100, str(ord("]")): 100}
         for choice in ("required", NAMED):
             [whole] = (await chat.create(**request, tool_choice=choice)).choices
@@ -42,7 +41,8 @@ async def test_a_random_model_makes_valid_calls_whole_streamed_and_resumed(tmp_p
             "tool_calls",
         )
 
-        resumable = {"tool_choice": NAMED, "stream": True, "sdcp": {"resumable": True}}
+        del request["extra_body"]
+        resumable = budget | {"tool_choice": NAMED, "stream": True, "sdcp": {"resumable": True}}
         response = await api.http.post("/v1/chat/completions", json=request | resumable)
         events = response.text.split("\n\n")
         cut = next(at for at, event in enumerate(events) if "call_" in event)

@@ -11,7 +11,7 @@ from sdcp.api.http.sse import frame
 from sdcp.api.openai import errors
 from sdcp.api.openai.schema import ChatBody, Generate
 from sdcp.frontend.completion import Delta, Logprob
-from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Text
+from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning, Text
 from sdcp.frontend.jobs import Job
 from sdcp.frontend.request import Json
 
@@ -137,12 +137,15 @@ class Reply(ABC):
             "prompt_tokens_details": {"cached_tokens": cached},
         }
         tallies = [tally for c in self._job.completions if (tally := c.tally) is not None]
+        details = {}
+        if (reading := self._job.request.reading) is not None and not reading.inline:
+            details["reasoning_tokens"] = sum(each.reasoning_tokens for each in self._job.outputs)
         if len(tallies) == len(self._job.completions):
-            usage["completion_tokens_details"] = {
+            details |= {
                 "accepted_prediction_tokens": sum(t.accepted for t in tallies),
                 "rejected_prediction_tokens": sum(t.drafted - t.accepted for t in tallies),
             }
-        return usage
+        return usage | {"completion_tokens_details": details} if details else usage
 
     @abstractmethod
     def _output(self, events: list[Event], whole: bool) -> Json:
@@ -162,12 +165,17 @@ class _ChatReply(Reply):
 
     def _output(self, events: list[Event], whole: bool) -> Json:
         text, calls = _text(events), _calls(events)
+        thought = "".join([event.text for event in events if isinstance(event, Reasoning)])
+        # vLLM has the first name, and llama-server the second.
+        reasoning = {"reasoning": thought, "reasoning_content": thought} if thought else {}
         if whole:
-            message: Json = {"role": "assistant", "content": text, "refusal": None}
+            message: Json = {"role": "assistant", "content": text, "refusal": None, **reasoning}
             if calls:
                 message |= {"content": text or None, "tool_calls": [*calls.values()]}
             return {"message": message}
-        delta: Json = {"content": text} if text or not self._job.request.tools.names else {}
+        delta: Json = {**reasoning}
+        if text or not (thought or self._job.request.tools.names):
+            delta["content"] = text
         if calls:
             delta["tool_calls"] = [{"index": number, **call} for number, call in calls.items()]
         return {"delta": delta}

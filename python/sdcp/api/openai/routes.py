@@ -49,7 +49,7 @@ class OpenAiRoutes:
             resumable = scope[OWN_ID] = body.sdcp.resumable  # clients resume by that header
 
             def note(others: list[str]) -> bytes:
-                return ResumeNote(body, created, others).encode()
+                return ResumeNote(body, created, others, prepared.reading).encode()
 
             async with self._jobs.start(prepared, caller, note if resumable else None) as job:
                 reply = reply_to(job, body, created)

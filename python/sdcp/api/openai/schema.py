@@ -61,6 +61,10 @@ _HARMLESS = (
 _SPENT: dict[str, Any] = {
     "allowed_token_ids": True,
     "bad_words": True,
+    "chat_template_kwargs": True,
+    "reasoning_effort": True,
+    "thinking_budget_tokens": True,
+    "thinking_token_budget": True,
     "logit_bias": True,
     "response_format": True,
     "tools": {"__all__": {"function": {"description", "parameters"}}},
@@ -218,6 +222,7 @@ class _Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[_Part], Field(max_length=1024), BeforeValidator(_parts)] = []
     name: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[Items[EarlierCall], Field(max_length=1024)] = []
     tool_call_id: str | None = None
@@ -233,7 +238,7 @@ class _Message(Body):
             "system" if self.role == "developer" else self.role,
             "\n".join(part.text for part in self.content),
             self.name,
-            self.reasoning_content,
+            self.reasoning if self.reasoning_content is None else self.reasoning_content,
             [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
             self.tool_call_id,
         )
@@ -241,6 +246,9 @@ class _Message(Body):
 
 def _missing(param: str) -> ApiError:
     return ApiError(400, f"{param} is required", "missing_required_parameter", param)
+
+
+_Budget = Annotated[int | None, Field(ge=-1, lt=2**32)]  # -1 sets no limit
 
 
 class ChatBody(Generate):
@@ -254,6 +262,10 @@ class ChatBody(Generate):
     tools: Tools = []
     tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Annotated[str | None, Field(pattern=r"^[a-z]{1,16}$")] = None
+    thinking_token_budget: _Budget = None  # as vLLM names it
+    thinking_budget_tokens: _Budget = None  # as llama-server does
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -262,4 +274,14 @@ class ChatBody(Generate):
         messages = [message.neutral(place) for place, message in enumerate(self.messages)]
         tools = [Tool(**dict(tool.function)) for tool in self.tools]
         choice = self.tool_choice.neutral(self.parallel_tool_calls)
-        return Request([Conversation(messages)], params, self.model, self.n, tools, choice)
+        budgets = (self.thinking_token_budget, self.thinking_budget_tokens)
+        budget = min((each for each in budgets if each is not None and each >= 0), default=None)
+        conversation = Conversation(messages, self._variables(), budget)
+        return Request([conversation], params, self.model, self.n, tools, choice)
+
+    def _variables(self) -> dict[str, Any]:
+        """The template's. Many know only a switch, which an effort sets too, as in vLLM."""
+        if (effort := self.reasoning_effort) is None:
+            return self.chat_template_kwargs
+        switch = {"enable_thinking": effort != "none"}
+        return switch | self.chat_template_kwargs | {"reasoning_effort": effort}

@@ -84,8 +84,9 @@ rules! {
         [?] bias_milli: Array(&Int), [?] logprobs: UINT, [?] grammar: Text,
         [?] repetition_milli: Type::Uint(1, u64::MAX), [?] min_p_micro: Type::Uint(0, 1_000_000),
         [?] min_tokens: UINT, [?] bad_words: Array(&NonEmpty(&UINT)),
-        [?] allowed_tokens: NonEmpty(&UINT),
+        [?] allowed_tokens: NonEmpty(&UINT), [?] thinking: Map(&THINKING),
     }
+    THINKING { budget: UINT, opened: Bool, open: Text, close: Text, end: NonEmpty(&UINT) }
     POLICY { session: SESSION, from_round: UINT, sampling: Map(&SAMPLING), [?] x_epoch: UINT }
     RESUME {
         round: UINT, committed: UINT, digest: HASH, committed_tokens: Text, [?] target_kv: Text,

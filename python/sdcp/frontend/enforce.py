@@ -1,0 +1,47 @@
+"""Makes the one grammar of a request, from its response format, tools and model's syntax."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sdcp.frontend.chat.grammar import Demands, turn_grammar
+from sdcp.frontend.chat.lark import Lark
+from sdcp.frontend.chat.model import ModelFormat
+from sdcp.frontend.chat.toolset import ToolSet
+from sdcp.frontend.params import BadParameter, Params, schema_of
+from sdcp.grammar.relax import Budget, enforceable
+from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar, json_part
+
+
+def enforce(
+    params: Params, tools: ToolSet, form: ModelFormat | None, prompt: Sequence[int], thinks: bool
+) -> Params:
+    """Parameters whose grammar is known to compile. It blocks, and raises BadParameter.
+
+    `form` is None for a prompt that is no chat. `thinks` lets the model begin to think.
+    """
+    if params.grammar is not None:
+        if tools.names:
+            raise BadParameter("grammar", "cannot be combined with tools")
+        params.vet()
+        return params
+    budget, answer = Budget(), None
+    try:
+        if (asked := schema_of(params.response_format)) is not None:
+            answer = json_part(enforceable(*asked, budget))
+    except BadGrammar as error:
+        raise BadParameter("response_format", str(error)) from None
+    grammar = f"start: {answer}"
+    if form is not None:
+        lark = Lark(form.tokens, forcing=not (tools.names and form.has_text_tokens))
+        syntax, state = form.syntax, form.thinking_at(prompt)
+        if state == "closed" and not tools.names:  # a Harmony prompt has begun the answer
+            syntax = replace(syntax, channels=None)
+        demands = Demands(tools.rules(lark, syntax, budget), answer, tools.required, tools.parallel)
+        may_open = thinks and syntax.thinks and state == "unbegun"
+        grammar = turn_grammar(lark, syntax, demands, state == "open", may_open)
+    param = "tools" if tools.names else "response_format"
+    if len(grammar) > MAX_GRAMMAR_CHARS:
+        raise BadParameter(param, f"would make a grammar of over {MAX_GRAMMAR_CHARS} characters")
+    params = replace(params, response_format=None, grammar=grammar)
+    params.vet(param)
+    return params

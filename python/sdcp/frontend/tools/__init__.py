@@ -1,1 +1,0 @@
-"""Tool calls: how tools are described to a model, and its calls enforced and parsed."""
