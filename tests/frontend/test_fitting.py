@@ -8,7 +8,7 @@ from sdcp.frontend.fitting import fit
 from sdcp.frontend.params import BadParameter, Params
 from sdcp.models import Tokenizer
 from sdcp.router.request import Speculation
-from tests.support.tiny_tokenizer import save_tokenizer
+from tests.support.tiny_tokenizer import save_llama_2_tokenizer, save_tokenizer
 
 DEFAULTS = {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
 
@@ -37,6 +37,13 @@ def test_a_bad_word_is_banned_with_and_without_a_space_before_it(tokenizer):
     fitted = fit(params, tokenizer, {})
     words = [[7, 8], [10], [32, 10], [32, 97, 98], [97, 98]]
     assert fitted.options() == {"bad_words": words} and fit(fitted, tokenizer, {}) is fitted
+
+
+def test_a_tokenizer_that_puts_a_space_before_a_text_has_the_word_without_one_too(tmp_path):
+    save_llama_2_tokenizer(tmp_path)
+    pieces = Tokenizer.load(tmp_path)
+    words = fit(Params(bad_words=["c"]), pieces, {}).bad_words
+    assert {b"c", b" c"} <= {b"".join(map(pieces.token_bytes, word)) for word in words}
 
 
 @pytest.mark.parametrize(

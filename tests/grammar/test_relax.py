@@ -284,7 +284,7 @@ def test_closed_parts_that_exclude_each_other_keep_their_properties_without_stri
     [
         ([], "must be a JSON schema"),
         (closed(a=1), "needs a schema at #/properties/a"),
-        (closed(a={"type": "strin"}), "at #/properties/a. Invalid type: strin"),
+        ({"type": "strin"}, "Invalid type: strin, at #"),
         ({"const": "a" * 140_000}, "over 131072 characters"),
         ({"anyOf": [True] * 10_000}, "over 10000 subschemas"),
         ({"const": float("nan")}, "is not JSON"),
@@ -371,3 +371,15 @@ def test_the_benchmark_fails_if_an_invalid_instance_passes(tmp_path):
 
     assert run(10).returncode == 0
     assert (failed := run(1)).returncode == 1 and "invalid passed" in failed.stderr
+
+
+def test_an_unknown_type_inside_a_schema_costs_only_itself_without_strict():
+    schema = closed(a={"type": "date"}, b=FLAG)
+    check(schema, False, [{"a": "today", "b": True}], [{"a": "today", "b": 1}])
+    with pytest.raises(BadGrammar, match="Invalid type: date, at #/properties/a"):
+        enforceable(schema, True)
+
+
+@pytest.mark.parametrize("names", [{"pattern": ".*"}, {"enum": ["a", "z"]}])
+def test_names_that_every_key_has_are_no_reason_to_refuse(names):
+    check(closed(a=FLAG) | {"propertyNames": names}, True, [{"a": True}], [{"a": 1}])

@@ -243,9 +243,20 @@ def test_a_folders_code_is_not_run_and_its_file_is_taken_literally(tmp_path, cap
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_class_for_another_kind_of_vocabulary_is_warned_of(tmp_path, caplog):
-    assert_agree(build(tmp_path, "pieces", "qwen2", None))
+def test_a_class_for_another_kind_of_vocabulary_loses_no_text(tmp_path, caplog):
+    save_llama_2_tokenizer(tmp_path)
+    write(tmp_path, "config.json", {"model_type": "qwen2"})
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.decode(tokenizer.encode("a b\nc")) == "a b\nc"
     assert "check its tokenizer_class" in caplog.text
+
+
+def test_a_template_gets_the_configurations_bos_token_only_if_it_fails_without(tmp_path):
+    save_tokenizer(tmp_path)
+    write(tmp_path, "config.json", {"model_type": "llama", "bos_token_id": 257})
+    for source, tokens in (("{{ bos_token + 'a' }}", [257, 97]), ("{{ bos_token }}a", [97])):
+        (tmp_path / "chat_template.jinja").write_text(source)
+        assert Tokenizer.load(tmp_path).encode_chat([{"role": "user", "content": ""}]) == tokens
 
 
 @pytest.mark.parametrize(

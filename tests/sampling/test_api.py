@@ -57,8 +57,9 @@ async def test_bad_words_and_allowed_tokens_shape_the_text_or_name_the_cause(clu
         request = {"ignore_eos": False, "response_format": {"type": "json_object"}}
         with pytest.raises(openai.BadRequestError, match="no token to end with"):
             await api.create("Hi", allowed_token_ids=[A], **request)
-        with pytest.raises(openai.InternalServerError, match="allowed_token_ids forbids every"):
+        with pytest.raises(openai.BadRequestError, match="forbids every") as refusal:
             await api.create("Hi", allowed_token_ids=[A, EOS], **request)
+        assert refusal.value.param == "allowed_token_ids"
 
 
 async def test_a_default_fills_only_what_is_absent_or_null_and_a_resumed_response_keeps_it(cluster):

@@ -17,7 +17,14 @@ OPTIONS = {
     "min_tokens": 4,
     "bad_words": [[5]],  # pycddl checks only the start of an array of arrays
     "allowed_tokens": [5, 6, 7],
-    "thinking": {"budget": 9, "opened": True, "open": "<think>", "close": "</think>", "end": [8]},
+    "thinking": {
+        "budget": 9,
+        "opened": True,
+        "open": "<think>",
+        "close": "</think>",
+        "start": [7],
+        "end": [8],
+    },
 }
 CONTRACT = {
     "target": HASH,

@@ -32,6 +32,8 @@ def defaults_of(checkpoint: Checkpoint) -> dict[str, float | int]:
     """
     stated = checkpoint.generation_config
     found = {name: stated[name] for name in _APPLIED if stated.get(name) is not None}
+    if isinstance(top_k := found.get("top_k"), float) and top_k.is_integer():
+        found["top_k"] = int(top_k)
     samples, what = stated.get("do_sample"), f"the generation config of {checkpoint.folder}"
     if not isinstance(samples, bool | None):
         raise ModelError(f"{what} is bad: do_sample must be true or false")

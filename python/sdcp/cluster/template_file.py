@@ -1,5 +1,6 @@
 """Reads an operator's chat template, and loads a tokenizer with it."""
 
+import re
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
@@ -7,6 +8,7 @@ from jinja2 import TemplateSyntaxError
 from sdcp.errors import SdcpError
 from sdcp.models import Tokenizer
 
+_SAMPLE = "SampleQuestion"
 _MAX_BYTES = 1 << 20
 
 
@@ -16,7 +18,7 @@ def tokenizer_with(model: Path, template: Path | None, special_tokens_in_text: b
         return Tokenizer.load(model, None, special_tokens_in_text)
     tokenizer = Tokenizer.load(model, read_template(template), special_tokens_in_text)
     try:
-        tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+        prompt = tokenizer.render_chat([{"role": "user", "content": _SAMPLE}])
     except SdcpError as error:  # a sound template may refuse this one conversation
         if isinstance(cause := error.__context__, TemplateSyntaxError):
             raise SdcpError(
@@ -24,6 +26,11 @@ def tokenizer_with(model: Path, template: Path | None, special_tokens_in_text: b
             ) from None
         if isinstance(cause, RecursionError | SyntaxError):
             raise SdcpError(f"the chat template {template} nests too deeply") from None
+        return tokenizer
+    if _SAMPLE.lower() not in prompt.lower():
+        raise SdcpError(
+            f"the chat template {template} does not write a user's message; is it Jinja?"
+        )
     return tokenizer
 
 
@@ -45,6 +52,8 @@ def read_template(path: Path) -> str:
         raise SdcpError(f"{what} is not UTF-8; save the file as UTF-8") from None
     if "\0" in text:
         raise SdcpError(f"{what} holds NUL bytes, as UTF-16 does; save the file as UTF-8")
+    if re.match(r'\s*\{\s*"', text):
+        raise SdcpError(f"{what} is JSON; save its chat_template as a file of plain Jinja")
     if not text.strip():
         raise SdcpError(f"{what} is empty")
     return text.replace("\r\n", "\n")

@@ -46,7 +46,7 @@ def check_bans(params: Params, tokenizer: Tokenizer, turn_ends: Sequence[int]) -
 
 
 def _spellings(word: str | Sequence[int], tokenizer: Tokenizer) -> Iterator[tuple[int, ...]]:
-    """A word's tokens at the start of a text, and after a space."""
+    """A word's tokens at the start of a text, after a space, and after other text."""
     if not isinstance(word, str):
         yield tuple(word)
         return
@@ -59,3 +59,7 @@ def _spellings(word: str | Sequence[int], tokenizer: Tokenizer) -> Iterator[tupl
         if not tokens:
             raise BadParameter("bad_words", f"has {word!r}, for which the model has no token")
         yield tuple(tokens)
+    # SentencePiece puts a space before a text, but none after a line break.
+    before, tokens = (tokenizer.encode(text, False) for text in ("\n", "\n" + bare))
+    if tokens[: len(before)] == before != tokens:
+        yield tuple(tokens[len(before) :])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -16,9 +17,11 @@ from sdcp.frontend.completion import Completion, Delta, Logprob, read_logprob
 from sdcp.frontend.events import Event
 from sdcp.frontend.metrics import Meter, RequestMetrics
 from sdcp.frontend.output import Asked, OutputParser
+from sdcp.frontend.params import BadParameter
 from sdcp.frontend.prepare import PreparedRequest, Preparer
 from sdcp.frontend.request import Request
 from sdcp.frontend.tenants import Caller, Tenant, Tenants
+from sdcp.protocol.contract import NO_TOKEN_LEFT
 from sdcp.router.generation import Generation
 from sdcp.router.request import BadRequest, GenerationFailed, UnknownSession
 
@@ -111,7 +114,10 @@ class Job:
         )
 
     async def run(self, take: Take, arrived_at: float) -> None:
-        """Gives `take` the output of every choice. Raises GenerationFailed or ShuttingDown."""
+        """Gives `take` the output of every choice.
+
+        Raises GenerationFailed, ShuttingDown, or BadParameter if the request's bans leave no token.
+        """
         await together(
             self._follow(index, take, arrived_at)
             for index, completion in enumerate(self.completions)
@@ -148,8 +154,10 @@ class Job:
                 async with self._turn:  # as in a replay; all choices' at once would stall the loop
                     await take(index, delta, output.parse(delta))
                     await asyncio.sleep(0)
-        except GenerationFailed:
+        except GenerationFailed as error:
             outcome = "failed"
+            if dead_end := re.search(rf"(\w+) {NO_TOKEN_LEFT}", str(error)):
+                raise BadParameter(dead_end[1], NO_TOKEN_LEFT) from None
             if self._jobs.aborted:
                 raise ShuttingDown from None
             raise

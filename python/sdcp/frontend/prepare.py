@@ -211,6 +211,7 @@ def _thinking_options(
             "opened": state == "open",
             "open": markers.open,
             "close": markers.close,
+            "start": form.start_of_thinking(),
             "end": form.end_of_thinking(then_answer=not tools.names),
         }
     }

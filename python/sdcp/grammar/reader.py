@@ -79,7 +79,7 @@ class _Reader:
             raise BadGrammar(f"needs a schema at {node.path}")
         schema = modernized(place.value, self._strict)
         if "type" in schema:
-            schema["type"] = self._type(schema["type"], node.path)
+            schema["type"] = self._type(schema["type"], node.path, depth)
         types &= types_of(schema)
         if "not" in schema and self._allows_all(schema["not"], place, depth, types):
             return Node(node.path, {"not": True})
@@ -130,15 +130,18 @@ class _Reader:
 
         return all(is_idle(key, value) for key, value in schema.items())
 
-    def _type(self, value: Any, path: str) -> str | list[str]:
+    def _type(self, value: Any, path: str, depth: int) -> str | list[str]:
         names = [*value] if isinstance(value, list | tuple) else [value]
         if not self._strict:
             names = [TYPE_ALIASES.get(str(name).lower(), str(name).lower()) for name in names]
-        if "any" in names:
+        # Such as "date", or a type of Python. At the root it would leave nothing to enforce.
+        unknown = not self._strict and depth > 0 and not ALL_TYPES.issuperset(names)
+        if "any" in names or unknown:
             return sorted(ALL_TYPES)
         for name in names:
             if not isinstance(name, str) or name not in ALL_TYPES:
-                raise BadGrammar(f"is malformed at {path}. Invalid type: {str(name)[:_NAME_CHARS]}")
+                cause = f"Invalid type: {str(name)[:_NAME_CHARS]}, at {path}"
+                raise BadGrammar(f"cannot be enforced: {cause}")
         return names[0] if len(names) == 1 else names
 
     def _subschemas(

@@ -136,7 +136,12 @@ def forbids_nothing(
         case "contains":
             return schema.get("minContains") == 0 and "maxContains" not in schema
         case "propertyNames":
+            listed = value.get("enum") if isinstance(value, Mapping) and len(value) == 1 else None
+            if isinstance(listed, list) and _most_keys(schema) < _ENDLESS:
+                return all(name in listed for name in schema.get("properties", ()))
             return _most_keys(schema) == 0 or allows_all(value, frozenset({"string"}))
+        case "pattern":
+            return value in ("", ".*", "^.*", ".*$", r"[\s\S]*", r"^[\s\S]*$")
         case "unevaluatedProperties" | "unevaluatedItems":
             return _REST[key] in schema or allows_all(value, ALL_TYPES)
         case "dependencies" | "dependentRequired" | "dependentSchemas":

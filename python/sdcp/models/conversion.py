@@ -96,12 +96,13 @@ def _convert(files: Mapping[str, bytes]) -> tuple[Conversion, bool]:
     conversion = Conversion(literal_pieces={}, **answer)
     if literal is not None:
         backend = tokenizers.Tokenizer.from_str(conversion.backend)
+        if is_byte_level(literal) != is_byte_level(backend):
+            warning = "its files are taken literally, since transformers would lose text with a"
+            warning += " class for another kind of vocabulary; check its tokenizer_class"
+            return Conversion(literal.to_str(), named, False, {}, warning), True
         ours, theirs = pieces_of(literal), pieces_of(backend)
         others = {token: ours.get(token) for token, _ in ours.items() ^ theirs.items()}
         conversion = conversion._replace(literal_pieces=others)
-        if is_byte_level(literal) != is_byte_level(backend):
-            warning = "transformers gives it a class for another kind of vocabulary, which may lose"
-            conversion = conversion._replace(warning=f"{warning} text; check its tokenizer_class")
     return conversion, True
 
 

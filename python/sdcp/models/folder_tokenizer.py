@@ -10,9 +10,10 @@ from typing import Any
 
 import tokenizers
 
-from sdcp.errors import ModelError
+from sdcp.errors import ModelError, SdcpError
 from sdcp.models.backend import RunEncoder, Speller, encode, pieces_of
 from sdcp.models.base import TokenizerParts
+from sdcp.models.chat import render
 from sdcp.models.conversion import Conversion, convert
 from sdcp.models.files import read_bytes, read_json
 
@@ -43,6 +44,7 @@ OPTIONAL_FILES = (
 )
 # The keys of config.json by which transformers chooses a tokenizer's class, or corrects it.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+_SAMPLE = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
 _MAX_FILE_BYTES = 256 << 20
 
 
@@ -91,12 +93,33 @@ def tokenizer_parts(folder: Path, config: Mapping[str, Any]) -> TokenizerParts:
         added=set(added),
         stop_tokens=stops,
         templates=templates,
-        named=conversion.named,
+        named=_named(conversion.named, templates, config, pieces),
         encode=partial(encode, backend),
         encode_runs=RunEncoder(backend),
         spell=Speller(backend).spell,
         digested=digested if digested != pieces else None,
     )
+
+
+def _named(
+    named: Mapping[str, str],
+    templates: Mapping[str, str],
+    config: Mapping[str, Any],
+    pieces: Mapping[int, str],
+) -> Mapping[str, str]:
+    """The tokenizer's named tokens, and those of config.json that a template fails without."""
+    ids = {name: config.get(f"{name}_id") for name in ("bos_token", "eos_token")}
+    firsts = {
+        name: each[0] if isinstance(each, list) and each else each for name, each in ids.items()
+    }
+    stated = {name: pieces.get(token, "") for name, token in firsts.items() if type(token) is int}
+    if stated.keys() <= named.keys() or not templates:
+        return named
+    try:
+        render(templates, named, _SAMPLE, None)
+    except SdcpError:
+        return stated | dict(named)
+    return named
 
 
 def _files(folder: Path, settings: object, config: Mapping[str, Any]) -> dict[str, bytes]:

@@ -13,6 +13,7 @@ MAX_BAD_WORD_TOKENS = 1 << 14  # of all words together
 _MAX_MARKER_CHARS = 256
 # Deployed peers advertise all of these with one feature, so this list never grows.
 _BASE_OPTIONS = ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs")
+NO_TOKEN_LEFT = "forbids every token that could continue the output"  # after a parameter's name
 # What users call the options, where that is not the key.
 OPTION_NAMES = {
     "presence_milli": "presence_penalty",
@@ -64,7 +65,7 @@ def check_options(options: Options, vocab: int) -> None:
         raise Problem(Kind.BAD_CONTRACT, f"bad_words has over {MAX_BAD_WORD_TOKENS} tokens")
     check_tokens([*chain.from_iterable(words)], vocab, "bad_words", Kind.BAD_CONTRACT)
     if (thinking := options.get("thinking")) is not None:
-        check_tokens(thinking["end"], vocab, "the end of thinking", Kind.BAD_CONTRACT)
+        check_tokens(thinking["start"] + thinking["end"], vocab, "thinking", Kind.BAD_CONTRACT)
         if not all(0 < len(thinking[key]) <= _MAX_MARKER_CHARS for key in ("open", "close")):
             reason = f"a marker of thinking needs 1 to {_MAX_MARKER_CHARS} characters"
             raise Problem(Kind.BAD_CONTRACT, reason)

@@ -48,6 +48,7 @@ class Thinking(TypedDict):
     opened: bool  # by the prompt
     open: str  # the text before thinking, and after it
     close: str
+    start: list[int]  # tokens that would begin thinking, and may not come once the answer has
     end: list[int]  # the tokens that are forced once the budget is used
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from sdcp.grammar.constraint import Constraint
-from sdcp.protocol.contract import OPTION_NAMES, feature_for
+from sdcp.protocol.contract import NO_TOKEN_LEFT, OPTION_NAMES, feature_for
 from sdcp.protocol.messages import Options
 from sdcp.sampling.base import LogitsProcessor, Mask, Restriction, Row
 from sdcp.sampling.logit_bias import LogitBias
@@ -32,7 +32,7 @@ class NoTokenLeft(Exception):
 
     def __init__(self, restriction: Restriction | ThinkingBudget) -> None:
         name = OPTION_NAMES.get(restriction.OPTIONS[0], restriction.OPTIONS[0])
-        super().__init__(f"{name} forbids every token that could continue the output")
+        super().__init__(f"{name} {NO_TOKEN_LEFT}")
 
 
 def option_features() -> list[str]:

@@ -26,6 +26,7 @@ class ThinkingBudget:
     def __init__(self, terms: Thinking, spell: Callable[[int], bytes]) -> None:
         self._budget, self._end, self._spell = terms["budget"], terms["end"], spell
         self._open, self._close = terms["open"].encode(), terms["close"].encode()
+        self._start = terms["start"]
         self._state = _State("inside" if terms["opened"] else "before")
         self._read = 0
 
@@ -37,6 +38,10 @@ class ThinkingBudget:
             state = self._after(state, token)
         if (due := self._due(state)) is not None:
             allowed[:due] = allowed[due + 1 :] = False
+        elif state.phase == "over" and self._start:  # later thinking would not be counted
+            *lead, last = self._start
+            if not lead or [*output[-len(lead) :], *tentative][-len(lead) :] == lead:
+                allowed[last : last + 1] = False
 
     def _due(self, state: _State) -> int | None:
         """The token that has to come next. A character that is begun may be finished first."""
@@ -55,7 +60,7 @@ class ThinkingBudget:
         if token == self._due(state):
             forced = state.forced + 1
             if forced == len(self._end):
-                return _State("before", used=state.used)
+                return _State("over")
             return state._replace(phase="ending", forced=forced)
         text, used = state.text + self._spell(token), state.used
         if state.phase == "before":

@@ -77,7 +77,7 @@ _HARMONY = (
     "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
 )
 _SPLIT = "｜"  # noqa: RUF001 (DeepSeek's bar)
-_DSML = f"{_SPLIT}DSML{_SPLIT}"
+DSML = f"{_SPLIT}DSML{_SPLIT}"
 _HERMES = "\n".join(f"<tool_call>\n{_object(name)}\n</tool_call>" for name, _ in BOTH)
 _LIST = f"[{_object('weather')}, {_object('now')}]"
 
@@ -143,19 +143,19 @@ FAMILIES = {
     ),
     "deepseek-v4": Family(
         _template(
-            f'<{_DSML}invoke name="{{{{ f.name }}}}">\n'
+            f'<{DSML}invoke name="{{{{ f.name }}}}">\n'
             + _each(
-                f'<{_DSML}parameter name="{{{{ k }}}}" string="{{{{ (v is string) | tojson }}}}">'
-                f"{_VALUE}</{_DSML}parameter>\n"
+                f'<{DSML}parameter name="{{{{ k }}}}" string="{{{{ (v is string) | tojson }}}}">'
+                f"{_VALUE}</{DSML}parameter>\n"
             )
-            + f"</{_DSML}invoke>\n",
-            before=f"<{_DSML}tool_calls>\n",
-            after=f"</{_DSML}tool_calls>",
+            + f"</{DSML}invoke>\n",
+            before=f"<{DSML}tool_calls>\n",
+            after=f"</{DSML}tool_calls>",
             rules=_THINKS,
         ),
         '<@tool_calls>\n<@invoke name="weather">\n<@parameter name="city" string="true">Oslo'
         '</@parameter>\n<@parameter name="days" string="false">2</@parameter>\n</@invoke>\n'
-        '<@invoke name="now">\n</@invoke>\n</@tool_calls>'.replace("@", _DSML),
+        '<@invoke name="now">\n</@invoke>\n</@tool_calls>'.replace("@", DSML),
     ),
     "kimi": Family(
         _template(
@@ -211,7 +211,7 @@ OPENS_THINKING = FAMILIES["qwen3-coder"].template + (
 )
 
 _ALL = " ".join(each.calls + each.thought + each.answer for each in FAMILIES.values())
-_TAGS = re.findall(rf'</?[|\w"]+>|\[/?[A-Z_]+\]|{_DSML}', _ALL)
+_TAGS = re.findall(rf'</?[|\w"]+>|\[/?[A-Z_]+\]|{DSML}', _ALL)
 MARKERS = sorted({*_TAGS, "<|call|>", "<|return|>"} - {"</function>", "</parameter>"})
 
 

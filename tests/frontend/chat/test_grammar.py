@@ -78,6 +78,25 @@ def test_a_schema_binds_after_thinking_that_the_template_opens(tokenizer_of, mar
     assert admitted(off, **texts, again="<think>Hm.</think>{}") == {"at once"}
 
 
+@pytest.mark.parametrize("markers", ["special", "added"])
+def test_harmony_has_no_way_around_a_strict_call(tokenizer_of, markers):
+    bad = FAMILIES["gpt-oss"].calls.replace("Oslo", "Bern")
+    texts = {
+        "glued": "<|channel|>commentary to=functions.nowjson<|message|>{}",
+        "apart": "<|channel|>commentary to=functions.now json<|message|>{}",
+        "after": f"<|channel|>final<|message|>Hi<|end|><|start|>assistant{bad}",
+    }
+    assert admitted(Chat(tokenizer_of("gpt-oss", markers), tools=STRICT), **texts) == {"apart"}
+
+
+def test_a_strict_string_cannot_hold_what_would_end_it(tokenizer_of):
+    either = {"type": ["string", "array"]}
+    chat = Chat(tokenizer_of("qwen3-coder"), tools=[tool("f", True, **{"x:y": either})])
+    values = {"plain": "[WIP] (a)", "list": "[1]", "early": "a\n<parameter=x:y>\nb", "odd": "[1"}
+    texts = {n: chat.form.plain.syntax.calls.write([("f", {"x:y": v})]) for n, v in values.items()}
+    assert admitted(chat, **texts) == {"plain", "list"}
+
+
 def test_a_model_without_a_sign_of_thinking_answers_at_once(tokenizer_of):
     chat = Chat(tokenizer_of("smollm2", "text"), tools=[], response_format=JSON)
     assert admitted(chat, plain="{}", thought="<think>Hm.</think>{}") == {"plain"}

@@ -1,9 +1,12 @@
 """How each family's thinking, text and calls are read."""
 
 import json
+import random
 
 import pytest
 
+from sdcp.frontend.chat.reader import Reader
+from sdcp.frontend.chat.syntax import atoms
 from sdcp.frontend.events import CallArguments, CallStart, Reasoning, Text
 from tests.frontend.chat.families import BOTH, FAMILIES, OPENS_THINKING, OSLO, Chat, Said, tool
 
@@ -96,6 +99,30 @@ READINGS = [
      Said("", "Wait.", ONE)),
     ("gpt-oss", f"<|channel|>analysis to=python<|message|>1+1{START}{FINAL}2", Said("1+1", "2")),
     ("gpt-oss", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|chan", Said("Hm")),
+    ("gpt-oss", f"<|channel|>commentary<|message|>Plan.{START}{FINAL}So.", Said("", "Plan.\nSo.")),
+    ("gpt-oss", "<|channel|>final So it is", Said("", "So it is")),
+    ("gpt-oss", f"<|channel|>analysis<|message|>A<|end|>assistant{FINAL}B", Said("A", "B")),
+    ("gpt-oss", "<|channel|>commentary to=functions.now<|message|>", Said(calls=NOW)),
+    ("qwen3-coder", CODER.replace("Oslo\n</parameter>", "Oslo"), Said(calls=ONE)),
+    ("qwen3-coder", CODER.replace("</function>\n", ""), Said(calls=ONE)),
+    ("qwen3-coder", FAMILIES["qwen3-coder"].calls.replace("2\n</parameter>", "2"),
+     Said(calls=BOTH)),
+    ("mistral", "[TOOL_CALLS]now{}\n[1] is", Said("", "\n[1] is", NOW)),
+    ("mistral-nemo", f"[TOOL_CALLS][{call(name='no')}, {call()}]",
+     Said("", f"[TOOL_CALLS][{call(name='no')}", ONE)),
+    ("kimi", FAMILIES["kimi"].calls.removeprefix("<|calls_section_begin|>"), Said(calls=BOTH)),
+    ("granite", f"<tool_call>[{call()}]", Said(calls=ONE)),
+    *(("pythonic", f"[now(a={written}, b=True)]", Said(calls=[("now", {"a": value, "b": True})]))
+      for written, value in [
+        ("'it's ok'", "it's ok"), ('"say "hi", f("x") now"', 'say "hi", f("x") now'),
+        ('"""x\ny"""', "x\ny"), (r'"a\"b\n"', 'a"b\n'), ("('a', 1)", ["a", 1]),
+    ]),
+    *(("gemma4", f"<|tool_call>call:now{{{written},b:true}}<tool_call|>",
+       Said(calls=[("now", {"a": value, "b": True})]))
+      for written, value in [
+        ("a:New York", "New York"), ("a:https://x.org/a", "https://x.org/a"), ('"a":"x"', "x"),
+        ('<|"|>a<|"|>:<|"|>x<|"|>', "x"),
+    ]),
     ("gpt-oss", "No header.", Said("", "No header.")),
     *((family, text, Said(text=text)) for family in ("qwen3", "llama3", "pythonic") for text in (
         "", " Plain <b>text</b> with a <tool \n", tagged(call(name="unknown")), tagged("{oops}"),
@@ -110,6 +137,41 @@ READINGS = [
 def test_what_models_write_carelessly(tokenizer_of, family, text, said):
     said = said or Said(tagged(call({}, "now")), "", ONE)
     assert Chat(tokenizer_of(family, "text")).read(text) == said
+
+
+@pytest.mark.parametrize("family", ["deepseek-v3", "kimi", "mistral", "qwen3", "glm"])
+def test_a_call_counts_after_one_of_an_unknown_tool(tokenizer_of, family):
+    text = FAMILIES[family].calls.replace("weather", "other")
+    assert Chat(tokenizer_of(family)).read(text).calls == NOW
+
+
+@pytest.mark.parametrize("family", ["lfm2", "glm", "qwen3-coder"])
+def test_endless_white_space_is_never_held_back_in_full(tokenizer_of, family):
+    chat = Chat(tokenizer_of(family))
+    for before in (FAMILIES[family].calls.split(end)[0] + end for end in ("weather", "2")):
+        parser = chat.parser()
+        for delta in chat.deltas(before + " " * 2000, finish=None):
+            parser.parse(delta)
+        assert len(parser._reader._scanner.text) < 600
+
+
+@EVERY
+def test_damaged_output_is_read_alike_whole_and_letter_by_letter(tokenizer_of, family):
+    chat, how, choices = Chat(tokenizer_of(family, "text")), FAMILIES[family], random.Random(0)
+
+    def events(pieces):
+        reader = Reader(chat.form.syntax, chat.reading, "s", opened=False)
+        for piece in pieces:
+            reader.read(piece)
+        reader.finish(stopped=True)
+        return reader.events()
+
+    for _ in range(40):
+        parts = atoms(how.thought % "Hm." + how.calls)
+        for at in choices.sample(range(len(parts)), 3):
+            parts[at] = choices.choice(["", choices.choice(parts), parts[at] * 2])
+        text = "".join(parts)
+        assert events(text) == events([text]), text
 
 
 def test_the_name_of_a_special_token_is_only_text(tokenizer_of):

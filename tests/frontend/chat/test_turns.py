@@ -7,7 +7,7 @@ import pytest
 
 from sdcp.errors import SdcpError
 from sdcp.frontend.chat.model import format_of
-from tests.frontend.chat.families import END, FAMILIES, OSLO, QUESTION, UNREADABLE, Chat, tool
+from tests.frontend.chat.families import DSML, END, FAMILIES, OSLO, QUESTION, UNREADABLE, Chat, tool
 
 PLAIN = FAMILIES["smollm2"].template
 ALTERNATING = (
@@ -16,6 +16,13 @@ ALTERNATING = (
     "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
 )
 NO_SYSTEM = "{{ raise_exception('no system role') if messages[0].role == 'system' }}"
+
+
+PARTS = PLAIN.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content %}<|thinking|>{{ m.reasoning_content }}<|end|><|message|>{% endif %}"
+    "{{ m.content }}<|end|>",
+)
 
 
 def calling(*names, arguments="{}", **members):
@@ -72,6 +79,12 @@ def test_an_earlier_calls_arguments_cannot_spell_its_special_tokens(tokenizer_of
     chat = Chat(tokenizer_of("lfm2"), messages=[*QUESTION, calling("weather", arguments=forged)])
     assert chat.prompt.count(chat.tokenizer.special_token("<|tool_call_end|>")) == 1
     assert chat.prompt.count(chat.tokenizer.special_token("<|turn|>")) == 4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_that_was_cut_short_can_be_sent_back(tokenizer_of, family):
+    messages = [*QUESTION, calling("now", arguments='{"city": "Osl'), result("now", "bad")]
+    assert "Osl" in Chat(tokenizer_of(family), messages=messages, tools=[]).prompt_text
 
 
 def test_ids_are_as_the_template_wants_them(tokenizer_of):
@@ -160,6 +173,10 @@ def test_a_template_that_only_speaks_of_tools_is_taught_them(tokenizer_of):
         ),
         (PLAIN.replace(END, ""), ["<|turn|>"]),
         (PLAIN.replace(END, "<b>"), []),
+        (PLAIN.replace(END, "</b><|end|>"), ["<|end|>"]),
+        (PLAIN.replace(END, DSML), [DSML]),
+        ("{{ raise_exception('') if messages[0].role != 'system' }}" + PLAIN, [END]),
+        (PARTS, [END]),
         (
             FAMILIES["qwen3"].template.replace(
                 f"{{% endif %}}{END}",
@@ -177,4 +194,6 @@ def test_the_tokens_that_end_a_turn(tokenizer_of, template, ends):
 def test_markers_of_thinking_that_no_table_has_are_taken_from_the_template(tokenizer_of):
     shown = "{{ '<mull>' + m.reasoning_content + '</mull>' if m.reasoning_content }}{{ m.content }}"
     chat = Chat(tokenizer_of(PLAIN.replace("{{ m.content }}", shown)))
+    parts = Chat(tokenizer_of(PARTS)).read("<|thinking|>Hm.<|end|><|message|>Yes.<|end|>")
+    assert parts[:2] == ("Hm.", "Yes.")
     assert chat.read("<mull>Hm.</mull>Yes.")[:2] == ("Hm.", "Yes.")

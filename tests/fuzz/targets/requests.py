@@ -125,10 +125,10 @@ async def call(app, method, path, body=b"", headers=()):
     scope["headers"] = [(b"content-type", b"application/json"), *headers]
     await app(scope, inbox.get, send)
     status, answer = sent[0]["status"], b"".join(message["body"] for message in sent[1:])
-    if b"forbids every token that could continue" in answer:  # the client's bans met a dead end
-        return None
     if status != 200:
         return check_refusal(status, answer)
+    if b"forbids every token that could continue" in answer:  # a stream's bans met a dead end
+        return None
     texts = [answer]
     if not answer.startswith(b"{"):
         *texts, last = [line[6:] for line in answer.splitlines() if line.startswith(b"data: ")]

@@ -4,16 +4,16 @@ import ast
 import json
 import warnings
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
 from sdcp.frontend.chat.kinds import KINDS, OTHER_KEYS, Types, kind_of
 from sdcp.frontend.chat.scanner import CUT, END, STOP, Scanner, Waits, exact, loose, unmarked
-from sdcp.frontend.chat.syntax import MARKS, Parameters
+from sdcp.frontend.chat.syntax import MARKS, Calls, Parameters
 
 Emit = Callable[[str], None]
 
 _KEY = rf"(?P<key>[^\n{MARKS}]{{1,256}}?)"
+_BARE_KEY = rf"(?P<key>[^\n\"'=:,()\[\]{{}}{MARKS}]{{1,256}}?)"
 _WORDS = {word: value for value in (True, False, None) for word in (repr(value), json.dumps(value))}
 _MAX_LITERAL_CHARS = 1 << 16  # for Python's parser, which needs far more memory than JSON's
 _MAX_DEPTH = 100
@@ -42,9 +42,8 @@ def read_json(scanner: Scanner, emit: Emit, depth: int = 0) -> Waits[bool]:
 class ParameterReader:
     """Reads one call's arguments in a syntax that is not JSON. Long strings stream too."""
 
-    def __init__(self, scanner: Scanner, syntax: Parameters, types: Types, after: str) -> None:
-        self._scanner, self._syntax, self._types = scanner, syntax, types
-        self._after = after  # the text between the arguments and the end of the turn
+    def __init__(self, scanner: Scanner, calls: Calls, syntax: Parameters, types: Types) -> None:
+        self._scanner, self._calls, self._syntax, self._types = scanner, calls, syntax, types
 
     def read(self, emit: Emit) -> Waits[None]:
         """Unless the output is cut short, what it emits is a whole object, whatever the text."""
@@ -52,7 +51,9 @@ class ParameterReader:
         between = rf"\s*(?:{loose(syntax.between)})?\s*"
         close = between + loose(syntax.close) if syntax.close.strip() else END
         assign = "|".join(loose(span.open) for span in (syntax.other, syntax.string))
-        key = rf"{between}{loose(syntax.key)}{_KEY}(?=\s*(?:{assign}))"
+        quote = rf"""(?:["']|{exact(syntax.string.close)})?"""
+        named = rf"{quote}{_BARE_KEY}{quote}" if syntax.literal else _KEY
+        key = rf"{between}{loose(syntax.key)}{named}(?=\s*(?:{assign}))"
         emit("{")
         comma = ""
         while not (yield from scanner.peek(close)) and (found := (yield from scanner.accept(key))):
@@ -75,11 +76,7 @@ class ParameterReader:
             yield from scanner.accept(_opening(span.open))
         elif not syntax.needs_types:
             kinds = {"string"}
-        # A string may hold its own closing text, so that ends it only if the call goes on.
-        follow = "|".join(filter(None, (loose(syntax.between + syntax.key), loose(syntax.close))))
-        padding = span.close.removesuffix(span.close.lstrip())
-        end = rf"(?:{exact(padding)})?(?:{loose(span.close)}(?=\s*(?:{follow}|{END}))"
-        end += rf"|(?={loose(syntax.close + self._after)}\s*{STOP}))"
+        end = self._end_of_value(span.close)
         maybe_null = rf"\s*(?:null|None)\s*{end}" if "null" in kinds else END
         if {*kinds} - {"null"} == {"string"} and not (yield from scanner.peek(maybe_null)):
             yield from self._string(end, emit)
@@ -89,6 +86,25 @@ class ParameterReader:
             scanner.take(len(found[0]))
         if found or not scanner.text.endswith(CUT):
             emit(_dumps(_typed(unmarked("".join(parts)), kinds)))
+
+    def _end_of_value(self, close: str) -> str:
+        """A string may hold its closing text, which ends it only if the call goes on after that.
+
+        Without that text it ends where all calls do, or at a line that begins a listed parameter.
+        """
+        syntax, calls = self._syntax, self._calls
+        follow = (syntax.between + syntax.key, syntax.close, calls.tail)
+        ends = [rf"{loose(close)}(?=\s*(?:{'|'.join(filter(None, map(loose, follow)))}|{END}))"]
+        ends.append(rf"(?={loose(syntax.close + calls.tail)}\s*{STOP})")
+        if calls.between is not None:
+            ends.append(rf"(?={loose(syntax.close + calls.between)})")
+        padding = close.removesuffix(close.lstrip())
+        end = rf"(?:{exact(padding)})?(?:{'|'.join(ends)})"
+        if syntax.key.startswith("\n") and (
+            names := "|".join(map(exact, filter(None, self._types)))
+        ):
+            end += rf"|(?={exact(syntax.key)}(?:{names}){loose(syntax.string.open)})"
+        return f"(?:{end})"
 
     def _string(self, end: str, emit: Emit) -> Waits[None]:
         emit('"')
@@ -127,36 +143,46 @@ class ParameterReader:
             return unmarked("".join(parts))
         yield from scanner.accept(r"\s*")
         if (yield from scanner.peek("[\"']")):
-            return (yield from self._quoted())
+            return (yield from self._quoted(depth))
         if (yield from scanner.accept(r"[\[(]")):
             items = []
-            while not (yield from scanner.accept(r"[\s,]*[\])]")):
+            while not (yield from scanner.accept(r"\s*,?\s*[\])]")):
                 yield from scanner.accept(r"\s*,")
                 items.append((yield from self._value(depth + 1)))
             return items
         if (yield from scanner.accept(r"\{")):
             members = {}
-            while not (yield from scanner.accept(r"[\s,]*\}")):
-                yield from scanner.accept(r"[\s,]*")
+            while not (yield from scanner.accept(r"\s*,?\s*\}")):
+                yield from scanner.accept(r"\s*,?\s*")
                 bare = yield from scanner.accept(rf"(?![\"'<]){_KEY}(?=:)")
                 key = bare["key"].strip() if bare else (yield from self._value(depth + 1))
                 if not (yield from scanner.accept(r"\s*:")):
                     raise _Malformed
                 members[str(key)] = yield from self._value(depth + 1)
             return members
-        if word := (yield from scanner.accept(rf"[^\s,:()\[\]{{}}<{MARKS}]+")):
-            return _typed(word[0], KINDS)
+        if word := (yield from scanner.accept(rf"[^\n,()\[\]{{}}<{MARKS}]{{1,512}}")):
+            return _typed(word[0].strip(), KINDS)
         raise _Malformed
 
-    def _quoted(self) -> Waits[str]:
-        scanner = self._scanner
-        parts = [quote := scanner.take(1)]
-        while found := (yield from scanner.until(rf"{quote}|\\(?!{END}).", parts.append)):
-            parts.append(scanner.take(len(found[0])))
-            if found[0] == quote:
+    def _quoted(self, depth: int) -> Waits[str]:
+        """Some templates escape nothing, so a quote ends a string only if the call goes on."""
+        scanner, syntax = self._scanner, self._syntax
+        triple = yield from scanner.accept("\"\"\"|'''")
+        quote = triple[0] if triple else scanner.take(1)
+        follow = r"[,:\]})]"
+        if not depth and not syntax.raw_strings:
+            member = rf"{loose(syntax.between)}\s*[\w .-]{{1,256}}{loose(syntax.other.open)}"
+            onward = (self._calls.between or "", self._calls.tail)
+            after = "|".join([rf"{loose(onward[0])}\s*[\w.:/-]+\(", loose(onward[1]), END])
+            follow = rf"{member}|,?\s*{loose(syntax.close)}\s*(?:{after})"
+        parts: list[str] = []
+        end = rf"{quote}(?=\s*(?:{follow}|{END}))|\\(?!{END})."
+        while found := (yield from scanner.until(end, parts.append)):
+            if (taken := scanner.take(len(found[0]))) == quote:
                 text = unmarked("".join(parts))
-                value = _parsed(text, text[1:-1])
-                return value if isinstance(value, str) else text[1:-1]
+                value = _parsed(quote + text + quote, text)
+                return value if isinstance(value, str) else text
+            parts.append(taken)
         raise _Malformed
 
 
@@ -177,7 +203,7 @@ def _parsed(text: str, otherwise: str) -> Any:
     """Reads JSON, or a literal of Python: templates write values both ways."""
     if text in _WORDS:
         return _WORDS[text]
-    for parse in (partial(json.loads, strict=False), _python):
+    for parse in (json.loads, _python):
         try:
             return json.loads(json.dumps(parse(text), allow_nan=False))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -186,10 +212,10 @@ def _parsed(text: str, otherwise: str) -> Any:
 
 
 def _python(text: str) -> Any:
-    if len(text) > _MAX_LITERAL_CHARS or not text.startswith(("{", "[", "(", "'", '"')):
+    if len(text) > _MAX_LITERAL_CHARS or not text.startswith(("{", "[", "'", '"')):
         raise ValueError
     with warnings.catch_warnings(action="ignore"):  # of unknown escapes
-        return ast.literal_eval(text.replace("\n", "\\n") if text[0] in "'\"" else text)
+        return ast.literal_eval(text)
 
 
 def _dumps(value: object) -> str:

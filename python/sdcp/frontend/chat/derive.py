@@ -20,6 +20,7 @@ from sdcp.frontend.chat.samples import (
     QUESTION,
     TEXT,
     THOUGHT,
+    TOOLS,
     Call,
     Samples,
     shared_end,
@@ -56,9 +57,10 @@ class Format(NamedTuple):
 def derive(template: Template) -> Format:
     """A template's format. Without a sign of thinking, a leading `<think>` is still read as it."""
     base = Conventions(functions=bool(re.search(r"[+~{] *functions\b", template.source)))
-    plain = Samples(template, base, None)
-    if not plain.shows(QUESTION["content"], [QUESTION]):  # it needs tools
-        plain = Samples(template, base)
+    ways = product((base, base._replace(needs_system=True)), (None, TOOLS))
+    tries = [Samples(template, *way) for way in ways]
+    plain = next((t for t in tries if t.shows(QUESTION["content"], [QUESTION])), tries[0])
+    base = plain.conventions
     syntax = _thinking(plain)
     base = base._replace(
         shows_system=plain.shows(TEXT, [{"role": "system", "content": TEXT}, QUESTION]),
@@ -72,23 +74,31 @@ def derive(template: Template) -> Format:
 
 def _thinking(samples: Samples) -> Syntax:
     """The syntax without calls."""
-    template, shown = samples.template, None
-    calling = samples.calling([(NAMES[0], {KEYS[0]: _VALUES[0]})])
-    for turn in (calling, {"role": "assistant", "content": TEXT}):
-        with suppress(SdcpError):
-            text = samples.after_question(turn | {"reasoning_content": THOUGHT})
-            shown = re.search(rf"(<[^<>]+>)\s*{THOUGHT}\s*(<[^<>]+>)", text) or shown
-    harmony = known.HARMONY
+    template, harmony = samples.template, known.HARMONY
     if all(marker in template.source for marker in (harmony.channel, harmony.message)):
         return Syntax(known.HARMONY_THINKING, True, channels=harmony)
     spans = [span for span in known.THINKING if _mentions(template.source, span)]
-    if shown and shown[1].replace("<", "</") == shown[2]:
-        spans.insert(0, Span(shown[1], shown[2]))
-    elif shown:
-        spans.append(Span(shown[1], shown[2]))
+    before, after = _around_thought(samples)
+    opening = re.search(r"(<[^<>]+>\w+)?<[^<>]+>\Z", before.rstrip())
+    if opening and after.lstrip().startswith(
+        close := (tag := atoms(opening[0])[-1]).replace("<", "</")
+    ):
+        spans.insert(0, Span(tag, close))
+    elif opening and after.strip() and re.search("think|thought|reason", opening[0].lower()):
+        spans.append(Span(opening[0], after.strip()))
     spans += [span for span in (known.THINK, *known.THINKING) if span.close in template.tokens]
     answer = next((span for span in known.ANSWERS if span.close in template.source), Span())
     return Syntax([*spans, known.THINK][0], bool(spans), answer_after_thinking=answer)
+
+
+def _around_thought(samples: Samples) -> tuple[str, str]:
+    """The text before an answer's thinking, and between the two. Empty if that is not shown."""
+    with suppress(SdcpError):
+        turn = {"role": "assistant", "content": TEXT, "reasoning_content": THOUGHT}
+        before, found, after = samples.after_question(turn).partition(THOUGHT)
+        if found and TEXT in after:
+            return before, after.partition(TEXT)[0]
+    return "", ""
 
 
 def _mentions(source: str, span: Span) -> bool:
@@ -96,14 +106,18 @@ def _mentions(source: str, span: Span) -> bool:
 
 
 def _turn_ends(samples: Samples) -> tuple[str, ...]:
-    """The first tag after an answer. Some templates write it only if a question follows."""
+    """The first token after an answer that does not also stand between thinking and answer."""
     later = [QUESTION, {"role": "assistant", "content": TEXT}, {"role": "user", "content": THOUGHT}]
     try:
+        # Some templates write it only if a question follows.
         after = samples.around_answer[1].strip()
         after = after or samples.render(later).partition(TEXT)[2].partition(THOUGHT)[0]
-        return (*filter(is_tag, atoms(after)),)[:1]
     except SdcpError:
         return ()
+    inside = _around_thought(samples)[1]
+    tokens = samples.template.tokens or [*filter(is_tag, atoms(after))]
+    ends = [token for token in tokens if token in after and token not in inside]
+    return (min(ends, key=lambda token: (after.index(token), -len(token))),) if ends else ()
 
 
 def _with_calls(template: Template, found: Format) -> Format:
@@ -204,7 +218,7 @@ def _calls(samples: Samples, found: Format) -> tuple[Syntax, tuple[str, ...]]:
     answer = Span(opening.rpartition(thinking.close)[2].lstrip())
     if answer.open and ending and ending[0] in after:
         answer = replace(answer, close=after.partition(ending[0])[0].strip())
-    fixed = {atom for text in texts_of((calls, answer)) for atom in atoms(text)}
+    fixed = "\0".join(texts_of((thinking, calls, answer)))
     ends = (end for end in dict.fromkeys([*found.turn_ends, *ending]) if end not in fixed)
     return replace(found.syntax, calls=calls, answer=answer), (*ends,)
 

@@ -80,8 +80,7 @@ def _rest(lark: Lark, syntax: Syntax, demands: Demands, wrapper: Span | None) ->
     if wrapper is not None and not is_marked(syntax.thinking.open):
         text = f"({text}) & ~(/\\s*/ {quoted(syntax.thinking.open)} {ANY})"
     ways.append(f"{start} {lark.terminal(text)} {after if is_marked(span.close) else ''}")
-    for opener in filter(None, (calls.opener, calls.inner_opener)):
-        rest = "" if calls.bare else head.partition(opener)[2]
+    for opener, rest in calls.openers.items():
         ways.append(f"{start} {lark.ended(text, opener)} {_calls(lark, calls, demands, rest)}")
     return " | ".join(ways)
 
@@ -107,13 +106,15 @@ def _messages(lark: Lark, channels: Channels, demands: Demands, opened: bool) ->
     note = f"{lark.ended(ANY, channels.end)} {fixed(channels.start + 'assistant')}"
     kinds = ["analysis", "commentary"] if demands.arguments and not demands.answer else ["analysis"]
     headers = " | ".join(fixed(channel + kind + message) for kind in kinds)
-    space = fixed(" ")
-    json = f"({space}? ({fixed(channels.constrain)})? {fixed('json')})? {fixed(message)}"
+    space, constrain = fixed(" "), fixed(channels.constrain)
+    json = f"(({space} | {space}? {constrain}) {fixed('json')})? {fixed(message)}"
     ways = []
     for name, arguments in demands.arguments.items():
         to, commentary = fixed(f" to=functions.{name}"), fixed(channel + "commentary")
         ways.append(f"({to} {commentary} | {commentary} {to}) {json} {lark.rule(arguments)}")
     if not demands.required:
-        answer = lark.rule(demands.answer or ANY)
+        spelt = [quoted(text) for text in (channels.end, channels.start) if not is_marked(text)]
+        text = f"{ANY} & ~({ANY} ({' | '.join(spelt)}) {ANY})" if spelt else ANY
+        answer = lark.rule(demands.answer or lark.terminal(text))
         ways.append(f"{fixed(channel + 'final')} {json} {answer}")
     return f"{note if opened else ''} (({headers}) {note})* {lark.rule(' | '.join(ways))}"

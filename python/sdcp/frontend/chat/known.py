@@ -36,7 +36,7 @@ HERMES = Calls(
 )
 # SmolLM2's. It is taught to any model whose template has nothing to do with tools.
 DEFAULT = Calls(f"<tool_call>[{_OBJECT}", _ARGUMENTS, f"}}, {_OBJECT}", "}]</tool_call>")
-_GRANITE = replace(DEFAULT, head=f"<|tool_call|>[{_OBJECT}", tail="}]")
+_GRANITE = replace(DEFAULT, head=f"<|tool_call|>[{_OBJECT}", tail="}]", other_opener="<tool_call>")
 _PYTHON = Parameters("(", "", Span('="', '"'), Span("="), ", ", ")")
 _LFM2 = Calls("<|tool_call_start|>[", "", ", ", "]<|tool_call_end|>", _PYTHON)
 

@@ -16,6 +16,7 @@ from sdcp.frontend.params import BadParameter
 from sdcp.frontend.request import Conversation, Json
 from sdcp.models import Tokenizer
 
+_TAG = re.compile(r"[^\w\s].*\w")  # unlike an added word, or a run of white space
 _END_TOKENS = 64  # of a prompt, which is more than any marker takes
 
 
@@ -25,7 +26,8 @@ class ModelFormat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         added = {tokenizer.pieces[token]: token for token in tokenizer.added}
-        self.plain = derive(Template(tokenizer.template_source, tokenizer.render_chat, added))
+        tags = {n for n, token in added.items() if _TAG.match(n) or not tokenizer.is_text(token)}
+        self.plain = derive(Template(tokenizer.template_source, tokenizer.render_chat, tags))
         self.turn_ends = tuple(added[end] for end in self.plain.turn_ends if end in added)
         self.refusal = self.plain.refusal
         fixed = "\0".join(texts_of(self.plain.syntax))
@@ -92,6 +94,19 @@ class ModelFormat:
         if (channels := syntax.channels) is not None:
             text += f"{channels.start}assistant{channels.channel}"
             text += f"final{channels.message}" if then_answer else ""
+        return self._inside_text(text)
+
+    def start_of_thinking(self) -> list[int]:
+        """The first tokens of thinking, as far as they are its own. Empty if they are words."""
+        syntax = self.plain.syntax
+        tokens = self._inside_text(syntax.thinking.open)
+        # A token such as <|open|> may begin other parts too.
+        is_own = tokens[0] in self._tokenizer.added and (
+            syntax.channels or len(atoms(syntax.thinking.open)) < 3
+        )
+        return tokens[: 2 if syntax.channels else 1] if is_own else []
+
+    def _inside_text(self, text: str) -> list[int]:
         # After a line break, so that no tokenizer takes it for the start of a text.
         tokens = self._tokenizer.encode(f"\n{text}", special=False)
         while len(tokens) > 1 and not self._tokenizer.token_bytes(tokens[0]).strip():

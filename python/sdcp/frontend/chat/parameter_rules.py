@@ -19,7 +19,8 @@ from sdcp.grammar.schemas import BadGrammar, json_part
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", "$defs"}
 _ARRAY_KEYS = {"type", "items", "minItems", "maxItems"}
 _KEY = r"/[\w][\w.-]{0,63}/"
-_BARE_KEY = re.compile(r"[^\s\"'<>:=,(){}\[\]]([^\n<>:=\"]*[^\s\"'<>:=])?")
+_BARE_KEY = re.compile(r"(?!\s)[^\n\"'<>=:,()\[\]{}]{1,256}(?<!\s)")
+_TAGGED_KEY = re.compile(r"(?![\s'])[^\n<>\"]{1,256}(?<![\s'])")
 _MAX_DEPTH = 8  # of a string's alternatives
 _MAX_COUNTED_ITEMS = 64
 
@@ -52,7 +53,7 @@ _FORMATS = {
 }
 # Where only the schema tells types apart, a string must not be read as another that it allows.
 _SCALARS = {"null": "null|None", "boolean": "true|True|false|False", "number": "-?[0-9][0-9.eE+-]*"}
-_BRACKETS = {"array": r"[\[(]", "object": r"\{"}
+_BRACKETS = {"array": r"\[([^A-Za-z]|[tfnTFNbruBRU])", "object": r"\{"}
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
@@ -87,7 +88,8 @@ class ParameterRules:
             return f"({member} ({between} {member})*)?"
         first = later = ""  # the members from here on: as the first ones, and after another
         for key in reversed(sorted(listed, key=str.lower) if syntax.sorted else listed):
-            value = self._assigned(listed[key]) if _BARE_KEY.fullmatch(key) else ""
+            fits = (_BARE_KEY if syntax.literal else _TAGGED_KEY).fullmatch(key)
+            value = self._assigned(listed[key]) if fits else ""
             if not value and key in required:
                 raise BadGrammar(f"requires {quoted(key)}, which this model's calls cannot hold")
             if not value:
@@ -127,12 +129,14 @@ class ParameterRules:
 
     def _ended(self, text: str) -> str:
         """A raw string that matches `text`, and its closing text."""
-        close = self._syntax.string.close
-        if text == ANY:
-            return self._lark.ended(text, close.lstrip())
-        if not is_marked(close):
-            text = f"({text}) & ~({ANY} {quoted(close.lstrip())} {ANY})"
-        return self._lark.ended(text, close)
+        syntax, close = self._syntax, self._syntax.string.close
+        # The reader would end the string at any of these.
+        ends = [] if (is_free := text == ANY) else [close.lstrip()]
+        if self._strict and not syntax.literal:
+            ends += [syntax.close.strip(), syntax.key * syntax.key.startswith("\n")]
+        if spelt := " | ".join(quoted(end) for end in ends if end and not is_marked(end)):
+            text = f"({text}) & ~({ANY} ({spelt}) {ANY})"
+        return self._lark.ended(text, close.lstrip() if is_free else close)
 
     def _literal(self, schema: Any) -> str:
         """A value that ends by itself. Raw strings and bare keys go to any depth."""

@@ -30,13 +30,13 @@ class Reading(NamedTuple):
 
 def _fillers(calls: Calls) -> tuple[str, str]:
     """Patterns for the atoms around calls. A single character may begin a longer one."""
-    around = calls.head + (calls.between or "") + calls.tail + "[],;"
+    around = calls.head + (calls.between or "") + calls.tail + "[],;" * bool(calls.object_head)
     fixed = {atom for atom in atoms(around) if not atom.isspace()} - {ID, INDEX}
     if calls.object_head:
         fixed -= {*atoms(calls.object_head)} - {","}
     long = [exact(atom) + r"\b" * atom.isalnum() for atom in sorted(fixed) if len(atom) > 1]
     short = [exact(atom) for atom in sorted(fixed) if len(atom) == 1]
-    return "|".join(long) or _NEVER, "|".join(short)
+    return "|".join(long) or _NEVER, "|".join(short) or _NEVER
 
 
 class _Events:
@@ -69,6 +69,10 @@ class _Events:
 
     def drop_space(self) -> None:
         self._space = ""
+
+    def begin_part(self, after: bool) -> None:
+        """Puts a line break between a message and the one of its kind that it comes `after`."""
+        self._space = "\n" if after else ""
 
     def call(self, name: str) -> None:
         digest = hashlib.sha256(f"{self._session}/{self.calls}".encode()).hexdigest()
@@ -147,7 +151,7 @@ class Reader:
 
     def _answer(self, answer: Span) -> Waits[None]:
         scanner, thinking, calls = self._scanner, self._syntax.thinking, self._calls
-        openers = [calls.opener, calls.inner_opener] if calls else []
+        openers = [*calls.openers] if calls else []
         special = regex.match(f"[{MARKS}]", thinking.open)
         markers = [*openers, thinking.open if calls or special else ""]
         patterns = [exact(marker) for marker in markers if marker]
@@ -200,27 +204,25 @@ class Reader:
 
     def _block(self, calls: Calls, held: str) -> Waits[None]:
         """Reads calls and the fixed text around them, in any order: models are careless with it."""
-        scanner, before = self._scanner, self._out.calls
-        long, short = _fillers(calls)
+        scanner, (long, short) = self._scanner, _fillers(calls)
         closer = atoms(calls.tail.rstrip())[-1:]
         closes = bool(closer) and (is_tag(closer[0]) or closer == ["]"])
+        last = None  # whether the last thing in the block was a call, or an object that is text
         while True:
             found = yield from scanner.accept(r"\s*")
             held += found[0] if found else ""
             called, text = yield from self._call(calls)
-            if called:
-                held = ""
-            elif not text and (
-                found := (yield from scanner.accept(long)) or (yield from scanner.accept(short))
-            ):
+            if called or text:
+                self._text("" if called else held + text)
+                held, last = "", called
+                if called or not calls.bare:
+                    continue
+            elif found := (yield from scanner.accept(long)) or (yield from scanner.accept(short)):
                 held += found[0]
-                if closes and found[0] in closer and self._out.calls > before:
-                    return
-            else:
-                if self._out.calls > before and not text:  # only white space is the answer's
-                    held = held.removeprefix(held.rstrip())
-                self._text(held + text)
-                return
+                if not (closes and found[0] in closer and last is not None):
+                    continue
+            self._text(held.removeprefix(held.rstrip()) if last else held)
+            return
 
     def _call(self, calls: Calls) -> Waits[tuple[bool, str]]:
         """Reads a call if one begins here. Otherwise returns any text that it has read."""
@@ -231,6 +233,7 @@ class Reader:
             starts = (loose(text) for text in (parameters.key, parameters.close) if text.strip())
             opening = loose(parameters.open) or f"(?={'|'.join(starts)})"
         middles = "|".join(map(loose, calls.middles))
+        middles += "|" * all(map(is_tag, atoms(calls.middles[-1])))  # which may be left out
         head = rf"{loose(calls.object_head)}{_NAME}\s*(?:{middles})\s*{opening}"
         found = yield from scanner.peek(head)
         if found and found["name"] in self._reading.tools:
@@ -238,7 +241,7 @@ class Reader:
             self._begin(found["name"])
             if parameters is not None:
                 types = self._reading.tools[found["name"]]
-                reader = ParameterReader(scanner, parameters, types, calls.tail)
+                reader = ParameterReader(scanner, calls, parameters, types)
                 yield from reader.read(self._out.arguments)
             elif (yield from read_json(scanner, self._out.arguments)) and calls.object_head:
                 yield from read_json(scanner, lambda _: None, calls.object_head.count("{"))
@@ -277,10 +280,14 @@ class Reader:
         end = "|".join(map(exact, (channels.end, *channels.finals)))
         end += f"|(?={exact(channels.start)})"
         begins = "|".join(map(exact, (channels.start, channels.channel, "to=")))
-        header = rf"\s*(?=(?:{begins}))(.{{0,400}}?){exact(channels.message)}"
+        begins = rf"\s*(?=(?:assistant\s*)?(?:{begins}))"
+        header = rf"{begins}(.{{0,200}}?){exact(channels.message)}"
+        unmarked_text = rf"{begins}(.{{0,200}}?{exact(channels.channel)}(?:final|analysis))\s"
         while not scanner.ended:
-            found = yield from scanner.accept(header, True)
-            if not found and (yield from scanner.peek(rf"\s*(?:{begins}).{{0,400}}{END}")):
+            found = (yield from scanner.accept(header, True)) or (
+                yield from scanner.accept(unmarked_text, True)
+            )
+            if not found and (yield from scanner.peek(rf"{begins}.{{0,200}}{END}")):
                 return  # it ends inside a header
             fields = found[1] if found else ""
             name = to[1] if (to := _RECIPIENT.search(fields)) else None
@@ -288,10 +295,14 @@ class Reader:
             if name is not None and name in self._reading.tools:
                 self._begin(name)
                 emit = out.arguments
+                if (yield from scanner.peek(rf"\s*(?:{end}|{STOP})")):
+                    emit("{}")
             elif thinks and not self._reading.inline:
                 self.thinking, emit = True, out.reasoning
+                out.begin_part(after=out.thought_chars > 0)
             else:
                 emit = self._text
+                out.begin_part(after=out.has_text)
             if not found and not scanner.ended:
                 emit(scanner.take(1))
             if closing := (yield from scanner.until(end, emit)):

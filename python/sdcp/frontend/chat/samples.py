@@ -46,6 +46,8 @@ class Samples:
 
     def render(self, turns: Sequence[Json], prompt: bool = True) -> str:
         variables = self.conventions.variables(self.tools) | {"add_generation_prompt": prompt}
+        if self.conventions.needs_system and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": "SampleSystem"}, *turns]
         return self.template.render(turns, self.tools, variables)
 
     def shows(self, text: str, turns: Sequence[Json]) -> bool:

@@ -16,8 +16,13 @@ Match = regex.Match[str]
 STOP, CUT = "\udffe", "\udfff"
 END = f"[{STOP}{CUT}]"
 
-_compiled = lru_cache(maxsize=4096)(lambda pattern: regex.compile(pattern, regex.DOTALL))
 _MARK = regex.compile(f"[{MARKS}]")
+
+
+@lru_cache(maxsize=4096)
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    """Optional white space is bounded: models loop on it, and each piece begins a match anew."""
+    return regex.compile(pattern.replace(r"\s*", r"\s{0,64}+"), regex.DOTALL)
 
 
 def exact(text: str) -> str:
@@ -37,7 +42,7 @@ def unmarked(text: str) -> str:
 
 
 class Scanner:
-    """The unread output. What a parser does with it depends on the text, and not on its pieces."""
+    """The unread output. A parser waits at it until the text decides what comes next."""
 
     def __init__(self) -> None:
         self.text = ""

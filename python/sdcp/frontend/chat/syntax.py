@@ -87,6 +87,7 @@ class Calls:
     between: str | None  # None if a turn has only one call
     tail: str
     parameters: Parameters | None = None  # None if the arguments are a JSON object
+    other_opener: str = ""  # which some of a family's models write
 
     @cached_property
     def object_head(self) -> str:
@@ -108,10 +109,14 @@ class Calls:
         return first if is_tag(first) else self.head.removesuffix(self.object_head).strip()
 
     @cached_property
-    def inner_opener(self) -> str:
-        """The start of a tag that holds the name, before which models may forget the opener."""
-        inner = self.head.lstrip().removeprefix(self.opener).lstrip()
-        return inner if re.fullmatch(r"<\w+=", inner) else ""
+    def openers(self) -> dict[str, str]:
+        """Each text that begins calls, with the rest of `head`. Models may forget the first."""
+        rest = "" if self.bare else self.head.lstrip().removeprefix(self.opener)
+        found = {self.opener: rest, self.other_opener: rest}
+        inner = re.match(rf"\s*(<\w+=\Z|{_TAG})", rest)
+        if inner and inner[1] in (self.between or ""):
+            found[inner[1]] = rest[inner.end() :]
+        return {opener: after for opener, after in found.items() if opener}
 
     @cached_property
     def middles(self) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """A chat template, and the ways in which templates differ in how they want a conversation."""
 
 import json
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +18,7 @@ class Template(NamedTuple):
 
     source: str
     render: Callable[[Sequence[Json], Sequence[Json] | None, Json], str]
-    tokens: Container[str] = ()  # the names of the model's added tokens
+    tokens: Collection[str] = ()  # the names of the model's special tokens, and its added tags
 
 
 class Conventions(NamedTuple):
@@ -29,6 +29,7 @@ class Conventions(NamedTuple):
     null_content: bool = False  # in a turn of calls alone
     functions: bool = False  # tools come as JSON text in a variable of that name
     named_results: bool = False  # a result has the name of its tool
+    needs_system: bool = False
     shows_system: bool = True
     shows_tools: bool = True
     shows_calls: bool = True
@@ -91,7 +92,7 @@ def simplified(value: Any) -> Any:
     copy = {key: simplified(item) for key, item in value.items()}
     if isinstance(copy.get("type"), list) and "anyOf" not in copy:
         copy["anyOf"] = [{"type": kind} for kind in copy.pop("type")]
-    if copy.get("type") == "object" and isinstance(copy.get("properties"), dict):
+    if copy.get("type") == "object" and isinstance(copy.setdefault("properties", {}), dict):
         for member in copy["properties"].values():
             if isinstance(member, dict):
                 member.setdefault("description", "")

@@ -26,7 +26,7 @@ def for_template(
 ) -> tuple[list[Json], Sequence[Json] | None]:
     """The turns and the tools to render. A plain mapping stays as it is."""
     ways, calls = form.conventions, form.syntax.calls
-    turns = [*_turns(ways, messages)]
+    turns = [*_turns(ways, messages, calls is not None and calls.parameters is not None)]
     if not (tools or needs_tools(messages)):
         return turns, None
     if calls is None or calls.between is None:
@@ -51,7 +51,10 @@ def needs_tools(messages: Sequence[Message | Mapping[str, Any]]) -> bool:
     return any(isinstance(m, Message) and (m.tool_calls or m.role == "tool") for m in messages)
 
 
-def _turns(ways: Conventions, messages: Sequence[Message | Mapping[str, Any]]) -> Iterator[Json]:
+def _turns(
+    ways: Conventions, messages: Sequence[Message | Mapping[str, Any]], by_member: bool
+) -> Iterator[Json]:
+    """A template that writes arguments `by_member` gets any that are no object inside one."""
     numbers, made = count(), dict[str | None, Json]()
     for message in messages:
         if not isinstance(message, Message):
@@ -66,6 +69,8 @@ def _turns(ways: Conventions, messages: Sequence[Message | Mapping[str, Any]]) -
         listed = []
         for each in message.tool_calls:
             arguments = each.arguments if ways.text_arguments else _parsed(each.arguments)
+            if by_member and not ways.text_arguments and not isinstance(arguments, dict):
+                arguments = {"invalid_arguments": each.arguments}
             made[each.id] = ways.call(next(numbers), each.id, each.name, arguments)
             listed.append(made[each.id])
         yield ways.calling(turn, listed) if listed else turn

@@ -86,7 +86,9 @@ rules! {
         [?] min_tokens: UINT, [?] bad_words: Array(&NonEmpty(&UINT)),
         [?] allowed_tokens: NonEmpty(&UINT), [?] thinking: Map(&THINKING),
     }
-    THINKING { budget: UINT, opened: Bool, open: Text, close: Text, end: NonEmpty(&UINT) }
+    THINKING {
+        budget: UINT, opened: Bool, open: Text, close: Text, start: UINTS, end: NonEmpty(&UINT),
+    }
     POLICY { session: SESSION, from_round: UINT, sampling: Map(&SAMPLING), [?] x_epoch: UINT }
     RESUME {
         round: UINT, committed: UINT, digest: HASH, committed_tokens: Text, [?] target_kv: Text,
