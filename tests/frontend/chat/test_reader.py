@@ -123,6 +123,8 @@ READINGS = [
         ("a:New York", "New York"), ("a:https://x.org/a", "https://x.org/a"), ('"a":"x"', "x"),
         ('<|"|>a<|"|>:<|"|>x<|"|>', "x"),
     ]),
+    ("gpt-oss", f"{FINAL}So.<|return|>", Said("", "So.")),
+    ("gpt-oss", f"{FINAL}So.{START}{FINAL}", Said("", "So.")),
     ("gpt-oss", "No header.", Said("", "No header.")),
     *((family, text, Said(text=text)) for family in ("qwen3", "llama3", "pythonic") for text in (
         "", " Plain <b>text</b> with a <tool \n", tagged(call(name="unknown")), tagged("{oops}"),

@@ -63,7 +63,7 @@ def derive(template: Template) -> Format:
     base = plain.conventions
     syntax = _thinking(plain)
     base = base._replace(
-        shows_system=plain.shows(TEXT, [{"role": "system", "content": TEXT}, QUESTION]),
+        shows_system=plain.shows(TEXT, [{"role": "system", "content": TEXT}, QUESTION])
     )
     ends = syntax.channels.finals if syntax.channels else _turn_ends(plain)
     try:
@@ -80,9 +80,8 @@ def _thinking(samples: Samples) -> Syntax:
     spans = [span for span in known.THINKING if _mentions(template.source, span)]
     before, after = _around_thought(samples)
     opening = re.search(r"(<[^<>]+>\w+)?<[^<>]+>\Z", before.rstrip())
-    if opening and after.lstrip().startswith(
-        close := (tag := atoms(opening[0])[-1]).replace("<", "</")
-    ):
+    tag = atoms(opening[0])[-1] if opening else ""
+    if tag and after.lstrip().startswith(close := tag.replace("<", "</")):
         spans.insert(0, Span(tag, close))
     elif opening and after.strip() and re.search("think|thought|reason", opening[0].lower()):
         spans.append(Span(opening[0], after.strip()))

@@ -302,7 +302,8 @@ class Reader:
                 out.begin_part(after=out.thought_chars > 0)
             else:
                 emit = self._text
-                out.begin_part(after=out.has_text)
+                if not (yield from scanner.peek(f"{end}|{END}")):
+                    out.begin_part(after=out.has_text)
             if not found and not scanner.ended:
                 emit(scanner.take(1))
             if closing := (yield from scanner.until(end, emit)):
