@@ -30,16 +30,14 @@ def stop_tokens(params: Params, tokenizer: Tokenizer, turn_ends: Sequence[int]) 
     return (*own, *params.stop_token_ids)
 
 
-def check_bans(params: Params, tokenizer: Tokenizer, turn_ends: Sequence[int]) -> None:
+def check_bans(params: Params, stops: Sequence[int], constrained: bool) -> None:
     """Refuses fitted parameters under which no answer could begin, or no constrained one end."""
     if params.allowed_token_ids is None:
         return
     allowed = set(params.allowed_token_ids)
-    if not allowed.isdisjoint(
-        stop_tokens(params, tokenizer, turn_ends)
-    ):  # bad words do not ban these
+    if not allowed.isdisjoint(stops):  # bad words do not ban these
         return
-    if params.constraint is not None:
+    if constrained:
         raise BadParameter("allowed_token_ids", "leaves constrained output no token to end with")
     if allowed <= {word[0] for word in params.bad_words if len(word) == 1}:
         raise BadParameter("bad_words", "bans every token of allowed_token_ids")

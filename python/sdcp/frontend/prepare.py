@@ -14,7 +14,7 @@ from sdcp.frontend.chat.reader import Reading
 from sdcp.frontend.chat.toolset import ToolSet
 from sdcp.frontend.completion import NO_CHAT, ChatTerms, ServedModel
 from sdcp.frontend.enforce import enforce
-from sdcp.frontend.fitting import check_bans, fit
+from sdcp.frontend.fitting import check_bans, fit, stop_tokens
 from sdcp.frontend.params import BadParameter, Params
 from sdcp.frontend.request import Conversation, Json, Message, Prompt, Request
 from sdcp.models import Tokenizer
@@ -119,9 +119,8 @@ class Preparer:
         else:
             lane = self._ordinary if size_bytes <= _LARGE_BYTES else self._large
             prepared = await lane.run(lambda: self._prepare(decode(), contexts), party)
-        if prepared.params.constraint is not None or prepared.tools.enforced:
+        if _is_constrained(prepared.params, prepared.tools):
             prepared = await self._grammars.run(partial(_with_grammar, prepared), party)
-        check_bans(prepared.params, prepared.model.tokenizer, prepared.chat.turn_ends)
         return prepared
 
     def _prepare(self, request: Request, contexts: Mapping[str, int]) -> PreparedRequest:
@@ -148,6 +147,8 @@ class Preparer:
         if (longest := max(map(len, prompts))) >= context:
             raise PromptTooLong(request.prompts[0], str(longest), context)
         params = self._within_budget(params, prompts, request.n, context)
+        stops = stop_tokens(params, tokenizer, chat.turn_ends)
+        check_bans(params, stops, _is_constrained(params, tools))
         return PreparedRequest(model, prompts, params, request.n, tools, reading, chat)
 
     def _within_budget(
@@ -185,6 +186,10 @@ def _report_refusal(model: ServedModel) -> None:
     """Finds a model's format ahead of its first chat, and says if that rules out tools."""
     if (refusal := format_of(model.tokenizer).refusal) and model.tokenizer.has_chat_template:
         log.warning("%s cannot use tools with its chat template: %s", model.target.name, refusal)
+
+
+def _is_constrained(params: Params, tools: ToolSet) -> bool:
+    return params.constraint is not None or tools.enforced
 
 
 def _skips_thinking(params: Params, reading: Reading) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sdcp.errors import ModelError
 from sdcp.models.digests import cbor_digest, weights_digest
-from sdcp.models.folder import read_json
+from sdcp.models.files import read_json
 from sdcp.models.hub import locate_files
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -9,7 +9,8 @@ from typing import Any
 from sdcp.models.base import FLOATS, Reader, Stored, TokenizerParts
 from sdcp.models.context import context_of
 from sdcp.models.digests import weights_digest
-from sdcp.models.folder import FolderReader, read_json
+from sdcp.models.files import read_json
+from sdcp.models.folder import FolderReader
 
 __all__ = ["FLOATS", "Checkpoint", "Stored"]
 

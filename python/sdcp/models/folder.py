@@ -14,8 +14,6 @@ from sdcp.models import folder_tokenizer
 from sdcp.models.base import FLOATS, Stored, TokenizerParts
 from sdcp.models.files import read_bytes, read_json
 
-__all__ = ["CONFIG", "FolderReader", "head_method", "read_json"]
-
 CONFIG = "config.json"
 
 _WEIGHTS = "model.safetensors"

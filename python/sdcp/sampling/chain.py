@@ -30,7 +30,7 @@ RESTRICTIONS: list[type[Restriction]] = [
 class NoTokenLeft(Exception):
     """A restriction that does not give way forbids every token that could come next."""
 
-    def __init__(self, restriction: Restriction | ThinkingBudget) -> None:
+    def __init__(self, restriction: Restriction) -> None:
         name = OPTION_NAMES.get(restriction.OPTIONS[0], restriction.OPTIONS[0])
         super().__init__(f"{name} {NO_TOKEN_LEFT}")
 
@@ -60,7 +60,7 @@ class ProcessorChain:
         self._processors = [
             kind(options, prompt) for kind in PROCESSORS if any(map(options.get, kind.OPTIONS))
         ]
-        self._restrictions: list[Restriction | ThinkingBudget] = [
+        self._restrictions: list[Restriction] = [
             kind(options, prompt, stop)
             for kind in RESTRICTIONS
             if any(map(options.get, kind.OPTIONS))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from sdcp.protocol.messages import Thinking
-from sdcp.sampling.base import Mask
+from sdcp.sampling.base import Mask, Restriction
 
 _UTF8_BYTES = 4
 
@@ -17,7 +17,7 @@ class _State(NamedTuple):
     forced: int = 0  # of the tokens that end thinking
 
 
-class ThinkingBudget:
+class ThinkingBudget(Restriction):
     """A restriction that follows the output's text, since a marker has many tokenizations."""
 
     OPTIONS = ("thinking",)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from sdcp.frontend.chat.kinds import KINDS, OTHER_KEYS, Types, kind_of
-from sdcp.frontend.chat.scanner import CUT, END, STOP, Scanner, Waits, exact, loose, unmarked
-from sdcp.frontend.chat.syntax import MARKS, Calls, Parameters
+from sdcp.frontend.chat.scanner import CUT, END, STOP, Scanner, Waits, exact, loose
+from sdcp.frontend.chat.syntax import MARKS, Calls, Parameters, dumps, unmarked
 
 Emit = Callable[[str], None]
 
@@ -60,7 +60,7 @@ class ParameterReader:
             name = found["key"].strip().strip("\"'")
             if syntax.literal:
                 yield from scanner.accept(rf"\s*{loose(syntax.other.open)}\s*")
-            emit(f"{comma}{_dumps(name)}: ")
+            emit(f"{comma}{dumps(name)}: ")
             comma = ", "
             kinds = self._types.get(name, self._types.get(OTHER_KEYS, KINDS))
             yield from (self._literal(emit) if syntax.literal else self._tagged(kinds, emit))
@@ -85,7 +85,7 @@ class ParameterReader:
         if found := (yield from scanner.until(end, parts.append)):
             scanner.take(len(found[0]))
         if found or not scanner.text.endswith(CUT):
-            emit(_dumps(_typed(unmarked("".join(parts)), kinds)))
+            emit(dumps(_typed(unmarked("".join(parts)), kinds)))
 
     def _end_of_value(self, close: str) -> str:
         """A string may hold its closing text, which ends it only if the call goes on after that.
@@ -108,7 +108,7 @@ class ParameterReader:
 
     def _string(self, end: str, emit: Emit) -> Waits[None]:
         emit('"')
-        found = yield from self._scanner.until(end, lambda text: emit(_dumps(text)[1:-1]))
+        found = yield from self._scanner.until(end, lambda text: emit(dumps(text)[1:-1]))
         if found:
             self._scanner.take(len(found[0]))
         if found or not self._scanner.text.endswith(CUT):
@@ -119,7 +119,7 @@ class ParameterReader:
             yield from self._string(exact(self._syntax.string.close), emit)
             return
         try:
-            emit(_dumps((yield from self._value(0))))
+            emit(dumps((yield from self._value(0))))
         except _Malformed:
             if not self._scanner.text.endswith(CUT):
                 emit("null")
@@ -216,7 +216,3 @@ def _python(text: str) -> Any:
         raise ValueError
     with warnings.catch_warnings(action="ignore"):  # of unknown escapes
         return ast.literal_eval(text)
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

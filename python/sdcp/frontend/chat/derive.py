@@ -3,7 +3,6 @@
 A syntax for calls counts only if awkward calls that the template writes are read back equal.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -34,6 +33,7 @@ from sdcp.frontend.chat.syntax import (
     Span,
     Syntax,
     atoms,
+    dumps,
     is_tag,
     texts_of,
 )
@@ -280,7 +280,7 @@ def _groups(pattern: str, text: str) -> Sequence[Any]:
     if found := re.fullmatch(pattern, text, re.DOTALL):
         return found.groups()
     shown = text.replace(ID, "ID").replace(INDEX, "0")
-    raise SdcpError(f"it writes a sample as {json.dumps(shown[:200], ensure_ascii=False)}")
+    raise SdcpError(f"it writes a sample as {dumps(shown[:200])}")
 
 
 def _check_fixed(*texts: str) -> None:

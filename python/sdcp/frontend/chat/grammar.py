@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sdcp.frontend.chat.lark import ANY, Lark, is_marked, quoted
-from sdcp.frontend.chat.syntax import Calls, Channels, Span, Syntax
+from sdcp.frontend.chat.lark import ANY, Lark
+from sdcp.frontend.chat.syntax import Calls, Channels, Span, Syntax, dumps, is_marked
 
 _SPACE = r"/[ \n]{1,4}/"  # no more, or a model could get lost in it
 # The reader looks for a call without an opener behind brackets and separators too.
@@ -39,7 +39,7 @@ def turn_grammar(lark: Lark, syntax: Syntax, demands: Demands, opened: bool, may
     else:
         # The lexeme of free text would run past a space that is not part of this one.
         lead = "" if demands.required or demands.answer else f"{_SPACE}? "
-        thought = _thought(lark, lead + quoted(thinking.open), thinking.close)
+        thought = _thought(lark, lead + dumps(thinking.open), thinking.close)
     direct = lark.rule(_rest(lark, syntax, demands, Span()))
     return lark.text(f"{space}? ({thought} {space}? {rest} | {direct})")
 
@@ -78,7 +78,7 @@ def _rest(lark: Lark, syntax: Syntax, demands: Demands, wrapper: Span | None) ->
     elif not is_marked(span.open):
         start = ""  # it is text like any other
     if wrapper is not None and not is_marked(syntax.thinking.open):
-        text = f"({text}) & ~(/\\s*/ {quoted(syntax.thinking.open)} {ANY})"
+        text = f"({text}) & ~(/\\s*/ {dumps(syntax.thinking.open)} {ANY})"
     ways.append(f"{start} {lark.terminal(text)} {after if is_marked(span.close) else ''}")
     for opener, rest in calls.openers.items():
         ways.append(f"{start} {lark.ended(text, opener)} {_calls(lark, calls, demands, rest)}")
@@ -113,7 +113,7 @@ def _messages(lark: Lark, channels: Channels, demands: Demands, opened: bool) ->
         to, commentary = fixed(f" to=functions.{name}"), fixed(channel + "commentary")
         ways.append(f"({to} {commentary} | {commentary} {to}) {json} {lark.rule(arguments)}")
     if not demands.required:
-        spelt = [quoted(text) for text in (channels.end, channels.start) if not is_marked(text)]
+        spelt = [dumps(text) for text in (channels.end, channels.start) if not is_marked(text)]
         text = f"{ANY} & ~({ANY} ({' | '.join(spelt)}) {ANY})" if spelt else ANY
         answer = lark.rule(demands.answer or lark.terminal(text))
         ways.append(f"{fixed(channel + 'final')} {json} {answer}")

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from sdcp.frontend.request import Json
+from sdcp.grammar.tree import TYPES
 
-KINDS = frozenset(("null", "boolean", "number", "string", "array", "object"))
+KINDS = frozenset(TYPES)
 OTHER_KEYS = ""  # stands for the parameters that a schema does not list
 _MAX_STEPS = 256  # for one parameter, as references may loop or multiply
 

@@ -5,11 +5,10 @@ which none begins another that could stand at the same place, and free text ends
 or at a special token.
 """
 
-import json
 import re
 from collections.abc import Mapping
 
-from sdcp.frontend.chat.syntax import ID, INDEX, MARKS
+from sdcp.frontend.chat.syntax import ID, INDEX, MARK, MARKS, dumps
 
 ANY = "/(?s:.*)/"
 
@@ -17,16 +16,7 @@ ANY = "/(?s:.*)/"
 _LEXEME = re.compile(
     rf'"[^"{MARKS}]*"|[:,] |</?[\w|:]+>?|\[/?[A-Z_]+\]|[\w{ID}{INDEX}]+|.', re.DOTALL
 )
-_MARK = re.compile(f"[{MARKS}]")
 _VARIABLE = {ID: "[a-zA-Z0-9]{9}", INDEX: "[0-9]{1,4}"}
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def is_marked(text: str) -> bool:
-    return _MARK.search(text) is not None
 
 
 class Lark:
@@ -50,8 +40,8 @@ class Lark:
     def rule(self, body: str, options: str = "") -> str:
         """The name of a rule with this body. Equal ones are written once."""
         if (name := self._names.get((body, options))) is None:
-            name = self._names[body, options] = self.reserve()
-            self._rules[name + options] = self._rules.pop(name) + body
+            name = self._names[body, options] = f"r{len(self._rules)}"
+            self._rules[name + options] = body
         return name
 
     def terminal(self, body: str) -> str:
@@ -79,17 +69,17 @@ class Lark:
 
     def ended(self, body: str, close: str) -> str:
         """Text that matches the regular expression `body`, up to the first `close`, and that."""
-        mark = _MARK.search(close)
+        mark = MARK.search(close)
         plain, rest = (close[: mark.start()], close[mark.start() :]) if mark else (close, "")
-        lexeme = self.terminal(f"({body}) {quoted(plain)}" if plain else body)
+        lexeme = self.terminal(f"({body}) {dumps(plain)}" if plain else body)
         return f"{lexeme} {self.fixed(rest)}" if mark else self.rule(lexeme, "[lazy]")
 
     def _lexeme(self, text: str) -> str:
         if text in self._tokens:
             return f"<[{self._tokens[text]}]>"
         if ID not in text and INDEX not in text:
-            return quoted(text)
+            return dumps(text)
         parts = filter(None, re.split(f"([{ID}{INDEX}])", text))
         return self.terminal(
-            " ".join(f"/{_VARIABLE[p]}/" if p in _VARIABLE else quoted(p) for p in parts)
+            " ".join(f"/{_VARIABLE[p]}/" if p in _VARIABLE else dumps(p) for p in parts)
         )

@@ -10,9 +10,8 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from sdcp.frontend.chat.kinds import KINDS, kinds_of, referred
-from sdcp.frontend.chat.lark import ANY, Lark, is_marked, quoted
-from sdcp.frontend.chat.scanner import unmarked
-from sdcp.frontend.chat.syntax import Parameters
+from sdcp.frontend.chat.lark import ANY, Lark
+from sdcp.frontend.chat.syntax import Parameters, dumps, is_marked, unmarked
 from sdcp.frontend.request import Json
 from sdcp.grammar.schemas import BadGrammar, json_part
 
@@ -91,7 +90,7 @@ class ParameterRules:
             fits = (_BARE_KEY if syntax.literal else _TAGGED_KEY).fullmatch(key)
             value = self._assigned(listed[key]) if fits else ""
             if not value and key in required:
-                raise BadGrammar(f"requires {quoted(key)}, which this model's calls cannot hold")
+                raise BadGrammar(f"requires {dumps(key)}, which this model's calls cannot hold")
             if not value:
                 continue
             member = lark.rule(f"{lark.fixed(syntax.key + key)} ({value})") + f" {later}"
@@ -134,7 +133,7 @@ class ParameterRules:
         ends = [] if (is_free := text == ANY) else [close.lstrip()]
         if self._strict and not syntax.literal:
             ends += [syntax.close.strip(), syntax.key * syntax.key.startswith("\n")]
-        if spelt := " | ".join(quoted(end) for end in ends if end and not is_marked(end)):
+        if spelt := " | ".join(dumps(end) for end in ends if end and not is_marked(end)):
             text = f"({text}) & ~({ANY} ({spelt}) {ANY})"
         return self._lark.ended(text, close.lstrip() if is_free else close)
 
@@ -188,7 +187,7 @@ class ParameterRules:
         whole = {} if narrowed is True else narrowed
         ways = [self._lark.rule(json_part(whole | {"$defs": self._root.get("$defs", {})}))]
         if not re.search("'(enum|const|\\$ref)'", repr(schema)):
-            ways += [quoted(word) for kind in kinds for word in _PYTHON_WORDS.get(kind, ())]
+            ways += [dumps(word) for kind in kinds for word in _PYTHON_WORDS.get(kind, ())]
         return " | ".join(sorted(ways))
 
     def _text(self, schema: Any, depth: int = 0) -> str:
@@ -200,7 +199,7 @@ class ParameterRules:
         parts = []
         for values in (schema.get("enum"), [schema["const"]] if "const" in schema else None):
             if values is not None:
-                texts = (quoted(v) for v in values if isinstance(v, str))
+                texts = (dumps(v) for v in values if isinstance(v, str))
                 parts.append(" | ".join(texts))
         if "minLength" in schema or "maxLength" in schema:
             parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")

@@ -9,8 +9,21 @@ import regex
 
 from sdcp.frontend.chat.arguments import ParameterReader, read_json
 from sdcp.frontend.chat.kinds import Types
-from sdcp.frontend.chat.scanner import CUT, END, STOP, Scanner, Waits, exact, loose, unmarked
-from sdcp.frontend.chat.syntax import ID, INDEX, MARKS, Calls, Channels, Span, Syntax, atoms, is_tag
+from sdcp.frontend.chat.scanner import CUT, END, STOP, Scanner, Waits, exact, loose
+from sdcp.frontend.chat.syntax import (
+    ID,
+    INDEX,
+    MARKS,
+    Calls,
+    Channels,
+    Span,
+    Syntax,
+    atoms,
+    dumps,
+    is_marked,
+    is_tag,
+    unmarked,
+)
 from sdcp.frontend.events import CallArguments, CallStart, Event, Reasoning, Text
 
 _NAME = r"(?P<name>[\w.:/-]{1,160}?)"
@@ -152,7 +165,7 @@ class Reader:
     def _answer(self, answer: Span) -> Waits[None]:
         scanner, thinking, calls = self._scanner, self._syntax.thinking, self._calls
         openers = [*calls.openers] if calls else []
-        special = regex.match(f"[{MARKS}]", thinking.open)
+        special = is_marked(thinking.open[:1])
         markers = [*openers, thinking.open if calls or special else ""]
         patterns = [exact(marker) for marker in markers if marker]
         if answer.close:
@@ -265,7 +278,7 @@ class Reader:
             return False
         self._begin(name)
         if not isinstance(arguments, str):
-            arguments = "{}" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+            arguments = "{}" if arguments is None else dumps(arguments)
         self._out.arguments(arguments)
         return True
 

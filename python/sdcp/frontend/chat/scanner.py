@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import regex
 
-from sdcp.frontend.chat.syntax import ID, INDEX, MARKS, atoms
+from sdcp.frontend.chat.syntax import ID, INDEX, atoms
 
 T = TypeVar("T")
 Waits = Generator[None, None, T]
@@ -15,8 +15,6 @@ Match = regex.Match[str]
 # The last character of all output: the model ended it, or it was cut short.
 STOP, CUT = "\udffe", "\udfff"
 END = f"[{STOP}{CUT}]"
-
-_MARK = regex.compile(f"[{MARKS}]")
 
 
 @lru_cache(maxsize=4096)
@@ -34,11 +32,6 @@ def loose(text: str) -> str:
     """A pattern for fixed text with any white space between its atoms, but none around it."""
     variable = {ID: r"[\w.:-]*", INDEX: r"\d+"}
     return r"\s*".join(variable.get(a) or exact(a) for a in atoms(text) if not a.isspace())
-
-
-def unmarked(text: str) -> str:
-    """The text without special tokens, which show as nothing."""
-    return text if text.isascii() else _MARK.sub("", text)
 
 
 class Scanner:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 ID, INDEX = "\x00", "\x01"  # stand in fixed text for a call's id, and for its number
 FIRST_MARK = 0xD800
 MARKS = r"\ud800-\udfff"  # a range, for a regular expression
+MARK = re.compile(f"[{MARKS}]")
 _TAG = rf"<[^<>\s{ID}{INDEX}]+>|\[/?[A-Z_]+\]|[{MARKS}]"
 _ATOM = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
 _IS_TAG = re.compile(_TAG).fullmatch
@@ -28,6 +29,20 @@ def atoms(text: str) -> list[str]:
 
 def is_tag(atom: str) -> bool:
     return _IS_TAG(atom) is not None
+
+
+def is_marked(text: str) -> bool:
+    return MARK.search(text) is not None
+
+
+def unmarked(text: str) -> str:
+    """The text without special tokens, which show as nothing."""
+    return text if text.isascii() else MARK.sub("", text)
+
+
+def dumps(value: object) -> str:
+    """JSON as templates write it. For a string that is also a literal of Lark."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -71,7 +86,7 @@ class Parameters:
     def write(self, arguments: Mapping[str, Any]) -> str:
         members = []
         for key, value in arguments.items():
-            text, span = _dumps(value), self.other
+            text, span = dumps(value), self.other
             if isinstance(value, str) and self.raw_strings:
                 text, span = value, self.string
             members.append(self.key + key + span.open + text + span.close)
@@ -130,7 +145,7 @@ class Calls:
             if self.parameters is not None and isinstance(arguments, Mapping):
                 bodies.append(name + self.middle + self.parameters.write(arguments))
             else:
-                bodies.append(name + self.middle + _dumps(arguments))
+                bodies.append(name + self.middle + dumps(arguments))
         between = self.tail + self.head if self.between is None else self.between
         return (
             (self.head + between.join(bodies) + self.tail).replace(ID, "0" * 9).replace(INDEX, "0")
@@ -182,7 +197,3 @@ def rewritten(part: T, change: Callable[[str], str]) -> T:
         inner = {f.name: rewritten(getattr(part, f.name), change) for f in fields(part)}
         result = replace(part, **inner)
     return result  # type: ignore[no-any-return]
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+from sdcp.frontend.chat.syntax import dumps
 from sdcp.frontend.params import BadParameter
 from sdcp.frontend.request import Json, Tool
 from sdcp.models.chat import NULL
@@ -44,7 +45,7 @@ class Conventions(NamedTuple):
         elif self.ids == "short":
             call_id = f"call{number:05d}"
         if self.text_arguments and not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = dumps(arguments)
         function = {"name": name, "arguments": arguments}
         return {"id": call_id, "type": "function", "function": function}
 

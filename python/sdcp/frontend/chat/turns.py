@@ -6,7 +6,7 @@ from itertools import chain, count
 from typing import Any
 
 from sdcp.frontend.chat.derive import Format
-from sdcp.frontend.chat.syntax import Calls
+from sdcp.frontend.chat.syntax import Calls, dumps
 from sdcp.frontend.chat.template import Conventions
 from sdcp.frontend.request import Json, Message
 
@@ -142,7 +142,7 @@ def _instructed(
 ) -> list[Json]:
     """Describes the tools in the system message, or else at the start of the first user's."""
     text = _INSTRUCTIONS.format(
-        tools=json.dumps(tools, ensure_ascii=False),
+        tools=dumps(tools),
         shape="a list in"
         if syntax.head.removesuffix(syntax.object_head).endswith("[")
         else "calls in",
