@@ -211,6 +211,7 @@ TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
         (TEXT, '"a"', '"a"'),
         (TEXT, "\n  a\n", "\n  a\n"),
         (TEXT, "a\n</parameter> b </function>\n</tool_call> c", None),
+        ({"type": "str"}, "7", "7"),
         (NUMBER, " 7 ", 7),
         (NUMBER, "seven", "seven"),
         ({"type": "number"}, "NaN", "NaN"),

@@ -5,6 +5,7 @@ from typing import Any
 
 from sdcp.frontend.request import Json
 from sdcp.grammar.tree import TYPES
+from sdcp.grammar.vocabulary import TYPE_ALIASES
 
 KINDS = frozenset(TYPES)
 OTHER_KEYS = ""  # stands for the parameters that a schema does not list
@@ -38,6 +39,7 @@ def kinds_of(schema: object, root: Json) -> frozenset[str]:
         kinds = KINDS
         named = schema.get("type")
         names = [str(name).lower() for name in (named if isinstance(named, list) else [named])]
+        names = [TYPE_ALIASES.get(name, name) for name in names]
         if known := KINDS.intersection("number" if name == "integer" else name for name in names):
             kinds = known | {"null"} if schema.get("nullable") is True else known
         if isinstance(
