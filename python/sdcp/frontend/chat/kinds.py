@@ -37,7 +37,7 @@ def kinds_of(schema: object, root: Json) -> frozenset[str]:
         if not isinstance(schema, dict) or next(steps, None) is None:
             return frozenset() if schema is False else KINDS
         kinds = KINDS
-        named = schema.get("type")
+        named = schema.get("type") or []
         names = [str(name).lower() for name in (named if isinstance(named, list) else [named])]
         names = [TYPE_ALIASES.get(name, name) for name in names]
         if known := KINDS.intersection("number" if name == "integer" else name for name in names):
