@@ -18,6 +18,7 @@ test-full: test test-servers test-engines
 # The tests that need servers, a browser, valgrind, QEMU, root or a wheel.
 test-servers: .venv/built .venv/dev
 	.ci/browser
+	.ci/clients
 	.ci/servers
 	.ci/converter
 	.ci/namespaces

@@ -139,6 +139,7 @@ MESSAGES = {
         "m_init": 4,
         "x_seq": 2,
         "x_priority": 5,
+        "x_prediction": [7, 8, 9],
         "x_vocab": 49152,
         "x_features": ["sparse"],
         "x_options": OPTIONS,

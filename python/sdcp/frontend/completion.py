@@ -117,6 +117,8 @@ class Completion:
             note,
             params.priority,
             trace,
+            () if isinstance(params.prediction, str) else params.prediction,
+            params.cache_salt,
         )
         completion = cls(await router.generate(request), model, params)
         completion._started_at = started_at
@@ -147,6 +149,11 @@ class Completion:
     @property
     def text(self) -> str:
         return "".join(self._texts)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the output, if any did."""
+        return self._stream.match
 
     @property
     def tally(self) -> Tally | None:

@@ -22,6 +22,8 @@ def fit(params: Params, tokenizer: Tokenizer, defaults: Mapping[str, float]) -> 
     if any(isinstance(word, str) for word in params.bad_words):
         words = {tokens for word in params.bad_words for tokens in _spellings(word, tokenizer)}
         changes["bad_words"] = sorted(words)
+    if params.prediction and isinstance(params.prediction, str):
+        changes["prediction"] = tokenizer.encode(params.prediction, False)
     return replace(params, **changes) if changes else params
 
 

@@ -76,6 +76,8 @@ class Params:
     min_tokens: int = 0  # holds off stop tokens and stop strings
     bad_words: Sequence[str | Sequence[int]] = ()  # each is text, or the tokens of a word
     allowed_token_ids: Sequence[int] | None = None
+    prediction: str | Sequence[int] = ""  # text or tokens that the output is likely to repeat
+    cache_salt: str = ""  # only requests with the same one share a prompt's KV
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sdcp.aio import BoundedExecutor
 from sdcp.frontend.chat.model import ModelFormat, format_of
@@ -23,6 +23,8 @@ from sdcp.router.request import BadRequest, Overloaded
 from sdcp.router.service import Router
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
 _LARGE_BYTES = 256 << 10
@@ -117,11 +119,23 @@ class Preparer:
         if size_bytes <= _INLINE_BYTES and not (request := decode()).tools:
             prepared = self._prepare(request, contexts)
         else:
-            lane = self._ordinary if size_bytes <= _LARGE_BYTES else self._large
-            prepared = await lane.run(lambda: self._prepare(decode(), contexts), party)
+            prepared = await self.aside(
+                lambda: self._prepare(decode(), contexts), size_bytes, party
+            )
         if _is_constrained(prepared.params, prepared.tools):
             prepared = await self._grammars.run(partial(_with_grammar, prepared), party)
         return prepared
+
+    async def aside(self, work: Callable[[], T], size_bytes: int, party: Hashable = None) -> T:
+        """Runs work on a request of this size on another thread."""
+        return await (self._ordinary if size_bytes <= _LARGE_BYTES else self._large).run(
+            work, party
+        )
+
+    def tokenize(self, request: Request) -> tuple[ServedModel, list[list[int]]]:
+        """A request's prompts as tokens, even if they overflow the context. It blocks."""
+        model, tools = self.model(request.model), ToolSet(request.tools, request.tool_choice)
+        return model, _encoded(request, model.tokenizer, tools, model.target.context)
 
     def _prepare(self, request: Request, contexts: Mapping[str, int]) -> PreparedRequest:
         model = self.model(request.model)
@@ -130,12 +144,9 @@ class Preparer:
         params = fit(request.params, tokenizer, model.defaults)
         if request.n * len(request.prompts) > (most := self._max_choices):
             raise BadParameter("n", f"times the number of prompts may be at most {most}")
-        for prompt in request.prompts:
-            if not prompt:  # checked before encoding, which may add a BOS token
-                raise BadParameter("prompt", "is empty")
-            if _far_too_long("\n".join(_texts(prompt, tools.described)), tokenizer, context):
-                raise PromptTooLong(prompt, f"over {context}", context)
-        prompts = [encode(prompt, tokenizer, tools.described) for prompt in request.prompts]
+        if not all(request.prompts):  # checked before encoding, which may add a BOS token
+            raise BadParameter("prompt", "is empty")
+        prompts = _encoded(request, tokenizer, tools, context)
         reading, chat = None, NO_CHAT
         if isinstance(conversation := request.prompts[0], Conversation):
             form = format_of(tokenizer)
@@ -180,6 +191,15 @@ def encode(prompt: Prompt, tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> 
     if not isinstance(prompt, Conversation):
         return tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     return format_of(tokenizer).encode(prompt, tools)
+
+
+def _encoded(
+    request: Request, tokenizer: Tokenizer, tools: ToolSet, context: int
+) -> list[list[int]]:
+    for prompt in request.prompts:
+        if _far_too_long("\n".join(_texts(prompt, tools.described)), tokenizer, context):
+            raise PromptTooLong(prompt, f"over {context}", context)
+    return [encode(prompt, tokenizer, tools.described) for prompt in request.prompts]
 
 
 def _report_refusal(model: ServedModel) -> None:

@@ -34,6 +34,8 @@ class Conversation(NamedTuple):
     messages: Sequence[Message | Mapping[str, Any]]
     variables: Mapping[str, Any] = MappingProxyType({})  # further ones for the template
     thinking_budget: int | None = None  # in tokens
+    # How the prompt ends: by opening an assistant's turn, inside the last message, or after it.
+    ending: Literal["new_turn", "continued", "closed"] = "new_turn"
 
 
 class Tool(NamedTuple):

@@ -20,6 +20,7 @@ class TextStream:
         self, tokenizer: Tokenizer, prompt: Iterable[int], stop: str | Iterable[str] = ()
     ) -> None:
         self.stopped = False
+        self.match: str | None = None  # the stop string that stopped it
         self._tokenizer = tokenizer
         self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         backwards = reversed(prompt if isinstance(prompt, Sequence) else list(prompt))
@@ -74,15 +75,16 @@ class TextStream:
             seen, places = self._as_seen_by(stop, text)
             old = len(seen) - len(new) - (len(name) if name in stop else 0)
             if stops and (start := seen.find(stop, max(0, old - len(stop) + 1))) >= 0:
-                found.append(places[start])
+                found.append((places[start], stop))
             start = seen.find(stop[0], max(0, len(seen) - len(stop) + 1))
             while start >= 0 and not stop.startswith(seen[start:]):
                 start = seen.find(stop[0], start + 1)
             if start >= 0:
                 safe = min(safe, places[start])
         if found:
+            end, self.match = min(found)
             self.stopped, self._held = True, ""
-            return text[: min(found)]
+            return text[:end]
         self._held = text[safe:]
         if self._special:
             left = [(at - safe, each) for at, each in self._special if at >= safe]

@@ -5,6 +5,7 @@ from enum import IntEnum, StrEnum
 MEDIA_TYPE = "application/sdcp+cbor"
 M_LIMIT = 64
 DEFAULT_M_MAX = 24
+TENANT_BYTES = 8  # scopes that begin alike for this long have one share of an engine
 UNDECIDED = 202  # in the reply to a batch: send this proposal again to wait for its verdict
 
 # Values of an event's `x_reason` that a router may act on.
@@ -56,5 +57,6 @@ class Feature(StrEnum):
     WATCH = "watch"  # GET x-watch
     METRICS = "metrics"  # GET x-metrics
     PRIORITY = "priority"  # x_priority
+    PREDICTION = "prediction"  # x_prediction
     PICKS = "picks"  # a verifier whose engine applies rule 192 on its device
     NO_MODEL = "no-model"  # a drafter whose rounds cost next to nothing

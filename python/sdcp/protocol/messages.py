@@ -141,6 +141,7 @@ class Assignment(TypedDict):
     x_features: NotRequired[list[str]]
     x_options: NotRequired[Options]
     x_priority: NotRequired[int]
+    x_prediction: NotRequired[list[int]]
 
 
 class NamedModel(TypedDict):

@@ -46,7 +46,7 @@ def build(
         "low_rounds": _LOW_ROUNDS,
         "fallback": [],
         "self_load": 100,
-        "scope": request.scope,
+        "scope": request.kv_scope,
     }
     if not 1 <= contract["m_max"] <= M_LIMIT:
         raise BadRequest(f"m_max must be from 1 to {M_LIMIT}, not {contract['m_max']}")

@@ -30,6 +30,7 @@ class DrafterAssignment:
     _registry: Registry
     _stall_s: float
     _insists: bool  # on drafting, even where it seems not to pay
+    _predicted: bool = False  # the request comes with a prediction
 
     drafter: Instance | None = None
     seq: int = 0  # of the latest change

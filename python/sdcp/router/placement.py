@@ -88,7 +88,7 @@ class Affinity:
 
 def _digests(request: Request) -> list[bytes]:
     """A digest of the scope and the prompt up to the end of each whole stride."""
-    digests = [hashlib.sha256(request.scope).digest()]
+    digests = [hashlib.sha256(request.kv_scope).digest()]
     last = min(len(request.prompt), _STRIDES_REMEMBERED * _STRIDE_TOKENS)
     for end in range(_STRIDE_TOKENS, last + 1, _STRIDE_TOKENS):
         digests.append(wire.chain_extend(digests[-1], request.prompt[end - _STRIDE_TOKENS : end]))

@@ -1,10 +1,12 @@
 """What a front end asks of the router, and what it gets back."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from sdcp.errors import SdcpError
-from sdcp.protocol.codes import Action
+from sdcp.protocol.codes import TENANT_BYTES, Action
 from sdcp.protocol.messages import Options, Sampling
 
 OPEN_SCOPE = bytes(16)  # of requests that come with no API key
@@ -96,6 +98,17 @@ class Request:
     note: bytes | None = None  # makes it resumable; given back to the front end that adopts it
     priority: int = 0  # the lower goes first, among the requests of its scope
     trace: str = ""  # the span that its session belongs under; never stored
+    prediction: Sequence[int] = ()  # what the client expects the output to resemble
+    cache_salt: str = ""  # divides the scope's KV; not stored, since the contract has the result
+
+    @property
+    def kv_scope(self) -> bytes:
+        """The contract's scope. Salt changes only the half that does not tell tenants apart."""
+        if not self.cache_salt:
+            return self.scope
+        salt = self.cache_salt.encode(errors="surrogatepass")
+        digest = hashlib.sha256(b"SDCP-SALT-1" + self.scope + salt).digest()
+        return self.scope[:TENANT_BYTES] + digest[: len(self.scope) - TENANT_BYTES]
 
 
 class Chunk(NamedTuple):

@@ -173,8 +173,16 @@ class Session:
         self._precision = self._precision or verifier.variant.precision
         wishes, options = self.request.speculation, self._options
         insists = options.always_speculate or bool(wishes.drafters)
+        predicted = bool(self.request.prediction)
         self._drafting = DrafterAssignment(
-            wishes, self.contract, verifier, rung, self._registry, options.stall_s, insists
+            wishes,
+            self.contract,
+            verifier,
+            rung,
+            self._registry,
+            options.stall_s,
+            insists,
+            predicted,
         )
 
     def on_opening(self, router_uri: str, now: float) -> Call:
@@ -361,6 +369,8 @@ class Session:
             assignment["x_options"] = options
         if self.request.priority and drafter.has(Feature.PRIORITY):
             assignment["x_priority"] = self.request.priority
+        if self.request.prediction and drafter.has(Feature.PREDICTION):
+            assignment["x_prediction"] = [*self.request.prediction]
         return Call("drafter", "POST", f"{drafter.uri}/assignments", assignment, timeout_s=5.0)
 
     def _assignment(self, drafter: Instance, round_number: int, committed: int) -> Assignment:

@@ -109,7 +109,7 @@ rules! {
         prompt: Prompt, round: UINT, [?] sampling: Map(&SAMPLING), committed: UINT, digest: HASH,
         [?] committed_tokens: Text, m_init: UINT,
         [?] x_seq: UINT, [?] x_vocab: UINT, [?] x_features: TEXTS, [?] x_options: Map(&OPTIONS),
-        [?] x_priority: Int,
+        [?] x_priority: Int, [?] x_prediction: UINTS,
     }
     STATUS {
         instance: Text, role: Type::Uint(1, 2), load: PERCENT, queue: UINT,
