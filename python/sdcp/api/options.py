@@ -1,10 +1,35 @@
 """What an operator can set on the public port."""
 
+import ipaddress
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
 
 from sdcp.errors import SdcpError
-from sdcp.limits import PositiveFloat, PositiveInt, Text, UpToAnHour
+from sdcp.limits import Check, Needs, PositiveFloat, PositiveInt, Text, UpToAnHour
+
+ANY_ORIGIN = "*"
+_ORIGIN = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://(\[[0-9a-fA-F:]+\]|[\w.-]+)(:[0-9]{1,5})?/?", re.A)
+_USUAL_PORTS = {"http": 80, "https": 443}
+
+
+def canonical_origin(text: str) -> str:
+    """An origin as a browser writes it in the Origin header. Raises ValueError."""
+    if text == ANY_ORIGIN:
+        return text
+    wanted = Needs("* or an origin in ASCII with no path, such as https://app.example.com:8443")
+    if not _ORIGIN.fullmatch(text):
+        raise wanted
+    try:
+        url = urlsplit(text)
+        host, port = url.hostname or "", url.port
+        host = f"[{ipaddress.IPv6Address(host)}]" if ":" in host else host
+    except ValueError:
+        raise wanted from None
+    usual = port in (None, _USUAL_PORTS.get(url.scheme))
+    return f"{url.scheme}://{host}" if usual else f"{url.scheme}://{host}:{port}"
 
 
 @dataclass(frozen=True)
@@ -22,6 +47,7 @@ class ApiOptions:
     drain_s: UpToAnHour = 5.0  # how long running requests may go on once the server is closing
     keys_file: Path | None = None  # named keys with their limits; it is read again when it changes
     reply_bytes: PositiveInt = 512 << 20  # of memory, for one request's output
+    cors_origins: tuple[Annotated[str, Check(canonical_origin)], ...] = ()  # whose pages may call
 
     def __post_init__(self) -> None:
         if isinstance(self.api_keys, str):

@@ -16,6 +16,7 @@ from sdcp.api.http.access import Access, Refusals
 from sdcp.api.http.auth import Auth
 from sdcp.api.http.body import Uploads
 from sdcp.api.http.connections import bounded_protocol
+from sdcp.api.http.cors import Cors
 from sdcp.api.http.responses import ApiError, to_json
 from sdcp.api.http.server import HttpServer, tls_context
 from sdcp.api.openai import errors
@@ -55,7 +56,8 @@ def application(jobs: Jobs, options: ApiOptions, loopback: bool, refusals: Refus
 
     open_paths = {"/health", *dashboard.FILES}
     guarded = Auth(app, options, jobs.tenants, loopback, open_paths, errors.response)
-    return Access(guarded, refusals, jobs.router.host.tracer, errors.response)
+    noted = Access(guarded, refusals, jobs.router.host.tracer, errors.response)
+    return Cors(noted, options.cors_origins, jobs.tenants.need_keys)
 
 
 class ApiServer(HttpServer):

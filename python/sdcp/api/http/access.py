@@ -55,7 +55,7 @@ class Refusals:
 
 
 class Access:
-    """ASGI middleware, outside all else. It sets `scope["request_id"]` and `scope["trace"]`."""
+    """ASGI middleware, outside all but CORS. It sets `scope["request_id"]` and `scope["trace"]`."""
 
     def __init__(
         self,

@@ -71,7 +71,7 @@ class Auth:
                 "set a key, or add the name in the Host header to the allowed hosts",
                 "host_not_allowed",
             )
-        # A browser asks permission before it sends this type to another site, and we never give it.
+        # A browser asks permission before it sends this type to another site. See `Cors`.
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if scope["method"] == "POST" and media_type != "application/json":
             raise ApiError(415, "Content-Type must be application/json", "unsupported_media_type")
