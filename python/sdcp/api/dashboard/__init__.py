@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from fastapi import Request, Response
 
-_SCRIPTS = ("main.js", "common.js", "plot.js", "playground.js")
+_SCRIPTS = ("main.js", "common.js", "plot.js", "playground.js", "conversation.js", "origins.js")
 FILES = {
     "/": ("index.html", "text/html"),
     "/dashboard/style.css": ("style.css", "text/css"),

@@ -1,6 +1,7 @@
-// Streams one completion, and colours each token by where it came from.
+// The playground's form: sends each message with the conversation so far, and streams the reply.
 
-import { byId, call, element } from "./common.js";
+import { byId, call } from "./common.js";
+import { Turn, clear, messages } from "./conversation.js";
 
 let models = [];
 let running = null;
@@ -13,6 +14,15 @@ export function offer(status) {
   fill(byId("drafter"), [["any", ""], ["none", "none"], ...[...names].map((name) => [name, name])]);
   fill(byId("model"), models.map(({ name }) => [name, name]));
   byId("model-choice").hidden = models.length < 2;
+  showModel();
+}
+
+const chosenModel = () => models.find(({ name }) => name === byId("model").value);
+
+function showModel() {
+  const { chat } = chosenModel();
+  byId("system-choice").hidden = !chat;
+  byId("no-template").hidden = chat;
 }
 
 function fill(select, choices) {
@@ -23,12 +33,14 @@ function fill(select, choices) {
   if (values.includes(chosen)) select.value = chosen;
 }
 
-function request() {
-  const model = models.find(({ name }) => name === byId("model").value);
-  const prompt = byId("prompt").value;
+function request(prompt) {
+  const model = chosenModel();
+  const system = byId("system").value;
+  const chat = [...messages(), { role: "user", content: prompt }];
+  if (system.trim()) chat.unshift({ role: "system", content: system });
   const body = {
     model: model.name,
-    ...(model.chat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
+    ...(model.chat ? { messages: chat } : { prompt }),
     temperature: byId("temperature").valueAsNumber,
     max_tokens: byId("max-tokens").valueAsNumber,
     stream: true,
@@ -58,27 +70,19 @@ async function* events(response) {
   }
 }
 
-function show(tokens) {
-  const output = byId("output");
-  const following = output.scrollHeight - output.scrollTop - output.clientHeight < 30;
-  for (const { id, text, origin } of tokens) {
-    const span = element("span", origin ?? "", text);
-    span.title = `token ${id}, ${origin?.replace("_", "-") ?? "origin unknown"}`;
-    output.append(span);
-  }
-  if (following) output.scrollTop = output.scrollHeight;
-}
-
-async function generate() {
-  const [path, body] = request();
+/** Streams a reply into its turn, and returns the finish reason. */
+async function generate(turn, path, body) {
   const response = await call(path, { body, signal: running.stopper.signal });
   running.id = response.headers.get("x-request-id");
   let first = null;
   let count = 0;
-  for await (const { choices: [{ sdcp }] } of events(response)) {
+  let finish = null;
+  for await (const { choices: [{ delta, text, sdcp, finish_reason }] } of events(response)) {
+    const tokens = sdcp?.tokens ?? [];
+    turn.extend(tokens, delta?.reasoning ?? "", delta?.content ?? text ?? "");
+    finish ??= finish_reason;
     if (!sdcp) continue;
-    show(sdcp.tokens);
-    count += sdcp.tokens.length;
+    count += tokens.length;
     first ??= { at: performance.now(), count };
     const seconds = (performance.now() - first.at) / 1000;
     const facts = [`${count} tokens`];
@@ -88,31 +92,68 @@ async function generate() {
     if (sdcp.rounds) facts.push(`${(count / sdcp.rounds).toFixed(1)} a round`);
     byId("run-summary").textContent = facts.join(" · ");
   }
+  return finish;
 }
 
 function setRunning(run) {
   running = run;
-  byId("send").hidden = run !== null;
-  byId("stop").hidden = run === null;
+  const [shown, gone] = (run ? ["stop", "send"] : ["send", "stop"]).map(byId);
+  const focused = document.activeElement === gone;
+  shown.hidden = false;
+  gone.hidden = true;
+  if (focused) (run ? shown : byId("prompt")).focus();
 }
 
 function complain(error) {
   if (error.name !== "AbortError") byId("run-error").textContent = error.message;
 }
 
+function clearReport() {
+  for (const id of ["run-error", "run-summary"]) byId(id).replaceChildren();
+}
+
+async function send(text) {
+  const [path, body] = request(text);
+  const prompt = byId("prompt");
+  prompt.value = "";
+  clearReport();
+  setRunning({ stopper: new AbortController(), id: null });
+  const turn = new Turn(text);
+  try {
+    const finish = await generate(turn, path, body);
+    turn.end(finish === "length" ? "Cut off at Max tokens or the end of the context." : "");
+  } catch (error) {
+    complain(error);
+    if (!turn.isEmpty) turn.end(error.name === "AbortError" ? "Stopped." : "Interrupted.");
+    else if (turn.remove()) prompt.value = prompt.value ? `${text}\n${prompt.value}` : text;
+  } finally {
+    setRunning(null);
+  }
+}
+
 byId("playground").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running) return;
-  for (const id of ["output", "run-error", "run-summary"]) byId(id).replaceChildren();
-  setRunning({ stopper: new AbortController(), id: null });
-  generate().catch(complain).finally(() => setRunning(null));
+  if (!running) send(byId("prompt").value);
 });
 
 byId("stop").addEventListener("click", () => running?.stopper.abort());
 
-byId("prompt").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("playground").requestSubmit();
+byId("new-chat").addEventListener("click", () => {
+  running?.stopper.abort();
+  clear();
+  clearReport();
+  byId("prompt").focus();
 });
+
+byId("prompt").addEventListener("keydown", (event) => {
+  // Safari ends a composition before the keydown of its Enter, which then has the code 229.
+  const composing = event.isComposing || event.keyCode === 229;
+  if (event.key !== "Enter" || event.shiftKey || composing) return;
+  event.preventDefault();
+  byId("playground").requestSubmit();
+});
+
+byId("model").addEventListener("change", showModel);
 
 byId("temperature").addEventListener("input", ({ target }) => {
   byId("temperature-value").textContent = target.valueAsNumber.toFixed(1);
