@@ -6,6 +6,8 @@ from dataclasses import replace
 from sdcp.frontend.chat.grammar import Demands, turn_grammar
 from sdcp.frontend.chat.lark import Lark
 from sdcp.frontend.chat.model import ModelFormat
+from sdcp.frontend.chat.prefill import Begun
+from sdcp.frontend.chat.syntax import Span
 from sdcp.frontend.chat.toolset import ToolSet
 from sdcp.frontend.params import BadParameter, Params, schema_of
 from sdcp.grammar.relax import Budget, enforceable
@@ -13,7 +15,12 @@ from sdcp.grammar.schemas import MAX_GRAMMAR_CHARS, BadGrammar, json_part
 
 
 def enforce(
-    params: Params, tools: ToolSet, form: ModelFormat | None, prompt: Sequence[int], thinks: bool
+    params: Params,
+    tools: ToolSet,
+    form: ModelFormat | None,
+    prompt: Sequence[int],
+    thinks: bool,
+    begun: Begun = None,
 ) -> Params:
     """Parameters whose grammar is known to compile. It blocks, and raises BadParameter.
 
@@ -33,9 +40,14 @@ def enforce(
     grammar = f"start: {answer}"
     if form is not None:
         lark = Lark(form.tokens, forcing=not (tools.names and form.has_text_tokens))
-        syntax, state = form.syntax, form.thinking_at(prompt)
-        if state == "closed" and not tools.names:  # a Harmony prompt has begun the answer
-            syntax = replace(syntax, channels=None)
+        syntax, state = form.syntax, form.thinking_at(prompt, begun)
+        if begun == "answer":
+            syntax = replace(syntax, answer=Span(close=syntax.answer.close))
+        if state == "closed" and syntax.channels:  # a Harmony prompt has begun the answer
+            if tools.required:
+                state = "open"  # that message has to end before a call
+            else:
+                syntax = replace(syntax, channels=None)
         demands = Demands(tools.rules(lark, syntax, budget), answer, tools.required, tools.parallel)
         may_open = thinks and syntax.thinks and state == "unbegun"
         grammar = turn_grammar(lark, syntax, demands, state == "open", may_open)

@@ -57,7 +57,7 @@ class OutputParser:
         if reading is not None and (reading.tools or not reading.inline):
             form = format_of(tokenizer)
             self._marker = _Marker(form.marks, tokenizer, asked)
-            opened = form.thinking_at(asked.prompt) == "open"
+            opened = form.thinking_at(asked.prompt, reading.begun) == "open"
             self._reader = Reader(form.syntax, reading, session, opened)
 
     def parse(self, delta: Delta) -> list[Event]:

@@ -150,10 +150,13 @@ class Preparer:
         reading, chat = None, NO_CHAT
         if isinstance(conversation := request.prompts[0], Conversation):
             form = format_of(tokenizer)
-            reading = Reading(tools.types(form.syntax), tools.parallel, model.inline_reasoning)
-            if _skips_thinking(params, reading) and form.thinking_at(prompts[0]) == "open":
+            types, begun = tools.types(form.syntax), form.begun(conversation, prompts[0])
+            reading = Reading(types, tools.parallel, model.inline_reasoning, begun)
+            state = form.thinking_at(prompts[0], begun)
+            if _skips_thinking(params, reading) and state == "open":
                 prompts[0] += form.end_of_thinking(then_answer=True)
-            budget = _thinking_options(conversation, form, prompts[0], tools)
+                reading, state = reading._replace(begun=None), "closed"
+            budget = _thinking_options(conversation, form, state, tools)
             chat = ChatTerms(form.turn_ends, budget)
         if (longest := max(map(len, prompts))) >= context:
             raise PromptTooLong(request.prompts[0], str(longest), context)
@@ -221,13 +224,15 @@ def _with_grammar(request: PreparedRequest) -> PreparedRequest:
     params, reading = request.params, request.reading
     form = None if reading is None else format_of(request.model.tokenizer)
     thinks = reading is not None and not _skips_thinking(params, reading)
-    return request._replace(params=enforce(params, request.tools, form, request.prompts[0], thinks))
+    begun = None if reading is None else reading.begun
+    params = enforce(params, request.tools, form, request.prompts[0], thinks, begun)
+    return request._replace(params=params)
 
 
 def _thinking_options(
-    conversation: Conversation, form: ModelFormat, prompt: list[int], tools: ToolSet
+    conversation: Conversation, form: ModelFormat, state: str, tools: ToolSet
 ) -> Options:
-    if conversation.thinking_budget is None or (state := form.thinking_at(prompt)) == "closed":
+    if conversation.thinking_budget is None or state == "closed":
         return {}
     markers = form.plain.syntax.thinking
     return {

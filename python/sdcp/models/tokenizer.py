@@ -1,6 +1,6 @@
 """Turns text and chats into tokens, and tokens back into text."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
@@ -91,17 +91,19 @@ class Tokenizer:
         tools: Sequence[Json] | None = None,
         variables: Json | None = None,
         stand_ins: Mapping[str, str] | None = None,
+        cut: Callable[[str], str] | None = None,
     ) -> list[int]:
         """Tokenizes a chat. Its strings stay text, unless special tokens in text are allowed.
 
         Each key of `stand_ins` is replaced by its value, as if the template had written that.
+        `cut` takes the rendered text, and returns the part of it that is the prompt.
         """
 
         def prompt(*chat: Any) -> str:
             text = self.render_chat(*chat)
             for stand_in, own in (stand_ins or {}).items():
                 text = text.replace(stand_in, own)
-            return text
+            return text if cut is None else cut(text)
 
         if self._guards_chats:
             return self._chats.encode(prompt, messages, tools, variables)

@@ -267,14 +267,19 @@ class Chat:
         self.tokenizer, self.form = tokenizer, format_of(tokenizer)
         self.tools = ToolSet(request.tools, request.tool_choice)
         self.prompt = encode(request.prompts[0], tokenizer, self.tools.described)
-        self.reading = Reading(self.tools.types(self.form.syntax), self.tools.parallel, inline)
+        types, begun = (
+            self.tools.types(self.form.syntax),
+            self.form.begun(*request.prompts, self.prompt),
+        )
+        self.reading = Reading(types, self.tools.parallel, inline, begun)
 
     @property
     def prompt_text(self):
         return b"".join(map(self.tokenizer.token_bytes, self.prompt)).decode()
 
     def grammar(self):
-        return enforce(self.request.params, self.tools, self.form, self.prompt, True).grammar
+        params, begun = self.request.params, self.reading.begun
+        return enforce(params, self.tools, self.form, self.prompt, True, begun).grammar
 
     def parser(self, session="s"):
         asked = Asked(self.prompt, [EOS], self.request.params.stop)

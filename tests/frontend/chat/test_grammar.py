@@ -211,3 +211,22 @@ def test_a_mistake_is_named(tokenizer_of, param, members, words):
         Chat(tokenizer_of("qwen3-coder"), **members).grammar()
     refusal = errors.refusal(raised.value)
     assert refusal.param == param and words in str(refusal)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+def test_a_grammar_binds_what_follows_a_continued_answer(tokenizer_of, family):
+    how, tokenizer = FAMILIES[family], tokenizer_of(family, "added")
+    ending = "<|end|><|start|>assistant" if family == "gpt-oss" else ""
+    texts = {"json": "{}", "thought": how.thought % "Hm" + how.answer % "{}", "words": " rains"}
+    texts["call"] = ending + how.calls
+
+    def check(text, **members):
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
+        chat = Chat(tokenizer, messages=messages, continue_final_message=True, **members)
+        return admitted(chat, **texts)
+
+    assert check("It", tools=[], response_format=JSON) == {"json"}
+    assert check("It", tool_choice="required") == {"call"}
+    assert "words" in check("It", tools=STRICT)
+    if family == "qwen3":
+        assert check("<think>So it", tools=[], response_format=JSON) == {"thought"}

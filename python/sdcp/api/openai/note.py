@@ -33,6 +33,7 @@ class ResumeNote(NamedTuple):
                 "created": self.created,
                 "others": self.others,
                 **({} if reading is None else {"inline": reading.inline, "types": reading.tools}),
+                **({"begun": reading.begun} if reading and reading.begun else {}),
             }
         )
 
@@ -45,5 +46,7 @@ class ResumeNote(NamedTuple):
             request = body.request()
             tools = ToolSet(request.tools, request.tool_choice)
             types = stored.get("types", {name: {} for name in tools.names})
-            reading = Reading(types, tools.parallel, stored.get("inline", True))
+            reading = Reading(
+                types, tools.parallel, stored.get("inline", True), stored.get("begun")
+            )
         return cls(body, stored["created"], stored["others"], reading)

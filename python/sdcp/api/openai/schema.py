@@ -62,6 +62,8 @@ _SPENT: dict[str, Any] = {
     "allowed_token_ids": True,
     "bad_words": True,
     "chat_template_kwargs": True,
+    "add_generation_prompt": True,
+    "continue_final_message": True,
     "reasoning_effort": True,
     "thinking_budget_tokens": True,
     "thinking_token_budget": True,
@@ -266,6 +268,8 @@ class ChatBody(Generate):
     reasoning_effort: Annotated[str | None, Field(pattern=r"^[a-z]{1,16}$")] = None
     thinking_token_budget: _Budget = None  # as vLLM names it
     thinking_budget_tokens: _Budget = None  # as llama-server does
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -276,8 +280,15 @@ class ChatBody(Generate):
         choice = self.tool_choice.neutral(self.parallel_tool_calls)
         budgets = (self.thinking_token_budget, self.thinking_budget_tokens)
         budget = min((each for each in budgets if each is not None and each >= 0), default=None)
-        conversation = Conversation(messages, self._variables(), budget)
+        conversation = Conversation(messages, self._variables(), budget, self._ending())
         return Request([conversation], params, self.model, self.n, tools, choice)
+
+    def _ending(self) -> Literal["new_turn", "continued", "closed"]:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "new_turn"
+        if self.add_generation_prompt:
+            raise BadParameter("continue_final_message", "needs add_generation_prompt to be false")
+        return "continued"
 
     def _variables(self) -> dict[str, Any]:
         """The template's. Many know only a switch, which an effort sets too, as in vLLM."""

@@ -9,6 +9,7 @@ from typing import Literal
 
 from sdcp.errors import SdcpError
 from sdcp.frontend.chat.derive import derive
+from sdcp.frontend.chat.prefill import Begun, last_message, open_ended
 from sdcp.frontend.chat.syntax import FIRST_MARK, Syntax, atoms, is_tag, rewritten, texts_of
 from sdcp.frontend.chat.template import Template, check_variables, simplified
 from sdcp.frontend.chat.turns import for_template, needs_tools
@@ -69,19 +70,46 @@ class ModelFormat:
             tags = {a for text in texts_of(form.syntax.calls) for a in atoms(text) if is_tag(a)}
             own = {tag: f"{secrets.randbits(80):025}" for tag in tags}
             form = form._replace(syntax=rewritten(form.syntax, lambda text: _replaced(text, own)))
+        cut = None
+        if conversation.ending == "continued":
+            messages, cut = open_ended(messages)
         turns, listed = for_template(form, messages, tools)
         variables = {**form.conventions.variables(listed), **conversation.variables}
+        if conversation.ending != "new_turn":
+            variables["add_generation_prompt"] = False
         stand_ins = {stand_in: tag for tag, stand_in in own.items()}
         try:
-            return self._tokenizer.encode_chat(turns, listed, variables, stand_ins)
+            return self._tokenizer.encode_chat(turns, listed, variables, stand_ins, cut)
         except SdcpError:  # many templates take only the plainest schemas, and some need a list
             listed = simplified([*(listed or ())])
-            return self._tokenizer.encode_chat(turns, listed, variables, stand_ins)
+            return self._tokenizer.encode_chat(turns, listed, variables, stand_ins, cut)
 
-    def thinking_at(self, prompt: Sequence[int]) -> Literal["open", "closed", "unbegun"]:
+    def begun(self, conversation: Conversation, prompt: Sequence[int]) -> Begun:
+        """The part of a turn that a conversation's prompt ends in, if that part has text."""
+        if conversation.ending != "continued":
+            return None
+        last, markers = last_message(conversation.messages), self.plain.syntax.thinking
+        if last.role != "assistant":
+            return "answer"
+        if not (text := last.content.strip()):
+            return None
+        own = prompt[-len(text.encode()) - _END_TOKENS :]
+        special = {self.tokens[c] for c in self.syntax.thinking.open if c in self.tokens}
+        if not special <= set(own):  # the name of a special token is only text
+            return "answer"
+        _, closed, rest = text.rpartition(markers.close)
+        if rest.lstrip().startswith(markers.open):
+            return None if rest.lstrip() == markers.open else "thinking"
+        before = self._spelt(own).removesuffix(text).rstrip()
+        return "thinking" if not closed and before.endswith(markers.open) else "answer"
+
+    def thinking_at(
+        self, prompt: Sequence[int], begun: Begun = None
+    ) -> Literal["open", "closed", "unbegun"]:
         """How a prompt leaves the model's thinking."""
-        spelt = b"".join(map(self._tokenizer.token_bytes, prompt[-_END_TOKENS:]))
-        end, syntax = spelt.decode(errors="replace").rstrip(), self.plain.syntax
+        if begun is not None:
+            return "open" if begun == "thinking" else "closed"
+        end, syntax = self._spelt(prompt[-_END_TOKENS:]), self.plain.syntax
         if end.endswith(syntax.thinking.open):
             return "open"
         closer = syntax.channels.message if syntax.channels else syntax.thinking.close
@@ -105,6 +133,9 @@ class ModelFormat:
             syntax.channels or len(atoms(syntax.thinking.open)) < 3
         )
         return tokens[: 2 if syntax.channels else 1] if is_own else []
+
+    def _spelt(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace").rstrip()
 
     def _inside_text(self, text: str) -> list[int]:
         # After a line break, so that no tokenizer takes it for the start of a text.

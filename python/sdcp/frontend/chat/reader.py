@@ -9,6 +9,7 @@ import regex
 
 from sdcp.frontend.chat.arguments import ParameterReader, read_json
 from sdcp.frontend.chat.kinds import Types
+from sdcp.frontend.chat.prefill import Begun
 from sdcp.frontend.chat.scanner import CUT, END, STOP, Scanner, Waits, exact, loose
 from sdcp.frontend.chat.syntax import (
     ID,
@@ -39,6 +40,7 @@ class Reading(NamedTuple):
     tools: Mapping[str, Types]  # those that may be called; the types only if the syntax needs them
     parallel: bool = True
     inline: bool = False  # thinking is passed on as text, with its markers
+    begun: Begun = None  # the output continues this part, so its first white space is kept
 
 
 def _fillers(calls: Calls) -> tuple[str, str]:
@@ -120,6 +122,8 @@ class Reader:
         self._syntax, self._reading = syntax, reading
         self._calls = syntax.calls if reading.tools else None
         self._scanner, self._out = Scanner(), _Events(session)
+        self._begun = reading.begun
+        self._out.has_text = reading.begun == "answer"
         self._parser = self._messages(syntax.channels) if syntax.channels else self._turn()
 
     @property
@@ -151,7 +155,9 @@ class Reader:
     def _turn(self) -> Waits[None]:
         scanner, thinking, calls = self._scanner, self._syntax.thinking, self._calls
         answer = self._syntax.answer
-        if self.thinking or (yield from scanner.peek(rf"\s*{exact(thinking.open)}", True)):
+        if self._begun == "answer":
+            answer = Span(close=answer.close or self._syntax.answer_after_thinking.close)
+        elif self.thinking or (yield from scanner.peek(rf"\s*{exact(thinking.open)}", True)):
             yield from self._think()
             if self._syntax.answer_after_thinking.close and not self._reading.inline:
                 answer = self._syntax.answer_after_thinking
@@ -186,10 +192,11 @@ class Reader:
         scanner, out, inline = self._scanner, self._out, self._reading.inline
         opening, close = rf"\s*{exact(self._syntax.thinking.open)}", self._syntax.thinking.close
         while True:
-            if not inline and (yield from scanner.accept(opening, True)):
+            begins, self._begun = not inline and self._begun != "thinking", None
+            if begins and (yield from scanner.accept(opening, True)):
                 out.drop_space()
             self.thinking = True
-            if not inline:
+            if begins:
                 yield from scanner.accept(r"\s*")
             found = yield from scanner.until(exact(close), self._text if inline else out.reasoning)
             closing = scanner.take(len(close)) if found else ""
@@ -296,6 +303,8 @@ class Reader:
         begins = rf"\s*(?=(?:assistant\s*)?(?:{begins}))"
         header = rf"{begins}(.{{0,200}}?){exact(channels.message)}"
         unmarked_text = rf"{begins}(.{{0,200}}?{exact(channels.channel)}(?:final|analysis))\s"
+        if self._begun == "answer" and (closing := (yield from scanner.until(end, self._text))):
+            scanner.take(len(closing[0]))
         while not scanner.ended:
             found = (yield from scanner.accept(header, True)) or (
                 yield from scanner.accept(unmarked_text, True)
