@@ -22,6 +22,7 @@ from sdcp.api.http.server import HttpServer, tls_context
 from sdcp.api.openai import errors
 from sdcp.api.openai.routes import OpenAiRoutes
 from sdcp.api.options import ApiOptions
+from sdcp.api.responses.routes import ResponsesRoutes
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.jobs import Jobs
@@ -37,7 +38,9 @@ _KEEP_ALIVE_S = 75  # longer than clients' and load balancers', so that they clo
 def application(jobs: Jobs, options: ApiOptions, loopback: bool, refusals: Refusals) -> ASGIApp:
     """Each API's routes, the operators' and the dashboard, behind the check of API keys."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    OpenAiRoutes(app, Uploads(options), jobs)
+    uploads = Uploads(options)
+    OpenAiRoutes(app, uploads, jobs)
+    ResponsesRoutes(app, uploads, jobs)
     status.add_routes(app, jobs, refusals)
     for path in dashboard.FILES:
         app.get(path)(dashboard.serve_file)
@@ -109,6 +112,7 @@ class ApiServer(HttpServer):
         deadline = asyncio.get_running_loop().call_later(self._drain_s, self._jobs.abort)
         try:
             await super().close()
+            await self._jobs.drain()
         finally:
             deadline.cancel()
             self._jobs.preparer.close()
