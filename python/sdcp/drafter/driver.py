@@ -109,9 +109,10 @@ class Driver:
             return session.on_refused(problem)
         except (NoResponse, Unavailable) as error:
             return session.on_refused(Problem(503, str(error)))
-        self._verdicts += 1
-        surprise = min(1.0, verdict["accepted"] / len(draft.tokens)) - self._share
-        self._share += surprise * max(0.05, 1 / self._verdicts)
+        if not session.is_predicted:  # a client's prediction says nothing of this drafter
+            self._verdicts += 1
+            surprise = min(1.0, verdict["accepted"] / len(draft.tokens)) - self._share
+            self._share += surprise * max(0.05, 1 / self._verdicts)
         return session.on_verdict(verdict, self._host.now() - began)
 
     def _proposal(self, session: DraftSession, draft: Draft) -> Proposal:

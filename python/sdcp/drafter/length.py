@@ -31,8 +31,16 @@ class Calibration:
         edges = (1, 2, 3, 4, 6, 8, 12, 20)
         return cls(edges, (0.02, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92))
 
+    @classmethod
+    def of_prediction(cls) -> "Calibration":
+        """By how many of the output's last tokens agree with a prediction."""
+        return cls((1, 2, 3, 5, 8, 16), (0.15, 0.4, 0.6, 0.8, 0.9, 0.95, 0.97))
+
     def chance(self, score: float) -> float:
         return self._bins[bisect.bisect(self._edges, score)].alpha
+
+    def observe(self, score: float, right: bool) -> None:
+        self._bins[bisect.bisect(self._edges, score)].observe(right, 1)
 
     def learn(
         self, scores: Sequence[float | None], drafted: Sequence[int], committed: Sequence[int]
@@ -41,7 +49,7 @@ class Calibration:
         accepted = common_prefix(drafted, committed)
         for position, score in enumerate(scores[: min(accepted + 1, len(committed))]):
             if score is not None:
-                self._bins[bisect.bisect(self._edges, score)].observe(position < accepted, 1)
+                self.observe(score, position < accepted)
 
 
 class Plan:

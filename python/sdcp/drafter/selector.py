@@ -3,6 +3,7 @@
 from sdcp.drafter.proposers.base import Context, DraftingFailed, Proposer, Setup
 from sdcp.drafter.proposers.function import FunctionProposer
 from sdcp.drafter.proposers.model import ModelProposer
+from sdcp.drafter.proposers.prediction import PredictionProposer
 from sdcp.drafter.proposers.remote.proposer import RemoteProposer
 from sdcp.drafter.proposers.suffix import SuffixProposer
 from sdcp.drafter.session import MakeDraft
@@ -12,6 +13,7 @@ from sdcp.sampling.draft import Draft
 # Of two with equal estimates, the earlier is chosen.
 PROPOSERS: list[type[Proposer]] = [
     FunctionProposer,
+    PredictionProposer,
     SuffixProposer,
     RemoteProposer,
     ModelProposer,

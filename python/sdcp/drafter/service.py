@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from array import array
 from concurrent.futures import Executor
 from contextlib import suppress
 from random import Random
@@ -130,6 +131,8 @@ class Drafter(EngineRole):
             status["x_tokenizer"] = self._source.tokenizer
         if self._source.scorer is None:
             status["x_features"].append(Feature.NO_MODEL)
+        if any(proposer.needs_prediction for proposer in self._proposers):
+            status["x_features"].append(Feature.PREDICTION)
 
     async def _assign(self, call: Call) -> None:
         assignment: Assignment = self._host.understood(call.message)
@@ -178,8 +181,9 @@ class Drafter(EngineRole):
         check_tokens(prompt, vocab or 2**32, "the prompt", Kind.BAD_CONTRACT)
         check_options(options, vocab or 2**32)
         share_lists(options)
+        prediction = array("Q", assignment.get("x_prediction", ()))
         # A plain verifier cannot be told to stop waiting for us, so it gets guesses instead.
-        longest = max(proposer.longest for proposer in self._proposers)
+        longest = max(p.longest for p in self._proposers if prediction or not p.needs_prediction)
         if Feature.CONTROL in features and len(prompt) + committed >= longest:
             raise Problem(Kind.BAD_CONTRACT, f"the text is too long for {self._source.name}")
         try:
@@ -204,11 +208,10 @@ class Drafter(EngineRole):
         sparse_top = self._options.sparse_top if Feature.SPARSE_ROWS in features else 0
         sampler = DraftSampler(contract, prompt, chain, vocab, sparse_top)
         priority = assignment.get("x_priority", 0)
-        return (
-            session,
-            Context(id_, session.start_digest, verifier, prompt, sampler, priority),
-            output,
+        context = Context(
+            id_, session.start_digest, verifier, prompt, sampler, priority, prediction=prediction
         )
+        return session, context, output
 
     async def _serve(
         self, session: DraftSession, context: Context, output: list[int], router: str, trace: str

@@ -84,6 +84,7 @@ class DraftSession:
         self.contract = contract = assignment["contract"]
         self.verifier = verifier
         self.may_batch = Feature.BATCH in assignment.get("x_features", ())
+        self.is_predicted = bool(assignment.get("x_prediction"))
         self.start_digest = self.digest = wire.chain_start(wire.contract_digest(contract), prompt)
         self.round = _checked_round(assignment["round"])
         self.committed = 0

@@ -304,3 +304,10 @@ def test_a_key_file_holds_one_key(tmp_path):
     options.api_key_file.write_text("sesame\nsesame")
     with pytest.raises(SdcpError, match="one key"):
         options.key()
+
+
+async def test_a_server_that_must_be_asked_still_gives_way_to_a_right_prediction(rig, start):
+    _, drafter = await start()
+    output = MODEL.greedy(PROMPT, 60)
+    assert await rig.tokens(PROMPT, max_tokens=60, prediction=output) == output
+    assert drafter.metric("sdcp_draft_server_drafts") == 0

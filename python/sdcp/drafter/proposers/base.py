@@ -40,6 +40,7 @@ class Context:
     priority: int = 0
     tokens: list[int] = field(default_factory=list)  # the prompt and the committed output
     loaded_blocks: dict[bytes, memoryview] = field(default_factory=dict)  # KV, in the first round
+    prediction: Sequence[int] = ()  # what the client expects the output to resemble
 
 
 Proposals = Iterator[tuple[Context, Draft | DraftingFailed | None]]
@@ -55,6 +56,7 @@ class Proposer:
     longest: float = math.inf  # it is not asked once a session holds this many tokens
     step_s = 0.0  # what one token takes it, from which an untimed verifier's speed is guessed
     offers_rule_2 = True  # False if its tokens come from a party that the router has not vetted
+    needs_prediction = False  # True if it drafts from `Context.prediction`, and from nothing else
 
     @classmethod
     def create(cls, setup: Setup) -> Self | None:

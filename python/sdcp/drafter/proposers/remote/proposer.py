@@ -56,6 +56,7 @@ class RemoteProposer(Proposer):
             return None
         plan = self._forecasts[session.id].plan_round(call_s, verify_s)
         insists = self._server.insist and plan.length > 0  # at 0 no call would come back in time
+        insists = insists and not session.prediction  # which it would always displace
         return plan.gain if plan.gain > 0 else math.inf if insists else None
 
     def propose(self, sessions: Sequence[Context]) -> Proposals:
