@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from sdcp.protocol.codes import NOTICE, Action
 from sdcp.protocol.problems import Problem
+from sdcp.router import contract as contracts
 from sdcp.router.effects import Note, Wake
-from sdcp.router.request import Speculation
+from sdcp.router.request import BadRequest, Speculation
 from sdcp.router.transcript import BadOutput
-from tests.router.scenario import EXTENDED, LABEL, Scenario
+from tests.router.scenario import EXTENDED, LABEL, REQUEST, Scenario
 
 
 def steps(calls):
@@ -251,3 +254,84 @@ def test_6_5_2_other_ladders_are_not_paced(origin):
     play.drafter()
     play.start(play.verifier(features=()), max_tokens=4000, **origin)
     assert climb(play, interrupted=True) == list(range(0, 4000, 7))
+
+
+FOLLOWS = (*EXTENDED, "prediction")
+HEAD = {"name": "mtp", "model": b"h" * 32}
+
+
+def test_a_session_that_generates_nothing_gets_no_drafter():
+    play = Scenario(always_speculate=True)
+    play.drafter()
+    play.start(play.verifier(), max_tokens=0)
+    assert play.opening.message["x_self_decode"] and play.reassign() == []
+
+
+@pytest.mark.parametrize("prediction", [(), (4, 5)])
+def test_a_prediction_goes_to_a_drafter_that_follows_it_if_there_is_one(prediction):
+    play = Scenario()
+    old, new = play.drafter("a", accept_milli=900), play.drafter("b", FOLLOWS, accept_milli=200)
+    session = play.start(play.verifier(), prediction=prediction)
+    assert play.reassign()[-1].message.get("x_prediction") == ([4, 5] if prediction else None)
+    assert session.drafter is (new if prediction else old)
+    new.lost = True
+    assert "x_prediction" not in play.reassign()[-1].message and session.drafter is old
+
+
+@pytest.mark.parametrize(
+    ("features", "prediction", "drafted"),
+    [(FOLLOWS, (4,), True), (FOLLOWS, (), False), (EXTENDED, (4,), False)],
+)
+@pytest.mark.parametrize("obstacle", ["head", "poor", "does not pay"])
+def test_a_prediction_is_drafted_where_other_drafts_are_not(
+    obstacle, features, prediction, drafted
+):
+    play = Scenario()
+    if obstacle == "poor":
+        play.drafter(features=features, accept_milli=10).assigned_at = play.now
+    else:
+        play.drafter(features=(*features, "no-model"))
+    status = {"head": {"x_head": HEAD}, "does not pay": {"x_draft_limit": 0, "x_sessions": 1}}
+    session = play.start(play.verifier(**status.get(obstacle, {})), prediction=prediction)
+    play.reassign()
+    assert (session.drafter is not None) == drafted and not play.due
+
+
+@pytest.mark.parametrize(
+    ("features", "status", "wishes", "terms"),
+    [
+        (FOLLOWS, {}, {}, (64, 64, 32)),
+        (FOLLOWS, {}, {"m_max": 4}, (4, 64, 32)),
+        (FOLLOWS, {"x_head": HEAD}, {}, (64, 16, 96)),
+        (FOLLOWS, {}, {"ladder": (Action.FAIL,)}, (64, 6, 96)),
+        (FOLLOWS, {}, {"drafters": ()}, (24, 6, 96)),
+        (EXTENDED, {}, {}, (24, 6, 96)),
+    ],
+)
+def test_a_prediction_gets_long_proposals_and_a_patient_ladder(features, status, wishes, terms):
+    play = Scenario()
+    play.drafter(features=features)
+    request = {"prediction": (4,), "speculation": Speculation(**wishes)}
+    contract = play.create(play.verifier(**status), **request).contract
+    assert (contract["m_max"], contract["low_rounds"], contract["self_max"]) == terms
+
+
+@pytest.mark.parametrize("features", [EXTENDED, ()])
+def test_6_5_2_the_ladder_of_a_prediction_never_runs_out(features):
+    play = Scenario()
+    play.drafter(features=FOLLOWS)
+    session = play.start(play.verifier(features=features), max_tokens=30_000, prediction=(4,))
+    assert climb(play, interrupted=True)[-1] > 25_000 and session.transcript.finish == "length"
+
+
+@pytest.mark.parametrize(
+    ("prediction", "cause"),
+    [
+        ([1, -1], "the prediction holds the negative token -1"),
+        ([32], "the prediction holds token 32, but ids end at 31"),
+        ([1] * (2**18 + 1), "the prediction has 262145 tokens, but the limit is 262144"),
+    ],
+)
+def test_a_prediction_that_cannot_be_sent_is_refused(prediction, cause):
+    with pytest.raises(BadRequest, match=cause):
+        contracts.check_fit(replace(REQUEST, prediction=prediction), Scenario().verifier())

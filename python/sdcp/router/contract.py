@@ -11,9 +11,14 @@ from sdcp.router.placement import honoured
 from sdcp.router.registry import Instance
 from sdcp.router.request import BadRequest, Request
 
+_LONGEST_PREDICTION = 1 << 18  # tokens; it travels in every assignment
 _LOW_ROUNDS = 6
 _LOW_ROUNDS_WITHOUT_MODEL = 64  # such a drafter misses most rounds, at no cost
 _SELF_DECODE_TOKENS = 96
+# With a prediction, low rounds are most likely an edit, after which the output agrees again.
+_LOW_ROUNDS_WITH_PREDICTION = 64
+_LOW_ROUNDS_WITH_PREDICTION_AND_HEAD = 16  # the head is idle meanwhile
+_SELF_DECODE_TOKENS_WITH_PREDICTION = 32
 # Assignments back off, so an epoch uses fewer entries than this, in up to 2^24 tokens.
 EPOCH_ENTRIES = 128
 _LOW_PERCENT_WITH_REDUCE = 30  # a shorter proposal cannot cure a round with nothing accepted
@@ -36,11 +41,13 @@ def build(
     rule = _rule(request, verifier, successors, drafters)
     weights = request.target.weights or verifier.model_for(request.target)
     assert weights is not None
+    predicted = bool(request.prediction) and any(d.has(Feature.PREDICTION) for d in drafters)
+    m_max = M_LIMIT if predicted else DEFAULT_M_MAX
     contract: Contract = {
         "target": weights,
         "tokenizer": request.target.tokenizer,
         "rule": rule,
-        "m_max": DEFAULT_M_MAX if wishes.m_max is None else wishes.m_max,
+        "m_max": m_max if wishes.m_max is None else wishes.m_max,
         "max_new": _max_new(request, verifier),
         "stop": sorted(set(request.stop_tokens)),
         "low_rounds": _LOW_ROUNDS,
@@ -56,7 +63,7 @@ def build(
         contract["sampling"] = request.sampling.copy()
     if rule == Rule.COUPLED:
         contract["sampling"].setdefault("seed", int.from_bytes(entropy(8)))
-    _add_ladder(contract, wishes.ladder, [verifier, *successors], drafters)
+    _add_ladder(contract, wishes.ladder, [verifier, *successors], drafters, predicted)
     return contract
 
 
@@ -105,10 +112,16 @@ def check_fit(request: Request, verifier: Instance) -> None:
         raise BadRequest(
             f"a protocol extension that the verifier does not offer is needed: {names}"
         )
+    if len(request.prediction) > _LONGEST_PREDICTION:
+        raise BadRequest(
+            f"the prediction has {len(request.prediction)} tokens, "
+            f"but the limit is {_LONGEST_PREDICTION}"
+        )
     vocab = verifier.status.get("x_vocab", request.target.vocab)
     try:
         for what, tokens in (
             ("the prompt", request.prompt),
+            ("the prediction", request.prediction),
             ("the stop list", request.stop_tokens),
             ("the logit bias", request.options.get("bias_tokens", [])),
         ):
@@ -178,6 +191,7 @@ def _add_ladder(
     wanted: Sequence[Action] | None,
     verifiers: Sequence[Instance],
     drafters: Sequence[Instance],
+    predicted: bool,
 ) -> None:
     contract["self_max"] = _SELF_DECODE_TOKENS
     if wanted is not None:
@@ -187,7 +201,12 @@ def _add_ladder(
         if Action.REDUCE in wanted:
             contract["low_ratio"] = _LOW_PERCENT_WITH_REDUCE
         return
-    if drafters and all(drafter.has(Feature.NO_MODEL) for drafter in drafters):
+    if predicted and "x_head" in verifiers[0].status:
+        contract["low_rounds"] = _LOW_ROUNDS_WITH_PREDICTION_AND_HEAD
+    elif predicted:
+        contract["low_rounds"] = _LOW_ROUNDS_WITH_PREDICTION
+        contract["self_max"] = _SELF_DECODE_TOKENS_WITH_PREDICTION
+    elif drafters and all(drafter.has(Feature.NO_MODEL) for drafter in drafters):
         contract["low_rounds"] = _LOW_ROUNDS_WITHOUT_MODEL
     # An entry is used up by no fewer than low_rounds tokens, so this ladder cannot run out.
     entries = contract["max_new"] // contract["low_rounds"] + 1

@@ -47,15 +47,25 @@ class DrafterAssignment:
 
     def choose(self, committed: int, now: float) -> Instance | None:
         """The drafter that the session should get now. None leaves the verifier to self-decode."""
-        if self._wishes.drafters == () or not self._pays() or committed < self._alone_until:
+        if self._wishes.drafters == () or not self._contract["max_new"]:
             return None
-        if self._ladder_may_run_out(committed):
+        if committed < self._alone_until or self._ladder_may_run_out(committed):
+            return None
+        if not (self._predicted or self._pays()):
             return None
         alive = self._registry.drafters(self._contract["tokenizer"], now)
         fit = [d for d in alive if _may_draft(d, self._contract) and not self._is_resting(d, now)]
-        if "x_head" in self._verifier.status and not self._wishes.drafters:
+        if followers := [d for d in fit if self._follows_prediction(d)]:
+            fit = followers
+        elif not self._pays():
+            return None
+        elif "x_head" in self._verifier.status and not self._wishes.drafters:
             fit = [d for d in fit if not d.has(Feature.NO_MODEL)]  # the head guesses far better
         return min(fit, key=self._rank, default=None)
+
+    def _follows_prediction(self, drafter: Instance) -> bool:
+        """Whether it would draft from the request's prediction, whatever its record with others."""
+        return self._predicted and drafter.has(Feature.PREDICTION)
 
     def _ladder_may_run_out(self, committed: int) -> bool:
         """Whether earlier epochs have left too little of a shortened default ladder."""
@@ -73,7 +83,7 @@ class DrafterAssignment:
         if now < self._barred_until.get(drafter, now):
             return True
         poor = drafter.status.get("accept_milli", 1000) < _POOR_ACCEPT_MILLI
-        exempt = self._insists or drafter.has(Feature.NO_MODEL)
+        exempt = self._insists or drafter.has(Feature.NO_MODEL) or self._follows_prediction(drafter)
         return poor and not exempt and now < drafter.assigned_at + _RETRY_POOR_S
 
     def _rank(self, drafter: Instance) -> tuple[bool, bool, float]:
@@ -100,7 +110,7 @@ class DrafterAssignment:
         return (
             self.drafter.lost
             or self.drafter.leaving
-            or not self._pays()
+            or not (self._pays() or self._follows_prediction(self.drafter))
             or self._is_stalled(progress_at, now)
             or (self._policy_check_at is not None and committed >= self._policy_check_at)
         )

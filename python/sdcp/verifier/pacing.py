@@ -28,7 +28,9 @@ class Pacing:
         self._evidence_at = 0.0
 
     def observe_round(self, accepted: int, proposed: int) -> None:
-        self._acceptance.observe_round(accepted, proposed)
+        """Counts a round's first tokens, so that a long prediction cannot outweigh other rounds."""
+        most = _LONGEST_CONSIDERED
+        self._acceptance.observe_round(min(accepted, most), min(proposed, most))
         self._evidence += 1
 
     def observe_drafting(self, seconds: float, proposed: int) -> None:
