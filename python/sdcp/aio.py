@@ -53,6 +53,11 @@ class Tasks:
         if not task.cancelled() and task.exception() is not None:
             log.error("background task failed", exc_info=task.exception())
 
+    async def join(self) -> None:
+        """Waits until no task is running."""
+        while self._running:
+            await asyncio.wait(self._running)
+
     async def close(self) -> None:
         while self._running:
             for task in self._running:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from sdcp.aio import together
+from sdcp.aio import Tasks, together
 from sdcp.errors import SdcpError
 from sdcp.frontend.chat.reader import Reading
 from sdcp.frontend.chat.toolset import ToolSet
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 Take = Callable[[int, Delta, list[Event]], Awaitable[None]]  # a choice's index, and its output
 
+_ID_CHARS = 22
 _STARTS_AT_ONCE = 16  # of one request's choices, so that others' come in between
 _LOGPROBS_AT_ONCE = _LONG_DELTA_TOKENS = 32
 
@@ -66,6 +67,23 @@ def _parser(request: PreparedRequest, choice: Completion) -> OutputParser:
     session = choice.generation.request
     asked = Asked(session.prompt, session.stop_tokens, request.params.stop)
     return OutputParser(request.reading, request.model.tokenizer, choice.id, asked)
+
+
+def _by_token(delta: Delta) -> Iterator[Delta]:
+    last = len(delta.token_ids) - 1
+    if last < 1:
+        yield delta
+        return
+    for at, piece in enumerate(delta.pieces):
+        span = slice(at, at + 1)
+        yield delta._replace(
+            text=piece,
+            token_ids=delta.token_ids[span],
+            pieces=[piece],
+            origins=delta.origins and delta.origins[span],
+            logprobs=delta.logprobs and delta.logprobs[span],
+            finish_reason=delta.finish_reason if at == last else None,
+        )
 
 
 class Job:
@@ -113,13 +131,13 @@ class Job:
             sum(len(each.token_ids) for each in self.completions),
         )
 
-    async def run(self, take: Take, arrived_at: float) -> None:
-        """Gives `take` the output of every choice.
+    async def run(self, take: Take, arrived_at: float, by_token: bool = False) -> None:
+        """Gives `take` the output of every choice: by round, or `by_token`, as any router would.
 
         Raises GenerationFailed, ShuttingDown, or BadParameter if the request's bans leave no token.
         """
         await together(
-            self._follow(index, take, arrived_at)
+            self._follow(index, take, arrived_at, by_token)
             for index, completion in enumerate(self.completions)
             if completion.finish_reason is None
         )
@@ -140,19 +158,24 @@ class Job:
             raise refusals[0]
         return rounds
 
-    async def _follow(self, index: int, take: Take, arrived_at: float) -> None:
+    async def _follow(self, index: int, take: Take, arrived_at: float, by_token: bool) -> None:
         completion, output = self.completions[index], self.outputs[index]
         meter = Meter(self._jobs.metrics, self.request.model.target.name, arrived_at)
         outcome = "cancelled"
+
+        async def give(delta: Delta) -> None:
+            for part in _by_token(delta) if by_token else (delta,):
+                await take(index, part, output.parse(part))
+
         try:
             async for delta in completion:
                 meter.take(delta)
                 self.charge(index)
                 if len(delta.token_ids) <= _LONG_DELTA_TOKENS:
-                    await take(index, delta, output.parse(delta))
+                    await give(delta)
                     continue
                 async with self._turn:  # as in a replay; all choices' at once would stall the loop
-                    await take(index, delta, output.parse(delta))
+                    await give(delta)
                     await asyncio.sleep(0)
         except GenerationFailed as error:
             outcome = "failed"
@@ -187,10 +210,12 @@ class Jobs:
         self.tenants = tenants or Tenants(self.router.metrics, self.router.max_sessions)
         self._running: dict[tuple[str, Tenant], Job] = {}
         self.aborted = False
+        self.background = Tasks()  # those that run jobs for which no client waits
 
     def find(self, job_id: str, caller: Caller) -> Job | None:
-        """The caller's running job with this id, or with this id of the caller's own."""
-        return self._running.get((job_id, caller.tenant))
+        """The caller's running job with this id of the caller's own, or whose id ends this one."""
+        named = (self._running.get((name, caller.tenant)) for name in (job_id, job_id[-_ID_CHARS:]))
+        return next(filter(None, named), None)
 
     def abort(self) -> None:
         """Ends every job, and any that starts later, with ShuttingDown."""
@@ -198,6 +223,10 @@ class Jobs:
         for job in self._running.values():
             for completion in job.completions:
                 completion.cancel()
+
+    async def drain(self) -> None:
+        """Waits for the jobs in the background, which `abort` cuts short."""
+        await self.background.join()
 
     @asynccontextmanager
     async def start(
@@ -262,13 +291,7 @@ class Jobs:
 
         First `check` gets the length of each choice's output. If it raises, the job runs on.
         """
-        adopted: dict[str, Generation] = {}
         scope = caller.tenant.scope
-
-        async def adopt(session: str) -> None:
-            adopted[session] = await self.router.adopt(session, scope, caller.trace)
-            stack.callback(adopted[session].cancel)
-
         first, length = await self.router.look_up(job_id, scope)
         if not first.note:
             raise UnknownSession
@@ -280,9 +303,22 @@ class Jobs:
 
         await together(map(measure, note.others))
         check(list(lengths.values()))
+        async with self.take_over(job_id, caller, note) as job:
+            yield job, note
+
+    @asynccontextmanager
+    async def take_over(self, job_id: str, caller: Caller, note: Note) -> AsyncIterator[Job]:
+        """As `adopt`, for an API that has kept the note itself."""
+        adopted: dict[str, Generation] = {}
+
+        async def adopt(session: str) -> None:
+            adopted[session] = await self.router.adopt(session, caller.tenant.scope, caller.trace)
+            stack.callback(adopted[session].cancel)
+
         with ExitStack() as stack:
-            replaced = len(lengths) if self.find(job_id, caller) else 0
-            stack.enter_context(self.tenants.holding(caller.tenant, len(lengths), replaced))
+            sessions = 1 + len(note.others)
+            replaced = sessions if self.find(job_id, caller) else 0
+            stack.enter_context(self.tenants.holding(caller.tenant, sessions, replaced))
             await adopt(job_id)
             await together(map(adopt, note.others))
             generations = [adopted[session] for session in (job_id, *note.others)]
@@ -295,7 +331,7 @@ class Jobs:
             ]
             with self._listed(request, completions, caller) as job:
                 job.inherit()
-                yield job, note
+                yield job
 
     @contextmanager
     def _listed(

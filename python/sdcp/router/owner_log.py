@@ -53,6 +53,8 @@ class SessionSpec(NamedTuple):
         stored["speculation"] = {key: getattr(speculation, key) for key in _SPECULATION_KEYS}
         if request.priority:
             stored["priority"] = request.priority
+        if request.prediction:
+            stored["prediction"] = [*request.prediction]
         return cbor2.dumps({"request": stored, "contract": self.contract}, canonical=True)
 
     @classmethod
@@ -68,6 +70,7 @@ class SessionSpec(NamedTuple):
         stored["stop_tokens"] = tuple(stored["stop_tokens"])
         fields = {key: stored[key] for key in _REQUEST_KEYS}
         fields["priority"] = stored.get("priority", 0)
+        fields["prediction"] = stored.get("prediction", ())
         request = Request(target, speculation=Speculation(**wishes), **fields)
         return cls(request, spec["contract"])
 
@@ -82,7 +85,7 @@ class OwnerLog:
     def __init__(self, host: Host, session: bytes, scope: bytes, spec: bytes = b"") -> None:
         """Takes the encoded spec of a new session. Nothing is written before the first `record`."""
         name = hashlib.sha256(b"SDCP-OWNER-1" + scope + session).digest()[:16]
-        self._ref = f"{session_url(host.cache.uri, name)}/log"
+        self.ref = f"{session_url(host.cache.uri, name)}/log"
         self._host = host
         self._claim = host.entropy(8)
         self._writing = asyncio.Lock()
@@ -140,7 +143,7 @@ class OwnerLog:
     async def _catch_up(self) -> None:
         if self._epoch == 0:
             self._epoch = 1  # if this call fails, the log may exist all the same
-            self._stored, self._etag = 0, await self._host.cache.create_log(self._ref)
+            self._stored, self._etag = 0, await self._host.cache.create_log(self.ref)
             return
         try:
             entries = await self._read()
@@ -154,7 +157,7 @@ class OwnerLog:
             raise Superseded(f"the router {entries[-1]['router']} has taken the session over")
 
     async def _read(self) -> list[dict[str, Any]]:
-        data, etag = await self._host.cache.read_log(self._ref)
+        data, etag = await self._host.cache.read_log(self.ref)
         records = log.parse(data)
         entries = [cbor2.loads(record["x_owner"]) for record in records if "x_owner" in record]
         self._stored = sum(len(entry.get("ticket", b"")) for entry in entries)
@@ -176,7 +179,7 @@ class OwnerLog:
             "to_come": to_come,
         }
         record = {"epoch": self._epoch + 1, "x_owner": cbor2.dumps(entry, canonical=True)}
-        append, self._etag = Append(self._ref, wire.encode(record), self._etag), None
+        append, self._etag = Append(self.ref, wire.encode(record), self._etag), None
         [result] = await self._host.cache.append([append])
         if isinstance(result, CacheError):
             raise result

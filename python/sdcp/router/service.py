@@ -15,7 +15,7 @@ from sdcp.protocol import log
 from sdcp.protocol.codes import Feature
 from sdcp.protocol.messages import Event, Output, Status, without_extensions
 from sdcp.protocol.problems import Problem
-from sdcp.protocol.refs import base64url, parse_session, session_url
+from sdcp.protocol.refs import base64url, from_base64url, parse_session, session_url
 from sdcp.router import contract, rebalance
 from sdcp.router.dialect import Dialect
 from sdcp.router.driver import Cluster
@@ -194,6 +194,19 @@ class Router:
             await asyncio.wait([self._runs[label]])
         self._check_room()
         return await self._admit(session_id, spec, owner_log, None)
+
+    async def forget(self, label: str, scope: bytes, at_once: bool) -> None:
+        """Lets the logs of a resumable session go: `at_once`, or when their room is needed.
+
+        The caller has cancelled the session, and knows that it is of this scope.
+        """
+        session_id, cache = from_base64url(label), self.host.cache
+        if (run := self._runs.get(label)) is not None:  # its end may write to them
+            await asyncio.wait([run])
+        owner_log = OwnerLog(self.host, session_id, scope)
+        refs = (owner_log.ref, f"{session_url(cache.uri, session_id)}/{LOG}")
+        drop = cache.delete if at_once else cache.release_log
+        await asyncio.gather(*map(drop, refs), return_exceptions=True)  # else they expire
 
     def _check_room(self) -> None:
         limit = self.max_sessions
