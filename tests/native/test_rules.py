@@ -205,6 +205,14 @@ def test_logprobs_are_the_log_softmax():
         np.testing.assert_allclose(pairs["f1"], expected[pairs["f0"]], rtol=1e-6, atol=1e-6)
 
 
+def test_a_rank_is_the_place_among_the_best_even_in_a_tie():
+    logits = np.tile(np.float32([1, 3, -np.inf, 3, 1, -np.inf]), (6, 1))
+    entries, ranks = sampling.ranked_logprobs(logits, range(6), 4)
+    assert ranks == [3, 1, 5, 2, 4, 6]
+    assert entries == [sampling.logprobs(logits[0], token, 4) for token in range(6)]
+    assert np.frombuffer(entries[0], "<u4")[2::2].tolist() == [1, 3, 0, 4]
+
+
 ONE_HOT = DraftRows.dense(np.eye(1, 600, 5, np.float32).tobytes(), [5], 600)
 ROUNDS = [
     lambda x: sampling.greedy_round(x, [5]),
@@ -217,6 +225,7 @@ ROW_READERS = [
     lambda x: sampling.draft_sparse(x[1], Profile(), 0.5, 4),
     lambda x: published(x[1], ()),
     lambda x: sampling.logprobs(x[1], 0, 1),
+    lambda x: sampling.ranked_logprobs(x, [0, 0], 1),
 ]
 
 
@@ -260,6 +269,8 @@ ROW = np.zeros(4, np.float32)
         (lambda: sampling.draft_dense(ROW, Profile(), 0.5, ROW.copy()[::2]), "contiguous"),
         (lambda: sampling.draft_dense(ROW, Profile(), 0.5, ROW), "borrowed"),
         (lambda: sampling.logprobs(ROW, 4, 0), "outside the vocabulary"),
+        (lambda: sampling.ranked_logprobs(ROW[None], [4], 0), "outside the vocabulary"),
+        (lambda: sampling.ranked_logprobs(ROW[None], [0, 0], 0), "one row"),
     ],
 )
 def test_bad_arguments_are_named(call, cause):

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from sdcp.router.request import Request
 from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.thread import EngineThread
 from tests.sim import model
@@ -16,13 +17,13 @@ GPU = model.Cost(0.008, 0.00002)
 class Engine:
     """Decodes every request greedily, a pass at a time."""
 
-    def __init__(self, cost=CPU, kv_tokens=1 << 16):
+    def __init__(self, cost=CPU, kv_tokens=1 << 16, scope=b"a"):
         self.now = 0.0
         scorer = model.Scorer(self._spend, cost, kv_tokens // model.Scorer.block_tokens)
         self.runner = ModelRunner(scorer, EngineThread(None, lambda: self.now), 192, None)
         self.running = {}
         self._random = Random(0)
-        self.finish(self.add(4, 8))
+        self.finish(self.add(4, 8, scope))
 
     def _spend(self, seconds):
         self.now += seconds
@@ -129,6 +130,30 @@ def test_a_quiet_scope_is_served_at_once_beside_a_busy_one(kv_tokens):
         engine.step()
         longest_pass = engine.now - began
         assert longest_pass + engine.finish(engine.add(30, 1, b"quiet"))[0] < 3 * alone
+
+
+def salted(salt):
+    return Request(None, [], scope=b"a busy API key..", cache_salt=str(salt)).kv_scope
+
+
+@pytest.mark.parametrize("kv_tokens", [1 << 16, 1024])
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_salt_for_each_request_changes_nobodys_timing(kv_tokens, has_company):
+    def timing(salt_of):
+        engine = Engine(kv_tokens=kv_tokens, scope=salted(0))
+        requests = [engine.add(100, 30, salted(salt_of(n)), n % 2) for n in range(40)]
+        engine.run_for(3)
+        requests += [engine.add(100, 30, b"another API key.") for _ in range(3 * has_company)]
+        engine.finish(*requests)
+        return requests
+
+    assert timing(lambda n: n) == timing(lambda n: 0)
+
+
+def test_kv_is_shared_only_under_one_salt():
+    engine, prompt = Engine(GPU), [n % model.VOCAB for n in range(81)]
+    requests = [engine.finish(engine.add(0, 1, salted(s), prompt=prompt)) for s in ("", 1, 2, 1)]
+    assert [times.sequence.reused for times in requests] == [0, 0, 0, 80]
 
 
 def test_a_long_proposal_is_not_kept_out_by_its_own_scopes_prefill():

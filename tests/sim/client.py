@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 
+from sdcp._native import sampling
 from sdcp.aio import backoff
 from sdcp.errors import SdcpError
 from sdcp.protocol import log
 from sdcp.protocol.codes import Rule
 from sdcp.router.request import BadRequest, GenerationFailed, NotReady, Overloaded
-from tests.sim.model import Reference
+from tests.sim.model import Reference, rows_of
 
 _SUPERSEDED = "resumed on another connection"
 
@@ -104,6 +105,7 @@ class Client:
         try:
             async for chunk in generation.after(count):
                 self._witness.see_release(router, generation.id, count, chunk.tokens)
+                self._check_prompt_scores(generation)
                 count += len(chunk.tokens)
                 if not connection.done():
                     self.tokens += chunk.tokens
@@ -115,6 +117,13 @@ class Client:
         finally:
             generation.cancel()
             updating.cancel()
+
+    def _check_prompt_scores(self, generation):
+        prompt, top = self._request.prompt, self._request.options.get("prompt_logprobs")
+        if top is not None:
+            wanted = sampling.ranked_logprobs(rows_of(prompt[:-1]), prompt[1:], top)
+            if (generation.prompt_logprobs, generation.prompt_ranks) != wanted:
+                self._world.loop.fail("output", f"session {generation.id}: wrong prompt scores")
 
     async def _update(self, generation, connection):
         while self._updates:
@@ -131,7 +140,7 @@ class Client:
     def check(self):
         """After the run: the store's bytes, the target's tokens and the client's must agree."""
         if self.label is None or not (self.tokens or self._witness.ledger(self.label).commits):
-            assert not self._finished
+            assert not (self._finished and self._request.max_tokens)
             return
         fail, request = self._world.loop.fail, self._request
         ledger = self._witness.ledger(self.label)
@@ -144,7 +153,9 @@ class Client:
             for count, token in enumerate(stored.tokens, 1)
             if token in request.stop_tokens or count >= request.max_tokens
         ]
-        if ends not in ([], [len(stored.tokens)]) or (self._finished and not ends):
+        if ends not in ([], [len(stored.tokens)]) or (
+            self._finished and request.max_tokens and not ends
+        ):
             fail("output", f"session {self.label} ended in the wrong place")
         rule = request.speculation.rule or Rule.GREEDY
         reference = Reference(request.prompt, rule, request.sampling.get("seed", 0))

@@ -106,6 +106,11 @@ def wish(random, theme, shape):
     # Prompts begin alike, so that sessions share KV.
     prompt = [n * n % VOCAB for n in range(choice((0, 0, 30, 70)))]
     prompt += [random.randrange(VOCAB) for _ in range(random.randint(1, 6))]
+    options = {} if plain else choice(({}, {}, {"logprobs": 1}))
+    if not plain and seed % 4 == 0:
+        options["prompt_logprobs"] = 1
+    if seed % 12 == 0 and not theme.updates:
+        max_tokens = 0
     resumable = theme.updates or ("r0" not in plain and random.random() < 0.75)
     request = Request(
         TARGET,
@@ -113,7 +118,7 @@ def wish(random, theme, shape):
         max_tokens=max_tokens,
         stop_tokens=choice(((), (), (3,))),
         sampling=profile(),
-        options={} if plain else choice(({}, {}, {"logprobs": 1})),
+        options=options,
         speculation=Speculation(rule=rule, m_max=choice((1, 3, 6))),
         note=b"note" if resumable else None,
     )

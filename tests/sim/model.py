@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 
@@ -35,6 +36,12 @@ def _table(noise):
 
 def _next_state(state, token):
     return (state * 1_000_003 + token + 1) % 2_147_483_647
+
+
+def rows_of(tokens):
+    """The target's logits after each of these tokens."""
+    states = list(accumulate(tokens, _next_state, initial=0))[1:]
+    return _table(0.0)[[state % _ROWS for state in states]]
 
 
 class Scorer:

@@ -11,6 +11,7 @@ OPTIONS = {
     "bias_tokens": [5, 6],
     "bias_milli": [-100_000, 7],
     "logprobs": 3,
+    "prompt_logprobs": 2,
     "grammar": 'start: "yes"',
     "repetition_milli": 1100,
     "min_p_micro": 50_000,
@@ -150,6 +151,7 @@ MESSAGES = {
     "status": STATUS,
     "event": _HEAD
     | {"kind": 2, "committed": 11, "digest": HASH, "x_round": 4, "x_seq": 2, "x_reason": "idle"},
+    "prompt-scores": {"from": 4096, "logprobs": [b"one", b"two"], "ranks": [1, 70_000]},
     "policy": POLICY,
     "record": _PREFIX
     | {

@@ -54,3 +54,32 @@ class ToyStepper:
             self.release(number)
         prefilled, self._prefilling = dict.fromkeys(self._prefilling, 0), set()
         return Stepped(count + len(prefilled), 0.001, prefilled, dropped, preemptions, expected, 1)
+
+
+class ToyStepperWithRows(ToyStepper):
+    """Has `PromptRows`. Such a prefill takes 16 positions a step."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self._rows = {}
+
+    def open_with_rows(self, number, tokens, scope, adapter, positions, take):
+        self.open(number, tokens, scope, adapter)
+        self._prefilling.remove(number)
+        self._rows[number] = positions, take
+
+    def release(self, number):
+        super().release(number)
+        self._rows.pop(number, None)
+
+    def step(self, drafts, decide):
+        count = len(self._rows)
+        for number, (positions, take) in list(self._rows.items()):
+            tokens, model = self._held[number]
+            take(np.stack([model.logits(tokens[: at + 1]) for at in positions[:16]]))
+            self._rows[number] = positions[16:], take
+            if not positions[16:]:
+                del self._rows[number]
+                self._prefilling.add(number)
+        done = super().step(drafts, decide)
+        return done._replace(tokens=done.tokens + count)

@@ -29,6 +29,7 @@ __all__ = [
     "draft_sparse",
     "greedy_round",
     "logprobs",
+    "ranked_logprobs",
     "speculative_round",
 ]
 
@@ -114,6 +115,11 @@ def logprobs(logits: NDArray[np.float32], token: int, top: int) -> bytes:
 
     Masked tokens are not among the best, so there may be fewer.
     """
+
+def ranked_logprobs(
+    logits: NDArray[np.float32], tokens: Sequence[int], top: int
+) -> tuple[list[bytes], list[int]]:
+    """For each row and its token, `logprobs` and the rank: from 1, the lower id first in a tie."""
 
 @final
 class SuffixIndex:

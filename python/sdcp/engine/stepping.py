@@ -53,3 +53,19 @@ class Stepper(Protocol):
         A round has a row for its last committed token and each of its draft. One that is not
         decided in this step must be offered again, unchanged.
         """
+
+
+@runtime_checkable
+class PromptRows(Protocol):
+    """What a `Stepper` may also offer, so that its verifier can give a prompt's logprobs."""
+
+    def open_with_rows(
+        self,
+        number: int,
+        tokens: list[int],
+        scope: bytes | None,
+        adapter: bytes | None,
+        positions: range,
+        take: Callable[[Logits], None],
+    ) -> None:
+        """As `open`, but the prefill gives `take` the rows of these positions, a few at a time."""

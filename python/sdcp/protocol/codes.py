@@ -51,6 +51,7 @@ class Feature(StrEnum):
     OPTIONS = "options"  # x_options
     GRAMMAR = "grammar"  # the member of x_options
     THINKING = "thinking"  # the member of x_options
+    PROMPT_LOGPROBS = "prompt_logprobs"  # the member of x_options, and GET x-prompt-scores
     SPARSE_ROWS = "sparse-rows"  # x_q_sparse in place of q_rows
     BATCH = "batch"  # POST x-proposals
     PUSH = "push"  # POST x-outputs

@@ -69,8 +69,12 @@ def check_options(options: Options, vocab: int) -> None:
         if not all(0 < len(thinking[key]) <= _MAX_MARKER_CHARS for key in ("open", "close")):
             reason = f"a marker of thinking needs 1 to {_MAX_MARKER_CHARS} characters"
             raise Problem(Kind.BAD_CONTRACT, reason)
-    if options.get("logprobs", 0) > MAX_TOP_LOGPROBS:
-        raise Problem(Kind.BAD_CONTRACT, f"logprobs is over {MAX_TOP_LOGPROBS}")
+    for name, top in (
+        ("logprobs", options.get("logprobs", 0)),
+        ("prompt_logprobs", options.get("prompt_logprobs", 0)),
+    ):
+        if not 0 <= top <= MAX_TOP_LOGPROBS:
+            raise Problem(Kind.BAD_CONTRACT, f"{name} must be from 0 to {MAX_TOP_LOGPROBS}")
 
 
 def is_complete(contract: Contract, output: Sequence[int]) -> bool:

@@ -67,6 +67,7 @@ class Options(TypedDict, total=False):
     bad_words: list[list[int]]
     allowed_tokens: list[int]
     thinking: Thinking
+    prompt_logprobs: int  # how many alternatives to report beside each token of the prompt
 
 
 class Policy(TypedDict):
@@ -244,6 +245,9 @@ Output = TypedDict(
         "x_kv": NotRequired[str],
     },
 )
+
+# Verifier to router: for the prompt's tokens after the first, their logprobs and ranks.
+PromptScores = TypedDict("PromptScores", {"from": int, "logprobs": list[bytes], "ranks": list[int]})
 
 
 class Event(TypedDict):

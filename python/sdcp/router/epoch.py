@@ -92,7 +92,29 @@ class Epoch:
                 await self._post_policy(max(from_round, session.round + 1), sampling)
         self._driver.perform(session.on_opened())
         self._tasks.spawn(self._guard(self._read))
+        if session.transcript.awaits_scores:
+            self._tasks.spawn(self._guard(self._read_prompt_scores))
         await self._keep_drafter()
+
+    async def _read_prompt_scores(self) -> None:
+        transcript = self._session.transcript
+        try:
+            while transcript.awaits_scores and not transcript.ended:
+                await _with_retries(self._poll_prompt_scores)
+        except Problem as problem:
+            if problem.kind != Kind.SESSION_CLOSED:
+                raise
+            self._driver.perform(self._session.on_stopped(problem.detail))
+
+    async def _poll_prompt_scores(self) -> None:
+        session, start = self._session, len(self._session.transcript.prompt_ranks)
+        url = f"{session_url(session.verifier.uri, session.id)}/x-prompt-scores?from={start}"
+        page = await self._host.call(
+            "verifier", "GET", url, reply="prompt-scores", timeout_s=_POLL_S, lane="output"
+        )
+        self._driver.perform(session.on_prompt_scores(page))
+        if not page["ranks"]:
+            await asyncio.sleep(0.02)
 
     async def _read(self) -> None:
         """Long-polls for output. Where output is pushed, it polls only to end a silence."""

@@ -55,6 +55,19 @@ class Generation(Driver):
         return self.session.cached_tokens
 
     @property
+    def prompt_logprobs(self) -> list[bytes]:
+        """As a chunk's `logprobs`, for each of the prompt's tokens after the first.
+
+        Complete with the first chunk, and after `Router.adopt`. Empty unless they were asked for.
+        """
+        return self.session.transcript.prompt_logprobs
+
+    @property
+    def prompt_ranks(self) -> list[int]:
+        """For each entry of `prompt_logprobs`, its token's place among all. 1 is the likeliest."""
+        return self.session.transcript.prompt_ranks
+
+    @property
     def target(self) -> Target:
         """The target, narrowed so that a request for it gets the same weights and precision."""
         return self.session.target
@@ -77,7 +90,8 @@ class Generation(Driver):
     async def after(self, delivered: int) -> AsyncIterator[Chunk]:
         transcript = self.session.transcript
         while True:
-            if len(transcript.tokens) > delivered or transcript.finish is not None:
+            has_more = len(transcript.tokens) > delivered and not transcript.awaits_scores
+            if has_more or transcript.finish is not None:
                 chunk = transcript.chunk(delivered)
                 delivered += len(chunk.tokens)
                 yield chunk
@@ -122,7 +136,10 @@ class Generation(Driver):
                 raise
             if session.refusal is not None:  # a failover has met a full store meanwhile
                 raise session.refusal
-        elif not session.admitted:
+            return
+        while session.transcript.awaits_scores and not session.transcript.ended:
+            await self.progress.wait()  # they are in no log, so a verifier computes them again
+        if not session.admitted or session.transcript.awaits_scores:
             raise NotReady(f"the session cannot be taken over: {session.transcript.failure}")
 
     async def _record_for_client(self) -> None:

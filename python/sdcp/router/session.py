@@ -19,6 +19,7 @@ from sdcp.protocol.messages import (
     Event,
     Output,
     Policy,
+    PromptScores,
     Resume,
     Sampling,
     SessionOpen,
@@ -87,7 +88,9 @@ class Session:
         self.superseded = False  # another router, or another connection, has taken it over
 
         self.start_digest = wire.chain_start(wire.contract_digest(contract), request.prompt)
-        self.transcript = Transcript(contract, self.start_digest, "logprobs" in request.options)
+        to_score = request.prompt[1:] if "prompt_logprobs" in request.options else ()
+        with_logprobs = "logprobs" in request.options
+        self.transcript = Transcript(contract, self.start_digest, with_logprobs, to_score)
         self.policies = PolicySchedule(contract.get("sampling", {}))
         self.round = 0  # the latest that the router has heard of
         self.progress_at = now  # when the output last grew
@@ -172,6 +175,8 @@ class Session:
         self.destination = self._first_output = None
         self._precision = self._precision or verifier.variant.precision
         wishes, options = self.request.speculation, self._options
+        if self.transcript.has_all_tokens:
+            wishes = replace(wishes, drafters=())
         insists = options.always_speculate or bool(wishes.drafters)
         predicted = bool(self.request.prediction)
         self._drafting = DrafterAssignment(
@@ -207,8 +212,11 @@ class Session:
         if self._resume is not None:
             opening["resume"] = self._resume
         opening = self.verifier.dialect.message(opening)
-        if self.request.options:
-            opening["x_options"] = self.request.options
+        options = self.request.options.copy()
+        if not self.transcript.awaits_scores:  # so that the verifier can use cached KV
+            options.pop("prompt_logprobs", None)
+        if options:
+            opening["x_options"] = options
         if self.request.priority and self.verifier.has(Feature.PRIORITY):
             opening["x_priority"] = self.request.priority
         url = f"{self.verifier.uri}/sessions"
@@ -262,10 +270,18 @@ class Session:
                 self._suspects.pop(self.verifier, None)
                 effects += [Strike(*suspect) for suspect in self._suspects.items()]
                 self._suspects.clear()
+        return [*effects, *self._after_end()] if self.transcript.ended else effects
+
+    def on_prompt_scores(self, page: PromptScores) -> Effects:
+        """Takes a page of the prompt's scores. Raises BadOutput."""
+        self.transcript.take_scores(page)
+        return [Wake.READERS, *self._after_end()] if self.transcript.ended else [Wake.READERS]
+
+    def _after_end(self) -> Effects:
         if self.transcript.finish is not None:
             for instance in filter(None, (self.verifier, self.drafter)):
                 self._registry.absolve(instance)
-        return [*effects, Wake.EPOCH] if self.transcript.ended else effects
+        return [Wake.EPOCH]
 
     def is_held_by(self, uri: str, epoch: int) -> bool:
         return 0 < self.epoch == epoch and uri == self.verifier.uri

@@ -10,7 +10,7 @@ from sdcp.runner.sequence import Sequence
 def admit(
     waiting: Iterable[Sequence], held: Collection[Sequence], most: int, step_tokens: int
 ) -> list[Sequence]:
-    """Those that may join the `held`: by scope, the one with fewest first; then by priority.
+    """Those that may join the `held`: by tenant, the one with fewest first; then by priority.
 
     The engine gets only as much prefill as fills its next step, so a later, better claim can pass.
     """
@@ -18,11 +18,11 @@ def admit(
     places = most - len(held)
     if room <= 0 or places <= 0:
         return []
-    counts = Counter(sequence.scope for sequence in held)
+    counts = Counter(sequence.tenant for sequence in held)
     ranked = []
     for sequence in sorted(waiting, key=lambda each: (each.priority, each.number)):
-        ranked.append((counts[sequence.scope], sequence.number, sequence))
-        counts[sequence.scope] += 1
+        ranked.append((counts[sequence.tenant], sequence.number, sequence))
+        counts[sequence.tenant] += 1
     admitted = []
     for _, _, sequence in heapq.nsmallest(places, ranked):
         if room > 0:

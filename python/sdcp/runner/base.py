@@ -66,6 +66,7 @@ class Runner(Protocol):
 
         `judge(sequence)` is called when a sequence enters the pass. The function that it returns
         gets the logits on the engine's thread, and must not raise. Steps never overlap.
+        Only sdcp's own runners are given a sequence that has `scoring`.
         """
 
     def close(self, sequence: Sequence) -> None:

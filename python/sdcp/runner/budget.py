@@ -10,7 +10,7 @@ from sdcp.runner.costs import CostCurve
 
 _BESIDE_STREAMS = 2.75  # a pass with prefill, against that of the running streams alone
 _LONGEST = 10.0  # a prefill that a newcomer may have to wait out, against a pass of one token
-_LONGEST_SHARED = 6.0  # any pass, where scopes share the engine
+_LONGEST_SHARED = 6.0  # any pass, where tenants share the engine
 _LEAST_S = 0.01  # a shorter pass is not worth cutting
 _LEAST_FREE_ROWS = 1.5  # times those that a pass carries at no cost; fewer would waste it
 _GUESSED_FREE_ROWS = 4

@@ -24,7 +24,7 @@ def headroom(sequence: Sequence, block_tokens: int) -> int:
 class Claims:
     """Ranks those who hold or await KV at one moment.
 
-    The scope that holds less comes first, and within a scope the lower priority, then the older.
+    The tenant that holds less comes first, and within a tenant the lower priority, then the older.
     `refused` counts, for each that waits to be admitted, how many have passed it.
     """
 
@@ -34,13 +34,13 @@ class Claims:
         self._held = Counter[bytes | None]()
         self._oldest: dict[bytes | None, int] = {}
         for each in (*holders, *refused):
-            self._held[each.scope] += each.blocks * each.is_running
-            self._oldest[each.scope] = min(each.number, self._oldest.get(each.scope, each.number))
+            self._held[each.tenant] += each.blocks * each.is_running
+            self._oldest[each.tenant] = min(each.number, self._oldest.get(each.tenant, each.number))
 
     def _rank(self, sequence: Sequence) -> tuple[int, int, float, int]:
         """The lower has the better claim."""
-        scope, number = sequence.scope, sequence.number
-        return self._held[scope], self._oldest.get(scope, number), sequence.priority, number
+        tenant, number = sequence.tenant, sequence.number
+        return self._held[tenant], self._oldest.get(tenant, number), sequence.priority, number
 
     def ahead_of(self, sequence: Sequence) -> list[Sequence]:
         """Those that wait to be admitted, and come before it."""
@@ -48,18 +48,20 @@ class Claims:
         return [each for each in self._refused if self._rank(each) < rank]
 
     def may_pass(self, sequence: Sequence, share: float, ahead: list[Sequence]) -> bool:
-        """Whether it may go first. A small one of a scope that has nothing may, for a while."""
+        """Whether it may go first. A small one of a tenant that has nothing may, for a while."""
         return sequence.priority == URGENT or (
             share <= _SMALL_SHARE
-            and not self._held[sequence.scope]
-            and all(e.scope != sequence.scope and self._refused[e] < _MOST_PASSINGS for e in ahead)
+            and not self._held[sequence.tenant]
+            and all(
+                e.tenant != sequence.tenant and self._refused[e] < _MOST_PASSINGS for e in ahead
+            )
         )
 
     def victims(self, sequence: Sequence, blocks: int) -> list[Sequence]:
         """Those that `sequence` may preempt to get `blocks`, the first to go first.
 
         To grow, it may preempt any with a worse claim, so that the best always gets on. To be
-        admitted, only a lower priority of its scope, or a scope that still holds more afterwards.
+        admitted, only a lower priority of its tenant, or a tenant that still holds more afterwards.
         """
         own, held, found = self._rank(sequence), self._held.copy(), []
         others = [holder for holder in self._holders if holder is not sequence]
@@ -69,10 +71,10 @@ class Claims:
                 allowed = True
             elif sequence.admitted:
                 allowed = self._rank(other) > own
-            elif other.scope == sequence.scope:
+            elif other.tenant == sequence.tenant:
                 allowed = other.priority > sequence.priority
-            elif allowed := held[other.scope] - other.blocks >= held[sequence.scope] + blocks:
-                held[other.scope] -= other.blocks
+            elif allowed := held[other.tenant] - other.blocks >= held[sequence.tenant] + blocks:
+                held[other.tenant] -= other.blocks
             if allowed:
                 found.append(other)
         return found

@@ -22,7 +22,7 @@ from sdcp.service.metrics import Reading
 log = logging.getLogger(__name__)
 
 _WARM_UP_ROWS = (1, 1, 6, 8, 36, 1)  # both ends of the cost curve, after one to page weights in
-_SHARED_S = 600.0  # after two scopes were last seen, passes are kept short for this long
+_SHARED_S = 600.0  # after two tenants were last seen, passes are kept short for this long
 _OUT_OF_MEMORY = re.compile("out of memory|MemoryError|can't allocate memory|not enough memory")
 _Score = Callable[[list[Job]], Logits]
 
@@ -56,8 +56,8 @@ class ModelRunner:
         self._queue = WaitQueue(self.scheduler, self._budget)
         self._forward_s = 0.0
         self._computed = 0
-        self._open_in = Counter[bytes]()  # sequences, by scope
-        self._last_scope: bytes | None = None
+        self._open_in = Counter[bytes]()  # sequences, by tenant
+        self._last_tenant: bytes | None = None
         self._shared_until = -math.inf
         self._last_failure = ""
 
@@ -84,21 +84,22 @@ class ModelRunner:
         return costs
 
     def open(self, tokens: list[int], scope: bytes | None) -> Sequence:
-        if scope is not None:
-            self._open_in[scope] += 1
-            if self._last_scope not in (None, scope):
+        sequence = self.scheduler.open(tokens, scope)
+        if (tenant := sequence.tenant) is not None:
+            self._open_in[tenant] += 1
+            if self._last_tenant not in (None, tenant):
                 self._shared_until = self._now() + _SHARED_S
-            self._last_scope = scope
-        return self.scheduler.open(tokens, scope)
+            self._last_tenant = tenant
+        return sequence
 
     def _plan(self, wants: Wants) -> Step:
         return self._queue.plan(wants, len(self._open_in) > 1 or self._now() < self._shared_until)
 
     def close(self, sequence: Sequence) -> None:
-        if sequence.scope is not None and not sequence.closed:
-            self._open_in[sequence.scope] -= 1
-            if not self._open_in[sequence.scope]:
-                del self._open_in[sequence.scope]
+        if sequence.tenant is not None and not sequence.closed:
+            self._open_in[sequence.tenant] -= 1
+            if not self._open_in[sequence.tenant]:
+                del self._open_in[sequence.tenant]
         sequence.closed = True
         self._queue.forget([sequence])
         self.scheduler.evict(sequence)
@@ -109,7 +110,8 @@ class ModelRunner:
         step = self._plan(rounds)
         if not step.jobs and not step.kv_ops:
             return None
-        judges = {s: judge(s) for s, job in zip(step.sequences, step.jobs, strict=True) if job.rows}
+        planned = zip(step.sequences, step.jobs, strict=True)
+        judges = {s: judge(s) for s, job in planned if job.rows and s.scoring is None}
         try:
             with self._thread.load.busy():
                 outcome = await self._thread.call(partial(self._execute, step, judges))
@@ -146,7 +148,11 @@ class ModelRunner:
             began = self._now()
             logits = step.run(self.scorer, score)
             seconds = self._now() - began
-            results = {sequence: judges[sequence](rows) for sequence, rows in _served(step, logits)}
+            served = _served(step, logits)
+            if step.prompt_rows:  # their time counts, so that the budget keeps such passes short
+                served = _score_prompts(served)
+                seconds = self._now() - began
+            results = {sequence: judges[sequence](rows) for sequence, rows in served}
         except Exception as error:
             return error
         return Pass(results, step.tokens, seconds, step.starved, long_prefill=step.long_prefill)
@@ -185,7 +191,7 @@ class ModelRunner:
             return Loss(error)
         for sequence, (_, start, tokens, rows) in zip(step.sequences, step.jobs, strict=True):
             unprecedented = len(tokens) > self._widest or start + len(tokens) > self._deepest
-            is_prefill = len(tokens) - rows > CATCH_UP_TOKENS
+            is_prefill = len(tokens) - (0 if sequence.scoring else rows) > CATCH_UP_TOKENS
             if is_prefill and unprecedented and _OUT_OF_MEMORY.search(str(error)):
                 return Loss(error, sequence, is_proven=True)
         return Loss(error, step.sequences[0] if len(step.jobs) == 1 else None)
@@ -196,6 +202,14 @@ def _served(step: Step, logits: Logits) -> list[tuple[Sequence, Logits]]:
     ends = itertools.accumulate(job.rows for job in step.jobs)
     parts = zip(step.sequences, step.jobs, ends, strict=True)
     return [(sequence, logits[end - job.rows : end]) for sequence, job, end in parts if job.rows]
+
+
+def _score_prompts(served: list[tuple[Sequence, Logits]]) -> list[tuple[Sequence, Logits]]:
+    """Hands the rows of prompts to their scoring, and returns those of rounds."""
+    for sequence, rows in served:
+        if sequence.scoring is not None:
+            sequence.scoring.take(rows)
+    return [(sequence, rows) for sequence, rows in served if sequence.scoring is None]
 
 
 def _unjudged(logits: Logits) -> Logits:

@@ -36,6 +36,7 @@ class Step(NamedTuple):
     prefill_tokens: int = 0
     limited: bool = False  # more would have been in it, but for a limit on its tokens
     long_prefill: int = 0  # its tokens of a prompt that will need many more passes
+    prompt_rows: int = 0  # of its rows, those for sequences' `scoring`
 
     @property
     def tokens(self) -> int:
@@ -112,9 +113,7 @@ class Scheduler:
     def open(self, tokens: list[int], scope: bytes | None = None) -> Sequence:
         """A new sequence, which shares KV only with others of its scope."""
         chain = None if scope is None or self._kv is None else Chain(scope, self.block_tokens)
-        sequence = Sequence(next(self._numbers), tokens, chain)
-        sequence.scope = scope
-        return sequence
+        return Sequence(next(self._numbers), tokens, chain, scope)
 
     def evict(self, sequence: Sequence) -> None:
         """Frees a sequence's KV with the next step. The sequence may still be used afterwards."""
@@ -152,14 +151,15 @@ class Scheduler:
         """Serves wants in order: a sequence, and for how many of its last tokens it needs logits.
 
         A want of 0 rows only prefills. A want is met when its job has rows; the rest ask again.
-        The pass has at most `most_tokens`, but always room for one round.
+        The pass has at most `most_tokens`, but always room for one round. A sequence that has
+        `scoring` only prefills, and the rows of its job are the next that this wants.
         """
         jobs: list[Job] = []
         chosen: dict[int, Sequence] = {}
         starved: list[Sequence] = []
         prefill_most = prefill_left = int(min(self._prefill_tokens, prefill_tokens))
         rows_left, tokens_left, limited = self._max_rows, most_tokens, False
-        long_prefill, has_round = 0, False
+        long_prefill, prompt_rows, has_round = 0, 0, False
         self._headroom = self._claims = None
         if self._refused:
             wants = list(wants)
@@ -170,6 +170,8 @@ class Scheduler:
             if sequence.chain is not None and not sequence.prefilled:
                 self._adopt(sequence, sequence.chain, chosen)
             first_row = total - rows if rows else committed - 1
+            if (scoring := sequence.scoring) is not None:
+                first_row, rows = scoring.wanted.stop, 0
             start = min(sequence.cached, first_row)
             backlog = first_row - start
             end = first_row + rows
@@ -183,6 +185,10 @@ class Scheduler:
             elif not is_prefill and end - start > tokens_left and has_round:
                 limited = True
                 continue
+            if scoring is not None:  # prompts leave half of the rows to rounds
+                room = min(rows_left, self._max_rows // 2 - prompt_rows)
+                end = min(end, scoring.wanted.start + room)
+                rows = max(0, end - scoring.wanted.start)
             if end == start or rows > rows_left:
                 continue
             if not self._reserve(sequence, total, chosen):
@@ -202,14 +208,17 @@ class Scheduler:
             )
             if sequence.adapter is not None:
                 jobs[-1].adapter = sequence.adapter
-            if sequence.coupling is not None:
+            if scoring is not None:
+                prompt_rows += rows
+            elif sequence.coupling is not None:
                 jobs[-1].coupling = sequence.coupling
             chosen[sequence.number] = sequence
             sequence.cached = end
         kv_ops, self._kv_ops = self._kv_ops, []
         prefilled = prefill_most - prefill_left
         long_prefill = min(long_prefill, prefilled)
-        return Step(kv_ops, jobs, list(chosen.values()), starved, prefilled, limited, long_prefill)
+        sequences = list(chosen.values())
+        return Step(kv_ops, jobs, sequences, starved, prefilled, limited, long_prefill, prompt_rows)
 
     def _reserve(self, sequence: Sequence, tokens: int, chosen: dict[int, Sequence]) -> bool:
         """Reserves blocks for so many tokens, if need be by preempting others."""
@@ -345,7 +354,9 @@ class Scheduler:
         )
         first = self._committed_blocks(sequence)
         keys, writes = [], []
-        for index in range(first, (len(sequence.tokens) - 1) // self.block_tokens):
+        scoring = sequence.scoring  # a position that it skipped would have no row
+        end = len(sequence.tokens) - 1 if scoring is None else scoring.wanted.start
+        for index in range(first, end // self.block_tokens):
             digest = chain.digest(sequence.tokens, index)
             block = self.prefixes.find(digest)
             if block is None and may_write and digest in sequence.loaded_blocks:

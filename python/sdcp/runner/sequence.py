@@ -4,7 +4,9 @@ import math
 from collections import abc
 
 from sdcp.engine.base import Coupling
+from sdcp.protocol.codes import TENANT_BYTES
 from sdcp.runner.prefix_cache import Block, Chain
+from sdcp.sampling.prompt_scores import PromptScoring
 
 URGENT = -math.inf  # a priority that no request can have
 CATCH_UP_TOKENS = 8  # this much unscored text rides along without waiting behind prefills
@@ -22,15 +24,19 @@ def common_prefix(a: abc.Sequence[int], b: abc.Sequence[int]) -> int:
 class Sequence:
     """One session's tokens in an engine: committed ones, a draft, and how many have valid KV."""
 
-    def __init__(self, number: int, tokens: list[int], chain: Chain | None) -> None:
+    def __init__(
+        self, number: int, tokens: list[int], chain: Chain | None, scope: bytes | None = None
+    ) -> None:
         self.number = number
         self.tokens = tokens
         self.first_length = self.most_tokens = len(tokens)
-        self.scope: bytes | None = None
+        self.scope = scope  # within which KV is shared
+        self.tenant = scope and scope[:TENANT_BYTES]  # whose share of the engine it uses
+        self.scoring: PromptScoring | None = None  # while its prompt's rows are wanted
         self.adapter: bytes | None = None
         self.coupling: Coupling | None = None  # for an engine that applies rule 192 itself
         self.head_draft: list[int] = []  # what the engine's head expects after the latest round
-        self.priority: float = 0  # the lower goes first, within its scope
+        self.priority: float = 0  # the lower goes first, within its tenant
         self.admitted = False  # it has blocks of its own
         self.draft: list[int] = []
         self.cached = 0

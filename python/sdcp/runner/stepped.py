@@ -3,9 +3,10 @@
 import itertools
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from sdcp.engine.base import EngineLost, Logits
-from sdcp.engine.stepping import Stepped, Stepper
+from sdcp.engine.stepping import PromptRows, Stepped, Stepper
 from sdcp.errors import one_line
 from sdcp.runner.admission import admit
 from sdcp.runner.base import Loss, Pass, T, engine_readings
@@ -62,9 +63,7 @@ class SteppedRunner:
             raise _lost(error) from error
 
     def open(self, tokens: list[int], scope: bytes | None) -> Sequence:
-        sequence = Sequence(next(self._numbers), tokens, None)
-        sequence.scope = scope
-        return sequence
+        return Sequence(next(self._numbers), tokens, None, scope)
 
     def close(self, sequence: Sequence) -> None:
         sequence.closed = True
@@ -81,9 +80,7 @@ class SteppedRunner:
         ]:
             for sequence in admit(waiting, held.values(), engine.max_sequences, engine.step_tokens):
                 held[sequence.number] = sequence
-                opened.append(
-                    (sequence.number, sequence.tokens[:], sequence.scope, sequence.adapter)
-                )
+                opened.append(self._opening(sequence))
         due = self._due(rounds)
         if not due and all(sequence.prefilled for sequence in held.values()):
             return None
@@ -101,7 +98,7 @@ class SteppedRunner:
             for number in closed:
                 engine.release(number)
             for opening in opened:
-                engine.open(*opening)
+                opening()
             return engine.step(drafts, decide)
 
         try:
@@ -114,6 +111,15 @@ class SteppedRunner:
         if not (done.tokens or done.preemptions):  # they wait for KV that others hold
             return None
         return Pass(results, done.tokens, done.seconds, [])
+
+    def _opening(self, sequence: Sequence) -> Callable[[], None]:
+        """The call that hands a sequence, as it is now, to the engine."""
+        engine, scoring = self._engine, sequence.scoring
+        terms = sequence.number, sequence.tokens[:], sequence.scope, sequence.adapter
+        if scoring is None:
+            return partial(engine.open, *terms)
+        assert isinstance(engine, PromptRows)
+        return partial(engine.open_with_rows, *terms, scoring.wanted, scoring.take)
 
     def _due(self, rounds: Wants) -> list[Sequence]:
         """The rounds of prefilled sequences, as many as fit in a step; the oldest first."""

@@ -16,7 +16,7 @@ _Want = tuple[Sequence, int]
 
 
 class WaitQueue:
-    """Orders the wants of a pass: by scope, the least served first; then by priority.
+    """Orders the wants of a pass: by tenant, the least served first; then by priority.
 
     Among prefills the shortest goes first. Two kinds of sequence are held back, so that they do
     not slow the others. One whose prefill found no room waits in a line, of which a pass sees only
@@ -30,7 +30,7 @@ class WaitQueue:
         self._line: set[Sequence] = set()
         self._suspects: set[Sequence] = set()
         self._suspect_first = False
-        self._usage: dict[bytes | None, float] = {}  # tokens in recent passes, by scope
+        self._usage: dict[bytes | None, float] = {}  # tokens in recent passes, by tenant
         self._prefill_passes = 0
 
     def suspect(self, sequences: Iterable[Sequence]) -> None:
@@ -41,7 +41,7 @@ class WaitQueue:
         self._suspects.difference_update(sequences)
 
     def plan(self, wants: Wants, shared: bool = False) -> Step:
-        """Plans a pass. If several scopes share the engine, its decoding too has a limit."""
+        """Plans a pass. If several tenants share the engine, its decoding too has a limit."""
         if line := self._line:
             line.difference_update(self._heads_of_line(line.intersection(wants)))
             wants = {sequence: rows for sequence, rows in wants.items() if sequence not in line}
@@ -53,18 +53,18 @@ class WaitQueue:
         return step
 
     def _heads_of_line(self, waiting: Iterable[Sequence]) -> Iterable[Sequence]:
-        by_scope: dict[bytes | None, list[Sequence]] = {}
+        by_tenant: dict[bytes | None, list[Sequence]] = {}
         for sequence in waiting:
-            by_scope.setdefault(sequence.scope, []).append(sequence)
-        each = -(-self._scheduler.shortlist // max(1, len(by_scope)))
-        for sequences in by_scope.values():
+            by_tenant.setdefault(sequence.tenant, []).append(sequence)
+        each = -(-self._scheduler.shortlist // max(1, len(by_tenant)))
+        for sequences in by_tenant.values():
             yield from heapq.nsmallest(each, sequences, _SHORTEST)
             yield min(sequences, key=_ARRIVAL)
 
     def _note_usage(self, step: Step) -> None:
-        usage = {scope: _USAGE_KEPT * used for scope, used in self._usage.items() if used >= 1}
+        usage = {tenant: _USAGE_KEPT * used for tenant, used in self._usage.items() if used >= 1}
         for sequence, job in zip(step.sequences, step.jobs, strict=True):
-            usage[sequence.scope] = usage.get(sequence.scope, 0) + len(job.tokens)
+            usage[sequence.tenant] = usage.get(sequence.tenant, 0) + len(job.tokens)
         self._usage = usage
 
     def _plan(self, wants: Wants, shared: bool) -> Step:
@@ -93,8 +93,8 @@ class WaitQueue:
         prefills.sort(key=lambda want: order(want[0]))
         rounds = [want for want in wants if not want[0].needs_prefill]
         ordered = prefills + rounds if shared else rounds + prefills
-        ranks = {s.scope: (self._usage.get(s.scope, 0), n) for n, (s, _) in enumerate(wants)}
-        ordered.sort(key=lambda want: (ranks[want[0].scope], want[0].priority))
+        ranks = {s.tenant: (self._usage.get(s.tenant, 0), n) for n, (s, _) in enumerate(wants)}
+        ordered.sort(key=lambda want: (ranks[want[0].tenant], want[0].priority))
         if self._budget is None:
             return self._scheduler.plan(ordered)
         longest = self._budget.longest(shared)
@@ -104,6 +104,6 @@ class WaitQueue:
         prefill = self._budget.beside(rows) if rows or self._scheduler.is_decoding else longest
         if not shared or not ordered:
             return self._scheduler.plan(ordered, prefill)
-        own_rows = sum(rows for each, rows in rounds if each.scope == ordered[0][0].scope)
+        own_rows = sum(rows for each, rows in rounds if each.tenant == ordered[0][0].tenant)
         prefill = min(prefill, max(longest - own_rows, longest / 2)) if own_rows else longest
         return self._scheduler.plan(ordered, prefill, longest)

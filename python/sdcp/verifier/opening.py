@@ -18,6 +18,7 @@ from sdcp.runner.base import Runner
 from sdcp.runner.kv_transfer import KvExchange
 from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.judge import Judge
+from sdcp.sampling.prompt_scores import PromptScoring
 from sdcp.sampling.shared import share_lists
 from sdcp.service.host import Host
 from sdcp.service.routes import Call, base_uri
@@ -40,6 +41,7 @@ class Opener:
     compiler: Compiler | None
     precision: str | None
     max_draft: int
+    scores_prompts: bool
 
     async def open(self, call: Call) -> Session:
         opening: SessionOpen = self.host.understood(call.message)
@@ -65,16 +67,17 @@ class Opener:
         if "resume" in opening:
             hints.append(opening["resume"].get("target_kv"))
         adapter = None if contract["target"] == self.card.weights else contract["target"]
-        loaded_blocks = await self.kv.fetch(scope, tokens, hints, adapter)
+        host, options = self.host, opening.get("x_options", {})
+        is_scored = "prompt_logprobs" in options and len(prompt) > 1  # so no cached KV can help
+        loaded_blocks = {} if is_scored else await self.kv.fetch(scope, tokens, hints, adapter)
         if (session := self._already_open(opening, start_digest)) is not None:
             return session
-        host, options = self.host, opening.get("x_options", {})
         logged = CommitLog(start_digest, history, etag, len(records), MAX_LOG_BYTES)
         vocab, now = self.runner.vocab, host.now()
         head = None if self.card.head is None else self.card.head.model
         engine = self.precision, self.max_draft, head
         session = Session(
-            opening, router, logged, self.options, vocab, host.extensions, now, *engine
+            opening, router, logged, self.options, vocab, host.extensions, now, *engine, is_scored
         )
         spell = None if self.compiler is None else self.compiler.grammar_tokenizer.token_bytes
         chain = ProcessorChain(options, prompt, constraint, contract["stop"], spell)
@@ -84,6 +87,8 @@ class Opener:
             sequence.use_adapter(adapter)
         sequence.describe(opening.get("x_priority", 0), len(prompt) + contract["max_new"])
         sequence.load(loaded_blocks)
+        if is_scored:
+            sequence.scoring = PromptScoring(prompt, options["prompt_logprobs"])
         self.driver.add(session, sequence, judge, opening.get("x_self_decode", False), call.trace)
         return session
 
@@ -105,6 +110,8 @@ class Opener:
         check_contract(contract, self.card.tokenizer, rules_on_offer(self.host.extensions))
         check_tokens(contract["stop"], self.runner.vocab, "the stop list", Kind.BAD_CONTRACT)
         check_options(opening.get("x_options", {}), self.runner.vocab)
+        if "prompt_logprobs" in opening.get("x_options", {}) and not self.scores_prompts:
+            raise Problem(Kind.BAD_CONTRACT, "this verifier's engine cannot give prompt_logprobs")
         if not belongs_to(opening["commit_log"], opening["session"], None):
             raise Problem(Kind.BAD_CONTRACT, "commit_log is not an object of this session")
         if opening["epoch"] == 0:

@@ -18,6 +18,7 @@ from sdcp.runner.stepped import SteppedRunner
 from sdcp.runner.thread import EngineThread
 from sdcp.sampling.chain import NoTokenLeft
 from sdcp.sampling.judge import Judge, Outcome
+from sdcp.sampling.prompt_scores import PromptScoring
 from sdcp.verifier.effects import Decision, Effects, Round
 from sdcp.verifier.head import HeadPacing
 from sdcp.verifier.pacing import Pacing
@@ -69,6 +70,7 @@ class Batcher:
         self._wants: dict[Sequence, int] = {}  # the rows of logits that each is waiting for
         self._ahead: dict[Sequence, _Ahead] = {}
         self._expected: dict[Sequence, int] = {}  # the wants that the last pass met
+        self._scoring: dict[Sequence, PromptScoring] = {}  # of the prompts that are being scored
 
     @property
     def waiting(self) -> int:
@@ -84,6 +86,8 @@ class Batcher:
         """Takes a new session, and prefills its prompt while its first proposal is on its way."""
         self._sequences[session], self._slots[sequence] = sequence, _Slot(session, judge)
         sequence.coupling = judge.coupling(session.contract.get("sampling", {}))
+        if sequence.scoring is not None:
+            self._scoring[sequence] = sequence.scoring
         if not sequence.prefilled:
             self._want(sequence, 0)
 
@@ -123,7 +127,7 @@ class Batcher:
 
     def close(self, session: Session) -> None:
         sequence = self._sequences.pop(session)
-        for held in (self._slots, self._wants, self._ahead, self._expected):
+        for held in (self._slots, self._wants, self._ahead, self._expected, self._scoring):
             held.pop(sequence, None)
         self._runner.close(sequence)
         self._thread.wake()
@@ -165,6 +169,8 @@ class Batcher:
             await self._check_engine()
             self._blame(*done.culprit)
         await self._deliver(done.results, done.long_prefill)
+        if self._scoring:
+            await self._deliver_prompt_scores()
 
     def _want_again(self, unmet: dict[Sequence, int]) -> None:
         """Queues the rounds of a pass that failed, or that the engine left them out of."""
@@ -244,10 +250,24 @@ class Batcher:
                     load_cap = min(load_cap, self.pacing.prefill_cap(len(results), long_prefill))
             self._perform(session, session.on_scored(result, load, load_cap))
 
+    async def _deliver_prompt_scores(self) -> None:
+        if any(scoring.error for scoring in self._scoring.values()):
+            await self._check_engine()
+        for sequence, scoring in list(self._scoring.items()):
+            if scoring.error is not None:
+                self._blame(sequence, scoring.error)
+            elif not scoring.wanted:
+                del self._scoring[sequence]
+                sequence.scoring = None
+                session = self._slots[sequence].session
+                effects = session.on_prompt_scored(scoring.logprobs, scoring.ranks, self._now())
+                self._perform(session, effects)
+
     def _blame(self, sequence: Sequence, error: Exception) -> None:
         """Ends the round of a session whose own pass failed. A mere prefill waits for its round."""
         self._wants.pop(sequence, None)
-        if (slot := self._slots.get(sequence)) is not None and slot.round is not None:
+        is_scoring = self._scoring.pop(sequence, None) is not None
+        if (slot := self._slots.get(sequence)) is not None and (slot.round or is_scoring):
             self._perform(slot.session, slot.session.on_unscored(error, self._now()))
 
 

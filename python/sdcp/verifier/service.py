@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import NoReturn
 
 from sdcp.engine.base import Drafts, EngineLost, Rounded, Scorer, Spread
-from sdcp.engine.stepping import Stepper
+from sdcp.engine.stepping import PromptRows, Stepper
 from sdcp.grammar.compiler import GrammarTokenizer
 from sdcp.models import ModelCard
 from sdcp.protocol.codes import M_LIMIT, Feature, Rule, StatusRole
 from sdcp.protocol.contract import rules_on_offer
-from sdcp.protocol.messages import Assignment, Output, Policy, SessionState, Status
+from sdcp.protocol.messages import Assignment, Output, Policy, PromptScores, SessionState, Status
 from sdcp.protocol.problems import Kind, Problem
 from sdcp.runner.base import Runner, SelfScheduling
 from sdcp.runner.kv_transfer import KvExchange
@@ -76,6 +77,9 @@ class Verifier(EngineRole):
                     *(runner.longest, card.name, scorer.context),
                 )
         self._runner = runner
+        self._scores_prompts = isinstance(runner, ModelRunner) or (
+            isinstance(runner, SteppedRunner) and isinstance(scorer, PromptRows)
+        )
         self._kv = kv = KvExchange(host, options, "target_kv", card.weights, runner)
         self._driver = Driver(host, options, runner, self._thread, kv, self._tasks)
         self._check = self._driver.batcher.check
@@ -89,6 +93,7 @@ class Verifier(EngineRole):
             self._compiler,
             self._precision,
             max_draft,
+            self._scores_prompts,
         )
         proposals = Proposals(host, options, self._driver)
         self.metrics.register(self._driver.metrics)
@@ -106,6 +111,7 @@ class Verifier(EngineRole):
                 Route("DELETE", "sessions/{}", ("router",), None, self._cancel),
                 Route("POST", "sessions/{}/x-suspend", ("router",), None, self._suspend),
                 Route("DELETE", "sessions/{}/drafter", ("router",), None, self._unassign),
+                Route("GET", "sessions/{}/x-prompt-scores", ("router",), None, self._prompt_scores),
                 Route("POST", "x-proposals", ("drafter",), "proposals", proposals.serve_batch),
                 watch_route(host),
             ]
@@ -156,6 +162,7 @@ class Verifier(EngineRole):
         status["x_rules"] = list(rules_on_offer(True))
         status["x_features"] += [Feature.SPARSE_ROWS, Feature.BATCH, Feature.PUSH]
         status["x_features"] += [Feature.PICKS] if self._picks else []
+        status["x_features"] += [Feature.PROMPT_LOGPROBS] if self._scores_prompts else []
         status["x_sessions"] = len(self._driver.live)
         if costs := self._driver.batcher.pacing.costs:
             status["x_pass_us"] = round(1e6 * costs.estimate(1))
@@ -233,17 +240,24 @@ class Verifier(EngineRole):
         session.on_read()
         start = call.number("from") or 0
         if session.live and len(session.output) <= start:
-            await self._wait_for_output(session, start)
+            await self._long_poll(session, lambda: len(session.output) > start)
         session.check_epoch(None)
         return self._driver.output(session, start)
 
-    async def _wait_for_output(self, session: Session, start: int) -> None:
+    async def _prompt_scores(self, call: Call) -> PromptScores:
+        session, start = self._find(call), call.number("from") or 0
+        if session.live and not session.has_prompt_scores:
+            await self._long_poll(session, lambda: session.has_prompt_scores)
+        session.check_epoch(None)
+        return session.prompt_scores_from(start)
+
+    async def _long_poll(self, session: Session, is_ready: Callable[[], bool]) -> None:
         if self._polls >= self._options.max_polls:
             raise Problem(429, f"the verifier is at its limit of {self._options.max_polls} polls")
         deadline = self._host.now() + self._options.poll_s
         self._polls += 1
         try:
-            while session.live and len(session.output) <= start and self._host.now() < deadline:
+            while session.live and not is_ready() and self._host.now() < deadline:
                 await self._driver.wait_for_change(session, max(0.001, deadline - self._host.now()))
         finally:
             self._polls -= 1

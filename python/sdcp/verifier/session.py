@@ -19,6 +19,7 @@ from sdcp.protocol.messages import (
     Assignment,
     Event,
     Output,
+    PromptScores,
     Proposal,
     Record,
     Sampling,
@@ -52,13 +53,14 @@ class Phase(Enum):
     QUEUED = auto()  # for a pass; up to here the round can be withdrawn
     SCORING = auto()  # from here on the round is committed, or the session stops
     LOGGING = auto()
+    PROMPT_ONLY = auto()  # it has nothing left to generate, but its prompt is being scored
     FINISHED = auto()
     FAILED = auto()
     FENCED = auto()  # a later epoch may continue it
 
 
 # Every round reads these many times, and in Python 3.11 `Phase.IDLE` costs ten times a global.
-IDLE, FETCHING, QUEUED, SCORING, LOGGING, FINISHED, FAILED, FENCED = Phase
+IDLE, FETCHING, QUEUED, SCORING, LOGGING, PROMPT_ONLY, FINISHED, FAILED, FENCED = Phase
 CONTINUE, REDUCE, SWITCH, SELF_DECODE, FINISH, FAIL = Action
 _BAD_PROPOSAL = Kind.BAD_PROPOSAL
 _STARTED = (SCORING, LOGGING)
@@ -80,14 +82,14 @@ class Session:
 
     # With over 30 fields and no slots, each instance would get a hash table of its own.
     __slots__ = (
-        "_assignment_seq", "_control", "_decision", "_drafter_extended", "_drafting_since",
-        "_etag", "_extensions", "_finish", "_last", "_log_limit", "_log_size", "_logprobs",
-        "_max_draft",
+        "_assignment_seq", "_control", "_decision", "_drafter_extended", "_drafting_since", "_etag",
+        "_extensions", "_finish", "_last", "_log_limit", "_log_size", "_logprobs", "_max_draft",
         "_needs_rows", "_options", "_origins", "_policies", "_policies_received", "_policy_seq",
-        "_precision", "_rate", "_refusals", "_resumed_round", "_reused", "_router_extended",
-        "_router_takes_pushes", "_self_tokens_left", "_vocab", "assignments", "contract",
-        "current", "digest", "drafter", "epoch", "id", "idle_since", "log_ref", "output", "phase",
-        "reason", "round", "router", "start_digest", "uses_head",
+        "_precision", "_prompt_scores", "_rate", "_refusals", "_resumed_round", "_reused",
+        "_router_extended", "_router_takes_pushes", "_scores_prompt", "_self_tokens_left", "_vocab",
+        "_was_over", "assignments", "contract", "current", "digest", "drafter", "epoch", "id",
+        "idle_since", "log_ref", "output", "phase", "reason", "round", "router", "start_digest",
+        "uses_head",
     )  # fmt: skip
 
     def __init__(
@@ -102,8 +104,12 @@ class Session:
         precision: str | None = None,
         max_draft: int = M_LIMIT,
         head: bytes | None = None,
+        scores_prompt: bool = False,
     ) -> None:
-        """`max_draft` is the engine's limit on M, and `head` the digest of its prediction head."""
+        """`max_draft` is the engine's limit on M, and `head` the digest of its prediction head.
+
+        With `scores_prompt`, `on_prompt_scored` comes before any round starts.
+        """
         self.id = opening["session"]
         self.epoch = opening["epoch"]
         self.contract = contract = opening["contract"]
@@ -134,6 +140,10 @@ class Session:
         self._etag, self._log_size, self._log_limit = log.etag, log.size, log.limit
         self._resumed_round = history.round if "resume" in opening else None
         self._reused: int | None = None  # positions of the prompt that were not computed for it
+        self._scores_prompt = scores_prompt
+        self._prompt_scores: tuple[list[bytes], list[int]] | None = None  # logprobs and ranks
+        # The log already has the session's last record.
+        self._was_over = history.failed or (self.round > 0 and is_complete(contract, self.output))
 
         self._policies = PolicySchedule(contract.get("sampling", {}))
         for policy in opening.get("x_policies", ()):
@@ -167,6 +177,11 @@ class Session:
     def live(self) -> bool:
         return self.phase not in _ENDED
 
+    @property
+    def has_prompt_scores(self) -> bool:
+        """Whether they may be released. A commit comes first, since it fixes the precision."""
+        return self._prompt_scores is not None and self.round > 0
+
     def check_epoch(self, epoch: int | None) -> None:
         if self.phase is FENCED:
             raise Problem(Kind.STALE_EPOCH, "the session has moved to a later epoch")
@@ -174,7 +189,7 @@ class Session:
             raise Problem(Kind.STALE_EPOCH, f"the session is at epoch {self.epoch}, not {epoch}")
 
     def _check_open(self) -> None:
-        if self._finish is not None or self.reason is not None:
+        if self._finish is not None or self.reason is not None or self.phase is PROMPT_ONLY:
             raise Problem(Kind.SESSION_CLOSED, "the session has ended")
 
     def is_new_assignment(self, seq: int | None) -> bool:
@@ -231,12 +246,24 @@ class Session:
                 output["x_reason"] = self.reason
         return output
 
+    def prompt_scores_from(self, start: int) -> PromptScores:
+        """A page of the prompt's scores, which is empty while they are still to come."""
+        if self._prompt_scores is not None and self.has_prompt_scores:
+            (logprobs, ranks), end = self._prompt_scores, start + OUTPUT_PAGE_TOKENS
+            return {"from": start, "logprobs": logprobs[start:end], "ranks": ranks[start:end]}
+        if not (self.live and self._scores_prompt):
+            raise Problem(Kind.SESSION_CLOSED, self.reason or "the session has no prompt scores")
+        return {"from": start, "logprobs": [], "ranks": []}
+
     # Events from the router, and the clock.
 
     def on_open(self, self_decode: bool, load: int, now: float) -> Effects:
-        if self.reason is not None or is_complete(self.contract, self.output):
+        if self.reason is None and not is_complete(self.contract, self.output):
+            return self._self_decode(load) if self_decode else []
+        if not self._scores_prompt:
             return self._end(FAIL if self.reason else FINISH, len(self.output), now)
-        return self._self_decode(load) if self_decode else []
+        self.phase = PROMPT_ONLY
+        return []
 
     def on_pause(self, now: float) -> Effects:
         """Takes the session from its drafter. It is IDLE now, or once a started round commits."""
@@ -279,7 +306,8 @@ class Session:
         self._policies_received = True
 
     def on_cancel(self, now: float) -> Effects:
-        return self._fail(CANCELLED, now)
+        self._prompt_scores = None  # the router has them, or no longer wants them
+        return self.on_log_lost(CANCELLED, now) if self._was_over else self._fail(CANCELLED, now)
 
     def on_tick(self, load: int, now: float) -> Effects:
         """Applies the deadlines that keep an idle session from hanging."""
@@ -391,6 +419,15 @@ class Session:
         self.current = Round(self.round + 1, tokens, None, rows)
         return self.current
 
+    def on_prompt_scored(self, logprobs: list[bytes], ranks: list[int], now: float) -> Effects:
+        """Takes the scores of the prompt's tokens, and ends a session that generates nothing."""
+        self._prompt_scores = logprobs, ranks
+        if self.phase is not PROMPT_ONLY:
+            return []
+        if self._was_over:
+            return self._end(FAIL if self.reason else FINISH, len(self.output), now)
+        return self._log_end()
+
     def on_started(self, reused: int) -> Sampling:
         """Fixes the round's sampling profile, and returns it. `reused` tokens had cached KV."""
         self.phase = SCORING
@@ -410,7 +447,7 @@ class Session:
 
     def on_unscored(self, cause: str | Exception, now: float) -> Effects:
         """Takes the reason why a round cannot be judged, or the exception of its own pass."""
-        if not self.live:
+        if not self.live or self.phase is LOGGING:  # while a prompt is scored, of a failure
             return []
         reason = cause if isinstance(cause, str) else f"scoring failed: {cause!r}"
         if isinstance(cause, BadLogits):
@@ -488,7 +525,7 @@ class Session:
             )
         committed = len(self.output) + len(emitted)
         if not emitted:
-            action = FAIL
+            action = FAIL if self.reason or self.contract["max_new"] else FINISH
         elif committed >= self.contract["max_new"] or emitted[-1] in self.contract["stop"]:
             action = FINISH
         record: Record = {
@@ -556,8 +593,12 @@ class Session:
             return []
         if self.reason is None:
             return self._queue(Round(self.round + 1, [])) if self._self_tokens_left else []
-        if not self._extensions:  # only a record with `x_action` can say that it failed
+        if self._was_over or not self._extensions:  # only `x_action` can say that it failed
             return self.on_log_lost(self.reason, now)
+        return self._log_end()
+
+    def _log_end(self) -> Effects:
+        """Logs a round with no tokens: a failure, or the end of a session that only scores."""
         return self._log(self._decide(Round(self.round + 1, []), Outcome(0, [], None), 0, 1))
 
     def _self_decode(self, load: int) -> Effects:

@@ -231,8 +231,28 @@ fn draft_sparse(
 
 #[pyfunction]
 fn logprobs(logits: &Object<'_>, token: u32, top: usize) -> PyResult<Vec<u8>> {
-    let pairs = with_logits::<Ix1, _>(logits, |logits, _| core::logprobs(logits, token, top))?;
-    let words = pairs
+    with_logits::<Ix1, _>(logits, |logits, _| packed_logprobs(logits, token, top))
+}
+
+#[pyfunction]
+fn ranked_logprobs(
+    logits: &Object<'_>,
+    tokens: &Object<'_>,
+    top: usize,
+) -> PyResult<(Vec<Vec<u8>>, Vec<usize>)> {
+    let tokens = token_ids(tokens)?;
+    with_logits::<Ix2, _>(logits, |logits, vocab| {
+        if vocab == 0 || logits.len() / vocab != tokens.len() {
+            return Err(Error::BadArgument("each token needs one row".into()));
+        }
+        std::iter::zip(logits.chunks_exact(vocab), tokens)
+            .map(|(row, token)| Ok((packed_logprobs(row, token, top)?, core::rank(row, token))))
+            .collect()
+    })
+}
+
+fn packed_logprobs(logits: &[f32], token: u32, top: usize) -> core::Result<Vec<u8>> {
+    let words = core::logprobs(logits, token, top)?
         .into_iter()
         .flat_map(|(token, logprob)| [token, logprob.to_bits()]);
     Ok(words.flat_map(u32::to_le_bytes).collect())
@@ -288,5 +308,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(draft_coupled, module)?)?;
     module.add_function(wrap_pyfunction!(draft_dense, module)?)?;
     module.add_function(wrap_pyfunction!(draft_sparse, module)?)?;
+    module.add_function(wrap_pyfunction!(ranked_logprobs, module)?)?;
     module.add_function(wrap_pyfunction!(logprobs, module)?)
 }

@@ -6,7 +6,7 @@ vLLM samples when a prefill ends. So a sequence is opened without its last token
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ from sdcp.engine.stepping import Decide, Stepped
 from sdcp.engine.vllm.core import Engine
 
 _NEVER = 1 << 62  # a step's number
+_SCORED_TOKENS = 512  # of prefill in a step, while a prompt's rows are wanted
+_ROWS_AT_ONCE = 64
 
 
 @dataclass(slots=True)
@@ -38,7 +40,7 @@ class _Open:
 
 
 class VllmStepper(Engine):
-    """A `Stepper` on vLLM's engine core."""
+    """A `Stepper` with `PromptRows`, on vLLM's engine core."""
 
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
@@ -63,16 +65,48 @@ class VllmStepper(Engine):
         self._ids = map(str, itertools.count())
         self._by_number: dict[int, _Open] = {}
         self._by_id: dict[str, _Open] = {}
+        self._rows_wanted: dict[str, tuple[range, Callable[[Logits], None]]] = {}  # by id
+        self._token_budget: int = self._scheduler.max_num_scheduled_tokens
+        # A hybrid's prefill advances by whole blocks.
+        self._scored_tokens: int = max(_SCORED_TOKENS, config.cache_config.block_size)
 
     def open(
         self, number: int, tokens: list[int], scope: bytes | None, adapter: bytes | None
     ) -> None:
+        self._open(number, tokens, scope, adapter, computes_all=False)
+
+    def open_with_rows(
+        self,
+        number: int,
+        tokens: list[int],
+        scope: bytes | None,
+        adapter: bytes | None,
+        positions: range,
+        take: Callable[[Logits], None],
+    ) -> None:
+        id_ = self._open(number, tokens, scope, adapter, computes_all=True)
+        self._rows_wanted[id_] = positions, take
+
+    def _open(
+        self,
+        number: int,
+        tokens: list[int],
+        scope: bytes | None,
+        adapter: bytes | None,
+        computes_all: bool,
+    ) -> str:
         prompt, is_lone = tokens[:-1] or tokens, len(tokens) == 1
         id_, room = next(self._ids), self.context - len(prompt)
         request = Request(
             id_,
             prompt,
-            SamplingParams(temperature=0, max_tokens=room, ignore_eos=True, detokenize=False),
+            SamplingParams(
+                temperature=0,
+                max_tokens=room,
+                ignore_eos=True,
+                detokenize=False,
+                skip_reading_prefix_cache=computes_all,
+            ),
             None,
             lora_request=None if adapter is None else self._adapters[adapter],
             cache_salt=f"alone-{id_}" if scope is None else f"scope-{scope.hex()}",
@@ -82,10 +116,12 @@ class VllmStepper(Engine):
         self._by_number[number] = self._by_id[request.request_id] = opened
         if not is_lone:
             self._core.add_request(request)
+        return id_
 
     def release(self, number: int) -> None:
         if (opened := self._by_number.pop(number, None)) is not None:
             del self._by_id[opened.request.request_id]
+            self._rows_wanted.pop(opened.request.request_id, None)
             self._core.abort_requests([opened.request.request_id])
 
     def step(self, drafts: Mapping[int, list[int]], decide: Decide) -> Stepped:
@@ -103,6 +139,8 @@ class VllmStepper(Engine):
         if forwarded is not None:
             for new in step.scheduled_new_reqs:
                 self._by_id[new.req_id].reused = new.num_computed_tokens
+            if self._rows_wanted:
+                self._give_prompt_rows(step.num_scheduled_tokens)
             ids, starts, delivered = forwarded
             logits, deciding_at = self._received(delivered), time.perf_counter()
             for id_, start, end in zip(ids, starts, starts[1:], strict=False):
@@ -126,6 +164,18 @@ class VllmStepper(Engine):
         tokens, seconds = step.total_num_scheduled_tokens, time.perf_counter() - began - deciding_s
         return Stepped(tokens, seconds, prefilled, dropped, preemptions, head_drafts, used)
 
+    def _give_prompt_rows(self, scheduled: Mapping[str, int]) -> None:
+        """Hands out the wanted rows among the positions that the step in progress has computed."""
+        for id_ in scheduled.keys() & self._rows_wanted.keys():
+            positions, take = self._rows_wanted[id_]
+            computed = self._by_id[id_].request.num_computed_tokens  # this step's included
+            start, end = computed - scheduled[id_], min(computed, positions.stop)
+            for first in range(max(start, positions.start), end, _ROWS_AT_ONCE):
+                count = min(_ROWS_AT_ONCE, end - first)
+                take(self._received(self.call("sdcp_prompt_rows", id_, first - start, count)))
+            if end == positions.stop:
+                del self._rows_wanted[id_]
+
     def _schedule(self, drafts: Mapping[int, list[int]]) -> Any:
         """Has the scheduler take these rounds whole, before any prefill, and no other round."""
         scheduler, room = self._scheduler, self.step_tokens
@@ -141,6 +191,10 @@ class VllmStepper(Engine):
                 room -= needed
                 opened.request.next_decode_eligible_step = 0
                 opened.request.spec_token_ids = draft[opened.is_lone :]
+        scheduler.max_num_scheduled_tokens = self._token_budget
+        if self._rows_wanted:  # each is read on the host, and rounds would wait for that
+            most = self.step_tokens - room + self._scored_tokens
+            scheduler.max_num_scheduled_tokens = min(self._token_budget, most)
         return scheduler.schedule()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm.distributed import get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
@@ -80,6 +81,21 @@ class Extension:
         return None if logits is None else (batch.req_ids, batch.cu_num_logits_np.tolist(), logits)
 
     @torch.inference_mode()
+    def sdcp_prompt_rows(self, request: str, offset: int, count: int) -> Any:
+        """After `sdcp_forward`: whole rows of logits, for a span of a request's tokens in it."""
+        runner = self.model_runner
+        if not runner.is_last_pp_rank:
+            return None
+        state = runner.execute_model_state
+        batch = state.input_batch
+        index = batch.req_ids.index(request)
+        first = batch.query_start_loc_np[index] + offset
+        _map_adapters(runner, batch, count * (np.arange(batch.num_reqs) == index))
+        rows = _logits(self, state.hidden_states[first : first + count], Delivery.ARRAY)
+        _map_adapters(runner, batch, np.diff(batch.cu_num_logits_np))
+        return rows
+
+    @torch.inference_mode()
     def sdcp_finish(
         self, emitted: Mapping[str, list[int]], with_head: bool
     ) -> tuple[Any, dict[str, list[int]]] | None:
@@ -148,6 +164,13 @@ def _logits(worker: Extension, hidden_states: torch.Tensor, delivery: Delivery) 
         return deliver(logits, delivery is Delivery.TENSOR)
     worker._sdcp_logits = PassLogits(logits)
     return worker._sdcp_logits.best
+
+
+def _map_adapters(runner: Any, batch: Any, rows: NDArray[np.int64]) -> None:
+    """Tells the output layer, which an adapter may change, how many rows each request has."""
+    if runner.lora_config:
+        requests = batch.req_ids, batch.idx_mapping_np, batch.num_scheduled_tokens
+        runner._set_active_loras(*runner.lora_state.make_lora_inputs(*requests, rows))
 
 
 def _padded(rows: Sequence[list[int]], width: int) -> torch.Tensor:

@@ -85,6 +85,7 @@ rules! {
         [?] repetition_milli: Type::Uint(1, u64::MAX), [?] min_p_micro: Type::Uint(0, 1_000_000),
         [?] min_tokens: UINT, [?] bad_words: Array(&NonEmpty(&UINT)),
         [?] allowed_tokens: NonEmpty(&UINT), [?] thinking: Map(&THINKING),
+        [?] prompt_logprobs: UINT,
     }
     THINKING {
         budget: UINT, opened: Bool, open: Text, close: Text, start: UINTS, end: NonEmpty(&UINT),
@@ -138,6 +139,7 @@ rules! {
         [?] x_digest: HASH, [?] x_origins: Bytes, [?] x_logprobs: Array(&Bytes), [?] x_reason: Text,
         [?] x_cached: UINT, [?] x_kv: Text,
     }
+    PROMPT_SCORES { from: UINT, logprobs: Array(&Bytes), ranks: UINTS }
     EVENT {
         session: SESSION, epoch: UINT, kind: UINT, committed: UINT, digest: HASH,
         [?] x_round: UINT, [?] x_seq: UINT, [?] x_reason: Text,
@@ -165,6 +167,7 @@ pub static KINDS: &[(&str, Type)] = &[
     ("session-state", Map(&SESSION_STATE)),
     ("assignment", Map(&ASSIGNMENT)),
     ("status", Map(&STATUS)),
+    ("prompt-scores", Map(&PROMPT_SCORES)),
     ("event", Map(&EVENT)),
     ("policy", Map(&POLICY)),
     ("refusal", Map(&REFUSAL)),

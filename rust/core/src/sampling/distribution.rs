@@ -103,6 +103,14 @@ pub fn logprobs(logits: &[f32], token: u32, top: usize) -> Result<Vec<(u32, f32)
         .collect())
 }
 
+/// The place of `token`, from 1, by falling logit and then rising id. It must be in the row.
+pub fn rank(logits: &[f32], token: u32) -> usize {
+    let (before, rest) = logits.split_at(token as usize);
+    let own = rest[0];
+    let ahead = before.iter().filter(|&&logit| logit >= own).count();
+    1 + ahead + rest.iter().filter(|&&logit| logit > own).count()
+}
+
 #[cfg(test)]
 mod tests {
     use super::locate;

@@ -14,7 +14,7 @@ pub mod rules;
 mod vector;
 
 pub use coupled::{CoupledKey, coupled_key};
-pub use distribution::logprobs;
+pub use distribution::{logprobs, rank};
 pub use draws::Draws;
 pub use profile::Profile;
 pub use rows::DraftRows;
