@@ -329,7 +329,7 @@ def test_6_5_2_the_ladder_of_a_prediction_never_runs_out(features):
     [
         ([1, -1], "the prediction holds the negative token -1"),
         ([32], "the prediction holds token 32, but ids end at 31"),
-        ([1] * (2**18 + 1), "the prediction has 262145 tokens, but the limit is 262144"),
+        ([1] * (2**20 + 1), "the prediction has 1048577 tokens, but the limit is 1048576"),
     ],
 )
 def test_a_prediction_that_cannot_be_sent_is_refused(prediction, cause):

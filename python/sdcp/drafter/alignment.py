@@ -21,7 +21,7 @@ _CONTEXT_GAIN = 0.5  # for each earlier token that also agrees where a jump land
 _BEAM_WIDTH = 4
 _BEAM_MARGIN = 6.0
 # How many of the output's last tokens are looked for, and how far from a place.
-_SEARCHES = ((1, 64), (2, 256), (3, 1024), (5, 4096), (8, 1 << 30))
+_SEARCHES = ((1, 64), (2, 256), (3, 1024), (5, 4096), (8, 1 << 17))
 _RECENT = 16
 _SETTLED_RUN = 2  # so many tokens that agree end an edit
 _LONGEST_REPLACEMENT = 8
@@ -94,14 +94,14 @@ class Alignment:
             score -= _EDIT_COST
             edit = edit if edit and run < _SETTLED_RUN else (at, self._shown)
         yield _Place(score, at, 0, gap + 1, edit)
-        for end, length in self._matches(at, anywhere=place is self._beam[0]).items():
+        for end, length in self._matches(at, far=place is self._beam[0]).items():
             cost = _DISTANCE_COST * math.log1p(abs(end - 1 - at)) + _BACKWARD_COST * (end < at)
             yield _Place(score - cost + 1 + _CONTEXT_GAIN * (length - 1), end, length, 0, edit)
 
-    def _matches(self, at: int, anywhere: bool) -> dict[int, int]:
+    def _matches(self, at: int, far: bool) -> dict[int, int]:
         """The nearest matches of the output's end on each side of `at`: their ends and lengths."""
         matches = {}
-        for length, reach in _SEARCHES if anywhere else _SEARCHES[:-1]:
+        for length, reach in _SEARCHES if far else _SEARCHES[:-1]:
             if length > len(self._recent):
                 break
             ending = self._recent[-length:]

@@ -11,7 +11,7 @@ from sdcp.router.placement import honoured
 from sdcp.router.registry import Instance
 from sdcp.router.request import BadRequest, Request
 
-_LONGEST_PREDICTION = 1 << 18  # tokens; it travels in every assignment
+_LONGEST_PREDICTION = 1 << 20  # tokens; it travels in every assignment
 _LOW_ROUNDS = 6
 _LOW_ROUNDS_WITHOUT_MODEL = 64  # such a drafter misses most rounds, at no cost
 _SELF_DECODE_TOKENS = 96
