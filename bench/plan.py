@@ -3,8 +3,8 @@
     python -m bench.plan [--delays 0 5 20] [--streams 1] [--tokens 400] [--runs 5]
 
 The roles, TLS, HTTP/2 and the log are real, in one process; the models are toys that wait. The
-forecast is made before the runs, from the scorers called directly, their agreement on other
-prompts, and rounds with scorers that do not wait. Exits with 1 if it is more than 15% out.
+forecast is made before the runs, from what `sdcp plan` would measure on these models with other
+prompts. Exits with 1 if it is more than 15% out.
 """
 
 import argparse
@@ -24,9 +24,8 @@ from typing import Any
 
 import uvloop
 
-from bench.measure import hardware, interleave, per_call_s, print_table, ratio, spread
-from sdcp.engine.base import Job
-from sdcp.router.request import Speculation
+from bench.measure import hardware, interleave, print_table, ratio, spread
+from sdcp.cluster import costs
 from sdcp.transport.base import Request, Response
 from tests.sim import model
 from tests.support.rig import Rig
@@ -43,21 +42,15 @@ def scorer(wait_s: float, noise: float = 0.0) -> Any:
     return model.Scorer(spend, model.Cost(wait_s, 0.0), 1 << 16, noise)
 
 
-def agreement(noise: float, count: int = 20_000) -> float:
+def agreement(noise: float) -> float:
     """How often the draft model's first choice is the target's, along the target's own text."""
-    target, draft, agreed = scorer(0.0), scorer(0.0, noise), 0
-    for position in range(count):
-        if position % 500 == 0:
-            job = Job(0, 0, next(_PROMPTS), 1)
-        token = int(target.score([job]).argmax())
-        agreed += token == int(draft.score([job]).argmax())
-        job = Job(0, job.start + len(job.tokens), [token], 1)
-    return agreed / count
+    prompts = list(itertools.islice(_PROMPTS, 40))
+    answers = list(costs.greedy_answers(scorer(0.0), prompts, 500))
+    return costs.agreement(scorer(0.0, noise), prompts, answers)
 
 
 def call_ms(wait_s: float) -> float:
-    timed = partial(scorer(wait_s).score, [Job(0, 0, [0], 1)])
-    return 1000 * statistics.median(per_call_s(timed, 0.1)() for _ in range(5))
+    return 1000 * costs.pass_seconds(scorer(wait_s), [(1, 1)], 1)[1]
 
 
 @asynccontextmanager
@@ -85,15 +78,8 @@ async def overhead_ms(streams: int) -> float:
     """A round when the models cost nothing, and no run of rejections ends the drafting."""
     async with cluster(0.0, None, 0.0) as (rig, verifier):
         await rig.drafter(scorer(0.0))
-        wishes, began = Speculation(m_max=1), time.perf_counter()
-        await asyncio.gather(
-            *(
-                rig.tokens(next(_PROMPTS), max_tokens=600, speculation=wishes)
-                for _ in range(streams)
-            )
-        )
-        rounds: float = verifier.metric("sdcp_spec_decode_num_drafts_total") / streams
-        return 1000 * (time.perf_counter() - began) / rounds
+        router = rig.router_node.role
+        return 1000 * await costs.round_seconds(router, verifier.role, rig.target, streams)
 
 
 async def measure(delay_ms: float | None, streams: int, tokens: int) -> tuple[float, float]:
@@ -124,7 +110,7 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.streams, args.tokens, args.runs) < 1 or min(args.delays) < 0:
         parser.error("counts must be positive, and delays not negative")
-    overhead = statistics.median(uvloop.run(overhead_ms(args.streams)) for _ in range(3))
+    overhead = uvloop.run(overhead_ms(args.streams))
     flags = (
         f"--pass {call_ms(_PASS_S):.2f} --draft-step {call_ms(_STEP_S):.2f} --acceptance "
         f"{agreement(_NOISE):.3f} --overhead {overhead:.2f} --streams {args.streams}"

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from sdcp.llm import LLM, AsyncLLM, Result
     from sdcp.router.request import Speculation
 
+    __version__: str
+
 __all__ = [
     "LLM",
     "AsyncClient",
@@ -45,9 +47,11 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'sdcp' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, "__version__"})

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from sdcp.cli.commands import app
+from sdcp.cli.measuring import read_prompts
 from sdcp.errors import SdcpError
 
 GOOD = {"--pass": "1=10,8=10,16=20", "--draft-step": "1", "--acceptance": "0.8"}
@@ -70,3 +71,37 @@ def test_it_says_where_it_guesses_and_where_the_router_would_not_draft(plan):
 def test_bad_input_is_named(plan, changes, cause):
     with pytest.raises(SdcpError, match=cause):
         plan(changes)
+
+
+@pytest.mark.full
+def test_it_measures_what_is_not_given_and_prints_flags_that_repeat_the_plan(shell, target):
+    (shell.folder / "prompts").write_bytes(b"\xef\xbb\xbfone\r\n\r\ntwo")
+    models = [target, "--draft", target, "--prompts", "prompts", "--streams", 2]
+    found = json.loads(shell.run("plan", *models, "--m-max", 3, "--delay", 1, "--json"))
+    words = found.pop("flags").split()
+    flags = dict(zip(words[::2], words[1::2], strict=True))
+    assert [each.partition("=")[0] for each in flags["--pass"].split(",")] == ["2", "4", "6", "8"]
+    assert 0.7 < float(flags["--acceptance"]) <= 1 and float(flags["--overhead"]) > 0
+    assert json.loads(shell.run("plan", *words, "--json")) == found
+
+    given = "--draft-step 0.5 --acceptance 0.25 --overhead 3.0"
+    last = shell.run("plan", "--target", target, *given.split()).splitlines()[-1]
+    assert "sdcp plan --pass 1=" in last and given in last
+    assert "only a draft model can be measured" in shell.refusal("plan", target)
+    assert not shell.leftovers()
+
+
+def test_a_file_of_prompts(tmp_path):
+    path = tmp_path / "prompts"
+    path.write_bytes("\ufeffa\u2028b\r\n \r\nc".encode())
+    assert read_prompts(path) == {1: "a\u2028b", 3: "c"}
+    for data, cause in [
+        ("a".encode("utf-16"), "not UTF-8"),
+        ("a".encode("utf-16-le"), "UTF-16"),
+        (b"\n", "needs 1 to 256 prompts"),
+        (b"a\n" * 257, "not 257"),
+        (b"a" * (2**20 + 1), "over 1,048,576 bytes"),
+    ]:
+        path.write_bytes(data)
+        with pytest.raises(SdcpError, match=cause):
+            read_prompts(path)

@@ -190,3 +190,43 @@ class Served(Api):
     def logged(self):
         text = self.process.log.read_text()
         return [json.loads(line) for line in text[: text.rfind("\n") + 1].splitlines()]
+
+
+class Terminal:
+    """A command on a pseudo-terminal, which is its controlling one, so that Ctrl-C is a signal."""
+
+    def __init__(self, shell, *args):
+        self._near, far = os.openpty()
+        os.set_blocking(self._near, False)
+        begin = (
+            "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); "
+            "from sdcp.cli.main import main; main()"
+        )
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), far)
+        environ = {"TERM": "xterm", "NO_COLOR": "", "INPUTRC": os.devnull}
+        self.process = shell.python(
+            "-c", begin, *args, environ=environ, start_new_session=True, **streams
+        )
+        os.close(far)
+        self._shown, self._seen = b"", 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        os.close(self._near)
+
+    def type(self, keys):
+        os.write(self._near, keys.encode())
+
+    def expect(self, text):
+        """Waits for this text, and returns what was shown since the last call, up to its end."""
+
+        def shown():
+            with suppress(OSError):
+                self._shown += os.read(self._near, 1 << 16)
+            return text.encode() in self._shown[self._seen :]
+
+        until(shown, repr(text))
+        start, self._seen = self._seen, self._shown.index(text.encode(), self._seen) + len(text)
+        return self._shown[start : self._seen].decode(errors="replace")

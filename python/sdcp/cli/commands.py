@@ -7,25 +7,33 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import sdcp
 from sdcp import process
 from sdcp.cli import output
 from sdcp.cli.flags import (
     ANSWERS,
     API,
+    CLIENT,
     ENGINES,
     MODEL,
     NODE,
     PROMPTS,
+    SAMPLING,
     SERVER,
     AsJson,
+    Target,
+    Url,
+    given,
     settings_from,
     takes,
+    with_target,
 )
 from sdcp.cli.plan import plan
 from sdcp.conformance.command import conformance
 from sdcp.errors import SdcpError
 
 if TYPE_CHECKING:
+    from sdcp.cli.endpoint import Endpoint
     from sdcp.config.settings import Settings
     from sdcp.transport.base import Role
 
@@ -40,6 +48,7 @@ pki = typer.Typer(help="Make a certificate authority, and certificates for the r
 _GENERATING = ("target", "draft", *MODEL, *PROMPTS, "generation_config")
 _FRONT = (*MODEL, *PROMPTS, *ANSWERS, *API)
 _SERVING = ("served_name", *_FRONT, "state_dir", "verifiers", "processes")
+_OWN_MODEL = (*_GENERATING, "reasoning", "adapter", "served_name", *ENGINES)
 _TARGET = ("target", *MODEL, "head", "adapter")
 _TARGET_ENGINE = ("engine", "engine_arg", "device", "dtype", "threads", "tensor_parallel")
 _DRAFT_ENGINE = ("engine", "draft_engine_arg", "device", "draft_dtype", "threads")
@@ -51,6 +60,9 @@ Targets = Annotated[
     list[str] | None,
     typer.Option("--target", metavar="MODEL", help="A hub name, folder or GGUF file. Repeats."),
 ]
+ServedName = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="Which of the served models answers.")
+]
 ServedNames = Annotated[
     list[str] | None,
     typer.Option(
@@ -59,15 +71,26 @@ ServedNames = Annotated[
 ]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        output.write(f"sdcp {sdcp.__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
-@takes(*_GENERATING, *ENGINES, "no_extensions", "log_level", "config", "set")
+@takes(*SAMPLING, *_GENERATING, *ENGINES, "no_extensions", "log_level", "config", "set")
 def generate(
     prompt: str,
     max_tokens: Annotated[int, typer.Option(metavar="N", help="At most this many.")] = 256,
-    temperature: Annotated[float | None, typer.Option(metavar="T", help="0 is greedy.")] = None,
-    top_k: Annotated[int | None, typer.Option(metavar="K", help="0 keeps every token.")] = None,
-    top_p: Annotated[float | None, typer.Option(metavar="P", help="1 keeps every token.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="S", help="Makes sampling repeat.")] = None,
     rule: Annotated[int | None, typer.Option(metavar="R", help="1, 2 or 192.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template.")] = False,
     as_json: AsJson = False,
@@ -75,21 +98,84 @@ def generate(
 ) -> int:
     """Answer one prompt, with every role in this process."""
     from sdcp.cli import generating
+    from sdcp.cli.sampling import sampling_from
 
     settings = settings_from(flags, quiet=True)
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    params = generating.params_from(settings, rule, max_tokens=max_tokens, **sampling)
+    params = generating.params_from(settings, rule, **sampling_from(flags, max_tokens))
     number = process.run(generating.generate(settings, prompt, params, raw, as_json))
     return 0 if number is None else 128 + number
 
 
 @app.command()
+@takes(*SAMPLING, *CLIENT, *_OWN_MODEL, "log_level", "config", "set")
+def chat(
+    model: Target = None,
+    url: Url = None,
+    name: ServedName = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    quick: Annotated[
+        str | None, typer.Option("--quick", "-q", metavar="TEXT", help="Answer this, and leave.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", help="In one answer.")] = None,
+    **flags: Any,
+) -> int:
+    """Hold a conversation with a running server, or with a MODEL in this process."""
+    from sdcp.cli.chat.run import run
+    from sdcp.cli.sampling import sampling_from
+
+    fields = sampling_from(flags, max_tokens) | ({} if name is None else {"model": name})
+    return run(*_server_or_own(with_target(flags, model), url), system, quick, fields)
+
+
+@app.command()
+@takes(*CLIENT, *_OWN_MODEL, "log_level", "config", "set")
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A request on each line.")],
+    results: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Gets a result for each line.")
+    ],
+    model: Target = None,
+    url: Url = None,
+    name: ServedName = None,
+    concurrency: Annotated[
+        int, typer.Option(metavar="N", min=1, max=1024, help="Requests at once.")
+    ] = 16,
+    patience: Annotated[
+        int, typer.Option(metavar="S", min=1, max=86_400, help="Seconds to wait for the server.")
+    ] = 120,
+    **flags: Any,
+) -> int:
+    """Answer a file of OpenAI's batch JSONL, with a running server or a MODEL in this process.
+
+    Run it again to carry on after an interruption, and to retry the lines that failed.
+    """
+    from sdcp.cli.batch.run import Batch, run
+
+    asked = Batch(source, results, name, concurrency, patience)
+    return run(asked, *_server_or_own(with_target(flags, model), url))
+
+
+def _server_or_own(flags: dict[str, Any], url: str | None) -> tuple["Settings", "Endpoint | None"]:
+    """The settings, and the server to call. There is none if the flags name a target."""
+    from sdcp.cli.endpoint import Endpoint
+
+    if flags["target"] is None:
+        if own := given(flags, _OWN_MODEL):
+            raise SdcpError(f"{own[0]} needs a MODEL to run in this process")
+        settings = settings_from(flags, quiet=True)
+        return settings, Endpoint.find(settings, url)
+    if remote := ["--url"] * (url is not None) + given(flags, CLIENT):
+        raise SdcpError(f"{remote[0]} is for a running server, so give --model in place of MODEL")
+    return settings_from(flags, quiet=True), None
+
+
+@app.command()
 @takes("target", "draft", "adapter", *_SERVING, *ENGINES, "no_extensions", *SERVER)
-def serve(**flags: Any) -> None:
+def serve(model: Target = None, **flags: Any) -> None:
     """Serve the OpenAI API, with every role on this machine."""
     from sdcp.cluster.serve import serve
 
-    settings = settings_from(flags)
+    settings = settings_from(with_target(flags, model))
     process.run(serve(settings), settings.api.drain_s + process.STOP_S)
 
 
@@ -171,12 +257,8 @@ app.command()(plan)
 
 
 @app.command()
-@takes("port", "state_dir", "api_key", "config")
-def status(
-    url: Annotated[str | None, typer.Option("--url", metavar="URL", help="The API's.")] = None,
-    as_json: AsJson = False,
-    **flags: Any,
-) -> None:
+@takes(*CLIENT, "config")
+def status(url: Url = None, as_json: AsJson = False, **flags: Any) -> None:
     """List the instances that a router knows."""
     from sdcp.cli.status import show
 

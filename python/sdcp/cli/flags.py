@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., object])
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="The API's.")]
+Target = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --target.")]
 
 
 class Flag:
@@ -70,6 +72,12 @@ FLAGS = {
     "host": Flag("HOST", "The API's address; 127.0.0.1 by default.", "api.host"),
     "port": Flag("PORT", "The API's port; 8000 by default.", "api.port"),
     "api_key": Flag("KEY", "Repeats. $SDCP_API_KEYS stays out of ps.", "api.keys", kind=list[str]),
+    "cors_origin": Flag(
+        "ORIGIN",
+        "A site whose pages may call the API. Repeats.",
+        "api.cors_origins",
+        kind=list[str],
+    ),
     "state_dir": Flag("DIR", "Holds commit logs and sockets.", "state_dir"),
     "verifiers": Flag("N", "How many verifiers; 1 by default.", "verifiers"),
     "processes": Flag(None, "A process for each instance.", "processes"),
@@ -82,8 +90,16 @@ FLAGS = {
     "metrics_port": Flag("PORT", "Serves /metrics in plain HTTP.", "metrics.port"),
     "log_level": Flag("LEVEL", "debug, info, warning, error or off.", "log.level"),
     "log_format": Flag("FORMAT", "text or json.", "log.format"),
+    "temperature": Flag("T", "0 is greedy.", kind=float),
+    "top_k": Flag("K", "0 keeps every token.", kind=int),
+    "top_p": Flag("P", "1 keeps every token.", kind=float),
+    "min_p": Flag("P", "0 keeps every token.", kind=float),
+    "repetition_penalty": Flag("R", "1 is none.", kind=float),
+    "seed": Flag("S", "Makes sampling repeat.", kind=int),
 }
-API = ("host", "port", "api_key")
+API = ("host", "port", "api_key", "cors_origin")
+CLIENT = ("port", "state_dir", "api_key")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 MODEL = ("revision", "max_model_len")
 PROMPTS = ("chat_template", "special_tokens_in_text")
 ANSWERS = ("generation_config", "reasoning")
@@ -105,6 +121,18 @@ def takes(*names: str) -> Callable[[Command], Command]:
         return command
 
     return add
+
+
+def with_target(flags: Mapping[str, Any], model: str | None) -> dict[str, Any]:
+    """The flags, with a command's MODEL as their --target."""
+    if model is not None and flags["target"] not in (None, model):
+        raise SdcpError(f"the target is given twice: as {model}, and as --target {flags['target']}")
+    return {**flags, "target": flags["target"] if model is None else model}
+
+
+def given(flags: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    """Those of these flags that were given, as they are spelt."""
+    return [_spelt(name) for name in names if flags[name] not in (None, False, [])]
 
 
 def settings_from(flags: Mapping[str, Any], quiet: bool = False) -> "Settings":

@@ -9,11 +9,12 @@ from typing import Any
 from sdcp.cli import output
 from sdcp.cluster import LocalCluster
 from sdcp.cluster.catalog import pinned, served_model
-from sdcp.config.settings import MetricsSettings, Settings
+from sdcp.cluster.private import apart
+from sdcp.config.settings import Settings
 from sdcp.errors import SdcpError
 from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.completion import NO_CHAT, ChatTerms, Completion
-from sdcp.frontend.params import BadParameter, Params
+from sdcp.frontend.params import Params
 from sdcp.frontend.prepare import encode
 from sdcp.llm import Result, read_prompt
 from sdcp.protocol.codes import Rule
@@ -22,13 +23,9 @@ from sdcp.router.request import Speculation
 from sdcp.verifier.service import Verifier
 
 
-def params_from(settings: Settings, rule: int | None, **fields: Any) -> Params:
-    """Makes `Params` of the flags that are not None, and refuses bad ones before a model loads."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    try:
-        params = Params(**given, speculation=Speculation(rule=rule))
-    except BadParameter as error:
-        raise SdcpError(f"--{error.param.replace('_', '-')} {error.complaint}") from None
+def params_from(settings: Settings, rule: int | None, **sampling: Any) -> Params:
+    """Makes `Params` of the flags, and refuses a bad rule before a model loads."""
+    params = Params(**sampling, speculation=Speculation(rule=rule))
     offered = sorted(map(int, rules_on_offer(settings.extensions)))
     if rule is not None and rule not in offered:
         raise SdcpError(f"--rule needs one of {', '.join(map(str, offered))}, not {rule}")
@@ -38,9 +35,7 @@ def params_from(settings: Settings, rule: int | None, **fields: Any) -> Params:
 
 
 async def generate(settings: Settings, text: str, params: Params, raw: bool, as_json: bool) -> None:
-    # The same file may configure a running server, whose folder and ports are its own.
-    node = replace(settings.node, socket_dir=None)
-    settings = replace(settings, state_dir=None, verifiers=1, node=node, metrics=MetricsSettings())
+    settings = apart(settings)
     if not text:
         raise SdcpError("the prompt is empty")
     settings = await asyncio.to_thread(pinned, settings)
@@ -68,10 +63,11 @@ async def generate(settings: Settings, text: str, params: Params, raw: bool, as_
 
 async def _stream(completion: Completion) -> None:
     """Prints text as it comes, from a thread, so a slow reader stalls neither roles nor Ctrl-C."""
+    shown = output.inert if sys.stdout is not None and sys.stdout.isatty() else str
     try:
         async for delta in completion:
             if delta.text:
-                await asyncio.to_thread(output.write, delta.text)
+                await asyncio.to_thread(output.write, shown(delta.text))
     except BaseException:
         if completion.text and sys.stdout.isatty():
             output.note("")

@@ -2,20 +2,26 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from sdcp import process
 from sdcp.cli import output
-from sdcp.cli.flags import AsJson
+from sdcp.cli.flags import ENGINES, MODEL, AsJson, Target, given, settings_from, takes, with_target
 from sdcp.errors import SdcpError
 from sdcp.protocol.capacity import Costs, Curve, Forecast, forecast
 from sdcp.protocol.codes import DEFAULT_M_MAX, M_LIMIT
 
 _MOST_STREAMS = 4096
+_MOST_MEASURED_STREAMS = 256
 _MOST_ROWS = 1_000_000
 _SHORTEST_PASS_MS = 0.001
 _LONGEST_MS = 3_600_000
+_MEASURING = ("target", "draft", *MODEL, "chat_template", *ENGINES)
+# For checking the inputs that are given. The overhead's is also its default.
+_STAND_INS = {"--pass": "1", "--draft-step": "1", "--acceptance": "1", "--overhead": "2"}
 
 
 def _times(name: str, what: str) -> Any:
@@ -23,43 +29,94 @@ def _times(name: str, what: str) -> Any:
     return typer.Option(name, metavar="ROWS=MS,...", help=text, show_default=False)
 
 
+@takes(*_MEASURING, "log_level", "config", "set")
 def plan(
-    target_pass: Annotated[list[str], _times("--pass", "A pass of the target")],
-    draft_step: Annotated[list[str], _times("--draft-step", "A step of the draft model")],
+    model: Target = None,
+    target_pass: Annotated[list[str] | None, _times("--pass", "A pass of the target")] = None,
+    draft_step: Annotated[
+        list[str] | None, _times("--draft-step", "A step of the draft model")
+    ] = None,
     acceptance: Annotated[
-        float, typer.Option(metavar="P", help="The chance that a token is accepted once reached.")
-    ],
+        float | None,
+        typer.Option(metavar="P", help="The chance that a token is accepted once reached."),
+    ] = None,
     delay: Annotated[
         float, typer.Option(metavar="MS", help="The round trip from drafter to verifier.")
     ] = 0.0,
     overhead: Annotated[
-        float, typer.Option(metavar="MS", help="A round's messages and its append to the log.")
-    ] = 2.0,
+        float | None,
+        typer.Option(metavar="MS", help="A round's messages and log append; 2 with no MODEL."),
+    ] = None,
     streams: Annotated[int, typer.Option(metavar="N", help="Requests at once on a verifier.")] = 1,
     m_max: Annotated[int, typer.Option(metavar="M", help="The longest proposal.")] = DEFAULT_M_MAX,
+    context: Annotated[
+        int, typer.Option(metavar="N", help="Tokens before the rows that are timed.")
+    ] = 128,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="To measure acceptance on, one a line.")
+    ] = None,
     as_json: AsJson = False,
-) -> None:
-    """Say whether speculation pays at measured costs, and with how many drafters."""
-    _check("--streams", streams, 1, _MOST_STREAMS)
+    **flags: Any,
+) -> int:
+    """Say whether speculation pays, and with how many drafters.
+
+    Given a MODEL and its --draft, it measures the costs that are not given.
+    """
+    flags = with_target(flags, model)
+    measures = flags["target"] is not None
+    _check("--streams", streams, 1, _MOST_MEASURED_STREAMS if measures else _MOST_STREAMS)
     _check("--m-max", m_max, 1, M_LIMIT)
+    _check("--context", context, 1, _MOST_ROWS)
+    inputs = {
+        "--pass": ",".join(target_pass) if target_pass else None,
+        "--draft-step": ",".join(draft_step) if draft_step else None,
+        "--acceptance": acceptance,
+        "--overhead": overhead,
+        "--delay": delay,
+    }
+    known = {flag: str(value) for flag, value in inputs.items() if value is not None}
+    costs = _costs(_STAND_INS | known, streams)  # refuses bad flags before a model loads
+    wanted = [flag for flag in inputs if flag not in known]
+    if not measures:
+        if missing := [flag for flag in wanted if flag != "--overhead"]:
+            raise SdcpError(f"give {' and '.join(missing)}, or a MODEL and its --draft to measure")
+        if unused := given(flags, _MEASURING) + ["--prompts"] * (prompts is not None):
+            raise SdcpError(f"{unused[0]} needs a MODEL to measure")
+    elif wanted:
+        from sdcp.cli.measuring import Workload, measure
+
+        settings, workload = settings_from(flags, True), Workload(streams, m_max, context, prompts)
+        if (number := process.run(measure(settings, workload, wanted, known))) is not None:
+            return 128 + number
+        costs = _costs(known, streams)
+    found = forecast(costs, streams, m_max)
+    notes = _notes(found, costs, streams, m_max)
+    reuse = {}
+    if measures:
+        words = [f"{flag} {known[flag]}" for flag in inputs]
+        reuse["flags"] = " ".join([*words, f"--streams {streams} --m-max {m_max}"])
+    if as_json:
+        output.write(json.dumps(asdict(found) | {"notes": notes} | reuse) + "\n")
+    else:
+        notes += [f"To plan again without measuring: sdcp plan {each}" for each in reuse.values()]
+        output.write(_describe(found, streams) + "".join(f"{note}\n" for note in notes))
+    return 0
+
+
+def _costs(inputs: dict[str, str], streams: int) -> Costs:
     costs = Costs(
-        _curve("--pass", target_pass, _SHORTEST_PASS_MS),
-        _curve("--draft-step", draft_step, 0),
-        _check("--acceptance", acceptance, 0, 1),
-        _check("--delay", delay, 0, _LONGEST_MS) / 1000,
-        _check("--overhead", overhead, 0, _LONGEST_MS) / 1000,
+        _curve("--pass", inputs["--pass"], _SHORTEST_PASS_MS),
+        _curve("--draft-step", inputs["--draft-step"], 0),
+        _check("--acceptance", float(inputs["--acceptance"]), 0, 1),
+        _check("--delay", float(inputs["--delay"]), 0, _LONGEST_MS) / 1000,
+        _check("--overhead", float(inputs["--overhead"]), 0, _LONGEST_MS) / 1000,
     )
     if costs.pass_s.most_rows < 2 * streams:
         raise SdcpError(
             f"--pass needs a time for {2 * streams} rows or more: with --streams {streams}, "
             "that is the smallest pass that verifies a draft"
         )
-    found = forecast(costs, streams, m_max)
-    notes = _notes(found, costs, streams, m_max)
-    if as_json:
-        output.write(json.dumps(asdict(found) | {"notes": notes}) + "\n")
-    else:
-        output.write(_describe(found, streams) + "".join(f"{note}\n" for note in notes))
+    return costs
 
 
 def _check(what: str, value: float, least: float, most: float) -> float:
@@ -68,8 +125,8 @@ def _check(what: str, value: float, least: float, most: float) -> float:
     return value
 
 
-def _curve(flag: str, texts: list[str], least_ms: float) -> Curve:
-    entries = [entry for text in texts for entry in text.split(",")]
+def _curve(flag: str, text: str, least_ms: float) -> Curve:
+    entries = text.split(",")
     seconds: dict[int, float] = {}
     for entry in entries:
         left, equals, right = entry.rpartition("=")

@@ -1,24 +1,22 @@
 """`sdcp status`: asks a router's API which instances it knows."""
 
 import json
-import ssl
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
 from sdcp.cli import output
-from sdcp.cluster.state import State
+from sdcp.cli.endpoint import TIMEOUT_S, Endpoint
 from sdcp.config.settings import Settings
 from sdcp.errors import SdcpError
 
-_TIMEOUT_S = 10
 _MAX_BYTES = 16 << 20
 _VERSION = 1
 
 
 def show(settings: Settings, url: str | None, as_json: bool) -> None:
-    url = url or _configured_url(settings)
-    body = _fetch(url, settings)
+    endpoint = Endpoint.find(settings, url)
+    url, body = endpoint.url, _fetch(endpoint)
     try:
         status = json.loads(body)
         if status["version"] != _VERSION:
@@ -29,32 +27,13 @@ def show(settings: Settings, url: str | None, as_json: bool) -> None:
     output.write(text)
 
 
-def _configured_url(settings: Settings) -> str:
-    if settings.state_dir is not None and (roster := State(settings.state_dir).roster).exists():
-        try:
-            return str(json.loads(roster.read_bytes())["api"])
-        except (OSError, ValueError, KeyError, TypeError):
-            raise SdcpError(f"{roster} does not name the API; give --url") from None
-    return settings.api.url(settings.api.host, settings.api.port)
-
-
-def _fetch(url: str, settings: Settings) -> bytes:
-    """Gets the status, through no redirect or proxy, so that the API key goes nowhere else."""
-    api = settings.api
-    headers = {"Authorization": f"Bearer {api.api_keys[0]}"} if api.api_keys else {}
+def _fetch(endpoint: Endpoint) -> bytes:
+    url, parts = endpoint.url, urlsplit(endpoint.url)
     try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise SdcpError(f"{url} is not an http or https URL")
-        connection = HTTPConnection(parts.netloc, timeout=_TIMEOUT_S)
-        if parts.scheme == "https":
-            trust = ssl.create_default_context()
-            if api.tls_cert is not None:
-                trust.load_verify_locations(api.tls_cert)
-                trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-            connection = HTTPSConnection(parts.netloc, timeout=_TIMEOUT_S, context=trust)
-        base = parts.path.rstrip("/").removesuffix("/v1")
-        connection.request("GET", f"{base}/sdcp/status", headers=headers)
+        connection = HTTPConnection(parts.netloc, timeout=TIMEOUT_S)
+        if endpoint.tls is not None:
+            connection = HTTPSConnection(parts.netloc, timeout=TIMEOUT_S, context=endpoint.tls)
+        connection.request("GET", f"{parts.path}/sdcp/status", headers=endpoint.headers)
         response = connection.getresponse()
         body = response.read(_MAX_BYTES)
     except (OSError, HTTPException, ValueError) as error:

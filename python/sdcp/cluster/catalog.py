@@ -83,7 +83,7 @@ def with_adapters(settings: Settings, model: ServedModel) -> list[ServedModel]:
 
 def check_drafts(settings: Settings, target: Tokenizer, head: str | None = None) -> None:
     """Refuses a draft model whose vocabulary differs from the target's beyond added tokens."""
-    for name in _draft_models(settings, head):
+    for name in draft_models(settings, head):
         draft = Tokenizer.load(find(name, settings))
         if (token := first_difference(target, draft)) is not None:
             raise ModelError(
@@ -122,13 +122,13 @@ def gather(settings: Settings, progress: Progress, model: ServedModel | None = N
         model = served_model(settings)
     if settings.target_name in settings.adapter_sources:
         raise ModelError(f"two targets are called {settings.target_name}; rename the adapter")
-    others = (name for name in _draft_models(settings) if name != settings.target_model)
+    others = (name for name in draft_models(settings) if name != settings.target_model)
     heads = {*filter(is_head, others), *filter(None, [settings.head])}
     if len(heads) > 1:
         raise ModelError(f"a verifier runs one prediction head, not {' and '.join(sorted(heads))}")
     head = min(heads, default=None)
     check_drafts(settings, model.tokenizer, head)
-    for name in _draft_models(settings, head):
+    for name in draft_models(settings, head):
         _check_draft(name, settings)
     progress(f"preparing {settings.target_model}")
     target = target_card(replace(settings, head=head), model.target.tokenizer)
@@ -136,7 +136,7 @@ def gather(settings: Settings, progress: Progress, model: ServedModel | None = N
         digest = target.weights.hex()
         raise ModelError(f"{settings.target_model} has digest {digest}, not target_weights")
     cards = {settings.target_model: target}
-    for name in _draft_models(settings, head):
+    for name in draft_models(settings, head):
         if name not in cards:
             progress(f"preparing {name}")
             cards[name] = _card(name, settings, model.target.tokenizer)
@@ -182,6 +182,7 @@ def _check_draft(name: str, settings: Settings) -> None:
     choose(Checkpoint(find(name, settings)), settings.draft_engine)
 
 
-def _draft_models(settings: Settings, head: str | None = None) -> list[str]:
+def draft_models(settings: Settings, head: str | None = None) -> list[str]:
+    """The drafts that name a checkpoint, other than `head`."""
     names = dict.fromkeys(settings.drafts)
     return [name for name in names if name not in (SUFFIX, head) and not is_url(name)]

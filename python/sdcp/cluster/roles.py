@@ -105,6 +105,7 @@ async def start_role(
     serving.push_async_callback(
         (await server.serve(service.handle, credentials, listener, settings.transport)).close
     )
+    log.info("%s serves at %s", member.role, uri)  # before a router can have heard its report
     if metrics_port is not None:
         from sdcp.cluster import plain  # uvicorn is slow to import
 
@@ -112,7 +113,6 @@ async def start_role(
         await stack.enter_async_context(
             plain.metrics(registry, checks, ports.open_up(metrics_port))
         )
-    log.info("%s serves at %s", member.role, uri)
     return service
 
 

@@ -1,0 +1,1 @@
+"""`sdcp chat`: a conversation in the terminal. See docs/commands.md."""
