@@ -1,1 +1,1 @@
-"""The public HTTP port: the OpenAI API, status, metrics and the dashboard."""
+"""The public HTTP port: OpenAI's and Anthropic's APIs, status, metrics and the dashboard."""

@@ -4,9 +4,10 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Self, TypeVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from sdcp.api.http.responses import ApiError
@@ -15,6 +16,8 @@ from sdcp.router.request import Overloaded
 
 MAX_VALUES = 1 << 20
 MAX_STRUCTURES = 1 << 18  # objects, arrays and strings, which cost far more than numbers
+_MAX_DEPTH = 100
+_MAX_INDENTS = 1 << 18
 _SPARED_BYTES = 64 << 10
 _SLICE_CHARS = 64 << 10
 
@@ -106,14 +109,15 @@ class Body(BaseModel):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # with the values that may pass
     harmless: ClassVar[tuple[str, ...]] = ()  # keys that are ignored
     nullable: ClassVar[tuple[str, ...]] = ()  # keys whose null is kept
+    open_ended: ClassVar[bool] = False  # every unknown key is ignored
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, members: object) -> object:
         if not isinstance(members, dict):
             raise ValueError("must be a JSON object")
-        known = cls.model_fields
-        for key, value in members.items():
+        known = _keys(cls)
+        for key, value in () if cls.open_ended else members.items():
             if value is not None and key not in known and key not in cls.harmless:
                 neutral = cls.unsupported.get(key, ())
                 if value not in neutral:
@@ -130,6 +134,49 @@ class Body(BaseModel):
             return cls.model_validate(parse_json(data))
         except ValidationError as errors:
             raise _explain(errors) from None  # its own text quotes the prompt
+
+
+@cache
+def _keys(body: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in body.model_fields.items())
+
+
+def by_member(key: str, bodies: Any) -> WrapValidator:
+    """Reads an object as the one of a union of `bodies` whose literal `key` it has.
+
+    Unlike pydantic's own unions, it names an unknown kind, and adds nothing to an error's path.
+    """
+    fields = {body: body.model_fields[key] for body in get_args(bodies) or (bodies,)}
+    kinds = {get_args(field.annotation)[0]: body for body, field in fields.items()}
+    default = next((field.default for field in fields.values() if not field.is_required()), None)
+
+    def read(value: object, _handler: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError("must be a JSON object")
+        kind = value.get(key) or default
+        if not isinstance(kind, str):
+            raise ValueError(f"needs a {key}, one of: {', '.join(kinds)}")
+        if kind not in kinds:
+            refused = f"has the {key} {kind[:100]!r}, which is not supported here"
+            raise ValueError(f"{refused}; send one of: {', '.join(kinds)}")
+        return kinds[kind].model_validate(value)
+
+    return WrapValidator(read)
+
+
+def check_nesting(value: T) -> T:
+    """Refuses deep JSON: a template may indent it, so that its text is size times depth."""
+    level: list[Any] = [value]
+    indents = 0
+    for depth in range(_MAX_DEPTH + 1):
+        indents += depth * len(level)
+        if indents > _MAX_INDENTS:
+            raise ValueError(f"may have {_MAX_INDENTS} values, counting each once for each level")
+        nests = (each for each in level if isinstance(each, dict | list))
+        level = [item for n in nests for item in (n.values() if isinstance(n, dict) else n)]
+        if not level:
+            return value
+    raise ValueError(f"may be nested at most {_MAX_DEPTH} deep")
 
 
 def _explain(errors: ValidationError) -> ApiError:
