@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
-from sdcp.api import dashboard, status
+from sdcp.api import dashboard, openapi, status
+from sdcp.api.anthropic import errors as anthropic_errors
+from sdcp.api.anthropic.routes import AnthropicRoutes, is_anthropic
 from sdcp.api.http.access import Access, Refusals
 from sdcp.api.http.auth import Auth
 from sdcp.api.http.body import Uploads
@@ -35,13 +37,22 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_S = 75  # longer than clients' and load balancers', so that they close first
 
 
+def _refusal(error: Exception, scope: Scope) -> Response:
+    """An error's response, in the shape of the API that was called."""
+    if is_anthropic(scope):
+        return anthropic_errors.response(error, scope)
+    return errors.response(error)
+
+
 def application(jobs: Jobs, options: ApiOptions, loopback: bool, refusals: Refusals) -> ASGIApp:
     """Each API's routes, the operators' and the dashboard, behind the check of API keys."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     uploads = Uploads(options)
+    AnthropicRoutes(app, uploads, jobs)
     OpenAiRoutes(app, uploads, jobs)
     ResponsesRoutes(app, uploads, jobs)
     status.add_routes(app, jobs, refusals)
+    openapi.add_route(app)
     for path in dashboard.FILES:
         app.get(path)(dashboard.serve_file)
 
@@ -51,15 +62,15 @@ def application(jobs: Jobs, options: ApiOptions, loopback: bool, refusals: Refus
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):  # no such route or method
             message = f"{error.detail}: {request.method} {request.url.path}"
-            response = errors.response(ApiError(error.status_code, message))
+            response = _refusal(ApiError(error.status_code, message), request.scope)
             response.headers.update(error.headers or {})
         else:
-            response = errors.response(error)
+            response = _refusal(error, request.scope)
         return response
 
     open_paths = {"/health", *dashboard.FILES}
-    guarded = Auth(app, options, jobs.tenants, loopback, open_paths, errors.response)
-    noted = Access(guarded, refusals, jobs.router.host.tracer, errors.response)
+    guarded = Auth(app, options, jobs.tenants, loopback, open_paths, _refusal)
+    noted = Access(guarded, refusals, jobs.router.host.tracer, _refusal)
     return Cors(noted, options.cors_origins, jobs.tenants.need_keys)
 
 

@@ -1,6 +1,7 @@
-"""The routes for operators: health, metrics, and the status that the dashboard shows."""
+"""The routes for operators: health, version, metrics, and the status that the dashboard shows."""
 
 import time
+from importlib import metadata
 
 from fastapi import FastAPI, Request, Response
 
@@ -35,6 +36,10 @@ def add_routes(app: FastAPI, jobs: Jobs, refusals: Refusals) -> None:
         # It names no model, host or file, since it needs no key.
         causes = (why for cause, why in _CAUSES.items() if jobs.router.health.of(cause))
         return errors.response(NotReady(next(causes, "there is no verifier at the moment")))
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": metadata.version("sdcp")})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:

@@ -62,7 +62,7 @@ class Access:
         app: ASGIApp,
         refusals: Refusals,
         tracer: tracing.Tracer,
-        refuse: Callable[[ApiError], Response],
+        refuse: Callable[[ApiError, Scope], Response],
     ) -> None:
         self.app = app
         self._refusals = refusals
@@ -91,12 +91,14 @@ class Access:
         app = self.app
         if _head_bytes(scope) > MAX_HEADER_BYTES:  # h11 checks only a head that arrives in parts
             message = f"the request's line and headers are over {MAX_HEADER_BYTES} bytes"
-            app = self._refuse(ApiError(400, message, "headers_too_large"))
+            app = self._refuse(ApiError(400, message, "headers_too_large"), scope)
         try:
             await app(scope, receive, send_noted)
         finally:
             route, key = _route(scope) or "", _key(scope)
-            span.end(status >= 500, route=route, status=status, key=key, request_id=request_id)
+            span.end(
+                status >= 500, route=route, status=status, key=key, request_id=scope["request_id"]
+            )
 
     def _note(self, scope: Scope, error: ApiError) -> None:
         route = _route(scope) or repr(scope["path"][:_QUOTED_CHARS])

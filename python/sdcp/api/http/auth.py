@@ -35,7 +35,7 @@ class Auth:
         tenants: Tenants,
         loopback: bool,
         open_paths: Collection[str],
-        refuse: Callable[[ApiError], Response],
+        refuse: Callable[[ApiError, Scope], Response],
     ) -> None:
         self._refuse = refuse
         self.app = app
@@ -54,7 +54,7 @@ class Auth:
         try:
             scope["auth"] = Caller(self._admit(scope), scope["request_id"], scope["trace"])
         except ApiError as error:
-            app = self._refuse(error)
+            app = self._refuse(error, scope)
         await app(scope, receive, send_safely)
 
     def _admit(self, scope: Scope) -> Tenant:
