@@ -132,6 +132,13 @@ def test_a_misleading_prediction_wastes_few_rows_and_spoils_nothing_for_the_next
     assert max(play(assign(rig, TEXT, B), TEXT, session=B, pass_s=pass_s)[:3]) >= (20, 20)
 
 
+def test_long_proposals_that_were_slow_by_chance_do_not_keep_a_right_prediction_short():
+    rig = assign(Rig(), ())
+    for trip in ((3, 1.0), (64, 50.0)):
+        rig.selector.request(A, MakeDraft((), 64, {}, trip))
+    assert play(assign(rig, TEXT), TEXT)[-3][0] >= 5
+
+
 def test_an_unrelated_prediction_is_soon_not_drafted_from():
     rounds = play(assign(Rig(), TEXT), NEW)
     assert rounds[0] == (5, 0) and set(rounds[2:]) == {(1, 0)}

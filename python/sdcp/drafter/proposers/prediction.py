@@ -16,6 +16,12 @@ _FIRST_RUN = 3  # the start of a prediction is trusted like a match of this leng
 _FIRST_LENGTH = 5
 _LENGTH_PER_AGREED = 4
 _LEAST_REACH = 0.05  # a token that is less likely to stand is left out, even if its row seems free
+_SAFE_REACH = 0.8  # a short draft keeps such a token, even if its row was once timed as dear
+
+
+def _reaching(chances: Sequence[float], least: float) -> int:
+    """How many of a draft's first tokens all stand with at least this chance."""
+    return sum(reach >= least for reach in accumulate(chances, mul))
 
 
 class _State:
@@ -49,7 +55,7 @@ class _State:
         tokens = self._alignment.continuation(min(limit, _FIRST_LENGTH + _LENGTH_PER_AGREED * run))
         run = run if self._read else _FIRST_RUN
         chances = [self._trust.chance(run + i) for i in range(len(tokens))]
-        likely = sum(reach >= _LEAST_REACH for reach in accumulate(chances, mul))
+        likely = _reaching(chances, _LEAST_REACH)
         return tokens[:likely], chances[:likely]
 
 
@@ -82,7 +88,7 @@ class PredictionProposer(Proposer):
         if not tokens:
             return None
         length, rate = best_length(chances, verify_s)
-        state.draft = tokens[:length]
+        state.draft = tokens[: max(length, _reaching(chances[:_FIRST_LENGTH], _SAFE_REACH))]
         return rate - 1 / verify_s[0]
 
     def propose(self, sessions: Sequence[Context]) -> Proposals:
