@@ -136,6 +136,7 @@ def test_long_proposals_that_were_slow_by_chance_do_not_keep_a_right_prediction_
     rig = assign(Rig(), ())
     for trip in ((3, 1.0), (64, 50.0)):
         rig.selector.request(A, MakeDraft((), 64, {}, trip))
+        rig.selector.propose()
     assert play(assign(rig, TEXT), TEXT)[-3][0] >= 5
 
 
