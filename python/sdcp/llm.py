@@ -45,6 +45,7 @@ class Result:
     first_token_s: float | None
     decode_tokens_per_s: float | None  # None if all tokens came in one commit
     logprobs: list[Logprob] | None
+    prompt_logprobs: list[Logprob] | None = None  # of each prompt token after the first
 
     @classmethod
     def of(cls, done: Completion) -> Self:
@@ -60,6 +61,7 @@ class Result:
             done.first_token_s,
             done.decode_tokens_per_s,
             done.logprobs,
+            done.prompt_logprobs,
         )
 
 
@@ -153,7 +155,7 @@ class AsyncLLM:
             read = read._replace(variables=variables)
         asked = request.Request([read], params or Params())
         async with self._preparing:
-            ready = await preparer.prepare(lambda: asked)
+            ready = await preparer.prepare(lambda: asked, len(asked.params.prediction))
         [tokens] = ready.prompts
         return await Completion.start(router, ready.model, tokens, ready.params, chat=ready.chat)
 

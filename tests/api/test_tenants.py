@@ -186,7 +186,9 @@ async def test_a_large_reply_comes_in_chunks_and_is_the_same(toy, route, monkeyp
         return [choice | {"sdcp": choice["sdcp"]["tokens"]} for choice in choices]
 
     assert content(chunked) == content(whole)
-    assert {len(entries) for entries in content(whole)[1]["logprobs"].values()} == {70}
+    choice = content(whole)[1]
+    shown = sum(token["id"] < 256 or "chat" not in route for token in choice["sdcp"])
+    assert {len(entries) for entries in choice["logprobs"].values() if entries} == {shown}
 
 
 async def test_all_choices_share_one_logit_bias_of_a_bounded_size(toy, scorer, monkeypatch):

@@ -9,7 +9,11 @@ from sdcp.router.request import Speculation
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("max_tokens", 0),
+        ("max_tokens", -1),
+        ("prompt_logprobs", 21),
+        ("prediction", [1, "a"]),
+        ("prediction", [-1]),
+        ("cache_salt", 7),
         ("max_tokens", 2.5),
         ("max_tokens", True),
         ("temperature", -0.1),

@@ -3,7 +3,7 @@
 import asyncio
 import struct
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -32,7 +32,7 @@ class ServedModel:
 
 
 class ChatTerms(NamedTuple):
-    """What a chat adds to the sessions of its choices."""
+    """What a chat, or a prompt with a suffix, adds to the sessions of its choices."""
 
     turn_ends: tuple[int, ...]  # stop tokens, unless the model's own are ignored
     options: Options
@@ -81,9 +81,9 @@ class Completion:
         self.finish_reason: FinishReason | None = None
         self.first_token_s: float | None = None
         self.decode_tokens_per_s: float | None = None  # None until a second delta has tokens
-        self._stop_tokens = frozenset(request.stop_tokens)
-        self._tokenizer = model.tokenizer
-        self._stream = TextStream(model.tokenizer, request.prompt, params.stop)
+        keeps_stop = params.include_stop_str_in_output
+        self._stop_tokens = frozenset(() if keeps_stop else request.stop_tokens)
+        self._stream = TextStream(model.tokenizer, request.prompt, params.stop, keeps_stop)
         self._texts: list[str] = []
         self._origins: bytearray | None = bytearray()
         self._started_at = time.monotonic()
@@ -104,7 +104,7 @@ class Completion:
     ) -> Self:
         """Starts a session, with a seed for this `choice`. Raises what `Router.generate` does."""
         started_at = time.monotonic()
-        params = fit(params, model.tokenizer, model.defaults)
+        params = fit(params, model.tokenizer, model.defaults, model.target)
         request = Request(
             model.target,
             list(prompt),
@@ -145,6 +145,21 @@ class Completion:
     def skip(self, count: int) -> AsyncIterator[Delta]:
         """Yields the first tokens of an adopted generation. Iteration starts after them."""
         return self._slices(self.generation.beginning(count))
+
+    def show_special(self, tokens: Container[int]) -> None:
+        """Makes text of these special tokens, unless they stop the output. Call it first."""
+        self._stream.shown = tokens
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob] | None:
+        """One for each prompt token after the first, if asked for. Known with the first delta."""
+        if self.params.prompt_logprobs is None:
+            return None
+        return [*map(read_logprob, self.generation.prompt_logprobs)]
+
+    def logprob_entries(self, start: int, stop: int) -> list[bytes]:
+        """The logprobs of some of the output's tokens, as `read_logprob` takes them."""
+        return self.generation.session.transcript.chunk(start, stop).logprobs or []
 
     @property
     def text(self) -> str:
@@ -221,7 +236,7 @@ class Completion:
         for before, token in enumerate(chunk.tokens, len(self.token_ids)):
             stops = before >= self.params.min_tokens
             # A special one shows no text either way, and may complete a stop string.
-            hidden = token in self._stop_tokens and self._tokenizer.is_text(token)
+            hidden = token in self._stop_tokens and self._stream.spell(token)
             pieces.append("" if hidden else self._stream.push(token, stops))
             if self._stream.stopped:
                 break

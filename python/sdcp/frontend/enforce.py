@@ -26,18 +26,21 @@ def enforce(
 
     `form` is None for a prompt that is no chat. `thinks` lets the model begin to think.
     """
+    budget, answer = Budget(), None
     if params.grammar is not None:
         if tools.names:
             raise BadParameter("grammar", "cannot be combined with tools")
-        params.vet()
-        return params
-    budget, answer = Budget(), None
+        params.vet()  # by itself, so that it cannot close the rule that will hold it
+        # llguidance's JSON form of a grammar cannot stand inside a rule.
+        if not thinks or params.grammar.lstrip().startswith("{"):
+            return params
+        answer = f"%lark {{\n{params.grammar}\n}}"
     try:
         if (asked := schema_of(params.response_format)) is not None:
             answer = json_part(enforceable(*asked, budget))
     except BadGrammar as error:
         raise BadParameter("response_format", str(error)) from None
-    grammar = f"start: {answer}"
+    grammar = bare = f"start: {answer}"
     if form is not None:
         lark = Lark(form.tokens, forcing=not (tools.names and form.has_text_tokens))
         syntax, state = form.syntax, form.thinking_at(prompt, begun)
@@ -48,10 +51,13 @@ def enforce(
                 state = "open"  # that message has to end before a call
             else:
                 syntax = replace(syntax, channels=None)
-        demands = Demands(tools.rules(lark, syntax, budget), answer, tools.required, tools.parallel)
+        rules, exact = tools.rules(lark, syntax, budget), params.grammar is not None
+        demands = Demands(rules, answer, tools.required, tools.parallel, exact)
         may_open = thinks and syntax.thinks and state == "unbegun"
         grammar = turn_grammar(lark, syntax, demands, state == "open", may_open)
-    param = "tools" if tools.names else "response_format"
+    if params.grammar is not None and grammar == bare:
+        return params
+    param = "tools" if tools.names else "grammar" if params.grammar else "response_format"
     if len(grammar) > MAX_GRAMMAR_CHARS:
         raise BadParameter(param, f"would make a grammar of over {MAX_GRAMMAR_CHARS} characters")
     params = replace(params, response_format=None, grammar=grammar)

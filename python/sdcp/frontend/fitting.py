@@ -1,17 +1,29 @@
 """Fits a request's parameters to a model: its sampling defaults, and its tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from sdcp.errors import SdcpError
 from sdcp.frontend.params import BadParameter, Fallback, Params
+from sdcp.frontend.prompts import in_slices
 from sdcp.models import Tokenizer
 from sdcp.protocol.codes import Rule
+from sdcp.router.request import Target
 
 
-def fit(params: Params, tokenizer: Tokenizer, defaults: Mapping[str, float]) -> Params:
-    """Applies the model's defaults, and turns bad words into tokens. A second call does nothing."""
+def fit(
+    params: Params,
+    tokenizer: Tokenizer,
+    defaults: Mapping[str, float],
+    target: Target | None = None,
+) -> Params:
+    """Applies the model's defaults, and turns text into tokens. A second call does nothing.
+
+    A prediction is cut to the context of the `target`.
+    """
     changes: dict[str, Any] = {
         name: value
         for name, value in defaults.items()
@@ -22,9 +34,21 @@ def fit(params: Params, tokenizer: Tokenizer, defaults: Mapping[str, float]) -> 
     if any(isinstance(word, str) for word in params.bad_words):
         words = {tokens for word in params.bad_words for tokens in _spellings(word, tokenizer)}
         changes["bad_words"] = sorted(words)
+    context, vocab = (target.context, target.vocab) if target else (None, tokenizer.size)
     if params.prediction and isinstance(params.prediction, str):
-        changes["prediction"] = tokenizer.encode(params.prediction, False)
+        tokens = (token for token in _predicted(params.prediction, tokenizer) if token < vocab)
+        changes["prediction"] = [*islice(tokens, context)]
+    elif context is not None and len(params.prediction) > context:
+        changes["prediction"] = params.prediction[:context]
     return replace(params, **changes) if changes else params
+
+
+def check_vocabulary(params: Params, vocab: int) -> None:
+    """Refuses token ids that the model does not have."""
+    for name in ("allowed_token_ids", "prediction"):
+        tokens = getattr(params, name)
+        if tokens and not isinstance(tokens, str) and (token := max(tokens)) >= vocab:
+            raise BadParameter(name, f"holds token {token}, but ids end at {vocab - 1}")
 
 
 def stop_tokens(params: Params, tokenizer: Tokenizer, turn_ends: Sequence[int]) -> tuple[int, ...]:
@@ -43,6 +67,13 @@ def check_bans(params: Params, stops: Sequence[int], constrained: bool) -> None:
         raise BadParameter("allowed_token_ids", "leaves constrained output no token to end with")
     if allowed <= {word[0] for word in params.bad_words if len(word) == 1}:
         raise BadParameter("bad_words", "bans every token of allowed_token_ids")
+
+
+def _predicted(text: str, tokenizer: Tokenizer) -> Iterator[int]:
+    """A prediction's tokens, as far as it has any. It is only a hint, so nothing is refused."""
+    with suppress(SdcpError):
+        for tokens in in_slices(text.encode(errors="replace").decode(), tokenizer):
+            yield from tokens
 
 
 def _spellings(word: str | Sequence[int], tokenizer: Tokenizer) -> Iterator[tuple[int, ...]]:

@@ -1,8 +1,10 @@
 """Parses one choice's deltas into events. No I/O."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from itertools import islice
 from typing import NamedTuple
 
+from sdcp.frontend.alignment import Alignment, Scored
 from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.chat.reader import Reader, Reading
 from sdcp.frontend.completion import Delta
@@ -28,6 +30,10 @@ class _Marker:
         self._held_chars = 0
         self._waiting: list[tuple[int, str]] = []  # each with the held characters before it
 
+    def show_special(self, tokens: Set[int]) -> None:
+        if self._ahead is not None:
+            self._ahead.shown = tokens
+
     def text(self, token: int | None, piece: str) -> str:
         mark = "" if token is None else self._marks.get(token, "")
         if self._ahead is None:
@@ -52,7 +58,12 @@ class OutputParser:
         self, reading: Reading | None, tokenizer: Tokenizer, session: str, asked: Asked
     ) -> None:
         self.reasoning_tokens = 0  # between the markers
+        self.scored: list[Scored] = []  # after `align`, what spells the last delta's text events
+        self._tokenizer, self._prompt = tokenizer, asked.prompt
         self._stop_tokens = asked.stop_tokens
+        self._shown: Set[int] = frozenset()
+        self._alignment: Alignment | None = None
+        self._tokens = self._chars = 0  # that have been aligned
         self._reader = None
         if reading is not None and (reading.tools or not reading.inline):
             form = format_of(tokenizer)
@@ -60,18 +71,76 @@ class OutputParser:
             opened = form.thinking_at(asked.prompt, reading.begun) == "open"
             self._reader = Reader(form.syntax, reading, session, opened)
 
+    def show_special(self) -> Set[int]:
+        """Expects special tokens as text, and returns which: all but the markers that it reads."""
+        self._shown = self._tokenizer.special
+        if self._reader is not None:
+            self._shown -= format_of(self._tokenizer).marks.keys()
+            self._marker.show_special(self._shown)
+        return self._shown
+
+    def align(self) -> None:
+        """Has `parse` set `scored`, and hold text back until its tokens are settled.
+
+        Call it before the first delta. All deltas then need logprobs.
+        """
+        stream = TextStream(self._tokenizer, self._prompt)
+        stream.shown = self._shown
+        self._alignment = Alignment(stream)
+        if self._reader is not None:
+            self._reader.places()
+
     def parse(self, delta: Delta) -> list[Event]:
         """Returns the events that a delta adds. Text that may begin a marker is held back."""
         reason, reader = delta.finish_reason, self._reader
-        if reader is None or reader.is_done:
-            events: list[Event] = [Text(delta.text)] if delta.text else []
+        events: list[Event] = []
+        if self._alignment is None:
+            events = self._events(delta)
         else:
-            self._read(reader, delta)
-            events = reader.events()
+            self.scored = []
+            for part in _by_token(delta):
+                events += self._aligned(self._alignment, part)
         if reason is not None:
             called = reason == "stop" and reader is not None and reader.calls
             events.append(Finish("tool_calls" if called else reason))
         return events
+
+    def _events(self, delta: Delta) -> list[Event]:
+        if self._reader is None or self._reader.is_done:
+            return [Text(delta.text)] if delta.text else []
+        self._read(self._reader, delta)
+        return self._reader.events()
+
+    def _aligned(self, alignment: Alignment, delta: Delta) -> Iterator[Event]:
+        """The events of a delta of at most one token."""
+        for logprob in delta.logprobs or ():
+            data = self._tokenizer.token_bytes(logprob.token)
+            if logprob.token not in self._stop_tokens or delta.text.encode().endswith(data):
+                alignment.push(self._tokens, logprob)
+            self._tokens += 1
+        if delta.finish_reason is not None:
+            alignment.flush()
+        reader = None if self._reader is None or self._reader.is_done else self._reader
+        start, self._chars = self._chars, self._chars + len(delta.text)
+        events = self._events(delta)
+        places = iter(range(start, self._chars) if reader is None else reader.places())
+        last = max((at for at, each in enumerate(events) if isinstance(each, Text)), default=-1)
+        for at, event in enumerate(events):
+            if isinstance(event, Text):
+                alignment.show(event.text, islice(places, len(event.text)))
+            elif at > last and reader is not None:
+                alignment.skip(min(start, reader.place))
+            yield from self._settled(alignment)
+            if not isinstance(event, Text):
+                yield event
+        if delta.finish_reason is not None:
+            alignment.close()
+            yield from self._settled(alignment)
+
+    def _settled(self, alignment: Alignment) -> Iterator[Text]:
+        self.scored += (shares := alignment.settled())
+        if shares:
+            yield Text("".join(share.text for share in shares))
 
     def _read(self, reader: Reader, delta: Delta) -> None:
         for token, piece in zip(delta.token_ids, delta.pieces, strict=True):
@@ -83,3 +152,12 @@ class OutputParser:
             reader.read(self._marker.text(None, delta.text))
         if delta.finish_reason is not None:
             reader.finish(stopped=any(token in self._stop_tokens for token in delta.token_ids[-1:]))
+
+
+def _by_token(delta: Delta) -> Iterator[Delta]:
+    if not delta.token_ids:
+        yield delta
+    tokens = zip(delta.token_ids, delta.pieces, delta.logprobs or (), strict=True)
+    for count, (token, piece, logprob) in enumerate(tokens, 1):
+        finish = delta.finish_reason if count == len(delta.token_ids) else None
+        yield Delta(piece, [token], [piece], None, [logprob], finish)

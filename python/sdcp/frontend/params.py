@@ -1,7 +1,8 @@
 """Sampling parameters in the units that users know, and their form in a session's contract."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -21,6 +22,7 @@ _MAX_REPETITION_PENALTY = 100
 _MAX_BAD_WORDS = 1024
 _MAX_BAD_WORD_CHARS = 256
 _MAX_ALLOWED_TOKENS = 1 << 18
+_MAX_SALT_CHARS = 1024
 _MAX_TOKEN = 2**32 - 1
 _SCHEMA_MEMBERS = {"name", "description", "strict", "schema"}
 
@@ -31,6 +33,17 @@ class BadParameter(BadRequest):
     def __init__(self, param: str, complaint: str) -> None:
         super().__init__(f"{param} {complaint}")
         self.param, self.complaint = param, complaint
+
+
+@contextmanager
+def naming_constraint(name: str) -> Iterator[None]:
+    """Gives errors about a grammar or a response format the name under which a client sent it."""
+    try:
+        yield
+    except BadParameter as error:
+        if name and error.param in ("grammar", "response_format"):
+            raise BadParameter(name, error.complaint) from None
+        raise
 
 
 class Fallback:
@@ -55,7 +68,7 @@ class Params:
     Real numbers are rounded to thousandths, and `min_p` to millionths.
     """
 
-    max_tokens: int | None = None  # cut to what the context holds; None fills it
+    max_tokens: int | None = None  # cut to what the context holds; None fills it; 0 only scores
     temperature: float = _ZERO
     top_p: float = _ONE
     top_k: int = _NO_TOP_K  # 0 and -1 turn it off
@@ -78,10 +91,12 @@ class Params:
     allowed_token_ids: Sequence[int] | None = None
     prediction: str | Sequence[int] = ""  # text or tokens that the output is likely to repeat
     cache_salt: str = ""  # only requests with the same one share a prompt's KV
+    prompt_logprobs: int | None = None  # as `logprobs`, for each prompt token after the first
+    include_stop_str_in_output: bool = False  # and the text of a stop token
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, 1)
+            check_integer("max_tokens", self.max_tokens, 0)
         _check_number("temperature", self.temperature, 0, _MAX_TEMPERATURE)
         _check_number("top_p", self.top_p, 0, 1)
         check_integer("top_k", self.top_k, -1)
@@ -112,6 +127,10 @@ class Params:
             _check_token_list("allowed_token_ids", self.allowed_token_ids, _MAX_ALLOWED_TOKENS)
         if self.logprobs is not None:
             check_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.prompt_logprobs is not None:
+            check_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+        _check_prediction(self.prediction)
+        check_text("cache_salt", self.cache_salt, _MAX_SALT_CHARS)
         if self.constraint is not None and self.ignore_eos and not self.stop_token_ids:
             raise BadParameter("ignore_eos", "leaves constrained output no token to end with")
 
@@ -127,8 +146,7 @@ class Params:
             return rule and f"start: {rule}"
         if rule is not None:
             raise BadParameter("response_format", "cannot be combined with another grammar")
-        if not isinstance(self.grammar, str) or len(self.grammar) > MAX_GRAMMAR_CHARS:
-            raise BadParameter("grammar", f"must be text of at most {MAX_GRAMMAR_CHARS} characters")
+        check_text("grammar", self.grammar, MAX_GRAMMAR_CHARS)
         return self.grammar
 
     def vet(self, grammar_param: str = "grammar") -> None:
@@ -200,6 +218,8 @@ class Params:
             options["bias_tokens"], options["bias_milli"] = self._bias
         if self.logprobs is not None:
             options["logprobs"] = self.logprobs
+        if self.prompt_logprobs is not None:
+            options["prompt_logprobs"] = self.prompt_logprobs
         if self.constraint is not None:
             options["grammar"] = self.constraint
         return options
@@ -234,6 +254,24 @@ def check_integer(name: str, value: object, least: int, most: int | None = None)
     if value < least or (most is not None and value > most):
         span = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise BadParameter(name, f"needs an integer {span}, not {value}")
+
+
+def check_text(name: str, value: object, most: int) -> None:
+    if not isinstance(value, str) or len(value) > most:
+        raise BadParameter(name, f"must be text of at most {most} characters")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise BadParameter(name, "is not valid Unicode: it has a lone surrogate") from None
+
+
+def _check_prediction(value: object) -> None:
+    if isinstance(value, str):
+        return
+    if isinstance(value, bytes) or not isinstance(value, Sequence) or {*map(type, value)} - {int}:
+        raise BadParameter("prediction", "needs text, or a list of token ids")
+    for token in (min(value, default=0), max(value, default=0)):
+        check_integer("prediction", token, 0, _MAX_TOKEN)
 
 
 def _check_token_list(name: str, tokens: object, most: int) -> None:

@@ -1,11 +1,9 @@
 """Checks and tokenizes requests, on other threads if that would stall the running streams."""
 
-import json
 import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain
 from typing import NamedTuple, TypeVar
 
 from sdcp.aio import BoundedExecutor
@@ -14,10 +12,12 @@ from sdcp.frontend.chat.reader import Reading
 from sdcp.frontend.chat.toolset import ToolSet
 from sdcp.frontend.completion import NO_CHAT, ChatTerms, ServedModel
 from sdcp.frontend.enforce import enforce
-from sdcp.frontend.fitting import check_bans, fit, stop_tokens
-from sdcp.frontend.params import BadParameter, Params
-from sdcp.frontend.request import Conversation, Json, Message, Prompt, Request
-from sdcp.models import Tokenizer
+from sdcp.frontend.fitting import check_bans, check_vocabulary, fit, stop_tokens
+from sdcp.frontend.params import BadParameter, Params, naming_constraint
+from sdcp.frontend.prompts import PromptTooLong as PromptTooLong
+from sdcp.frontend.prompts import encode as encode
+from sdcp.frontend.prompts import encode_all
+from sdcp.frontend.request import Conversation, Request
 from sdcp.protocol.messages import Options
 from sdcp.router.request import BadRequest, Overloaded
 from sdcp.router.service import Router
@@ -28,7 +28,6 @@ T = TypeVar("T")
 
 _INLINE_BYTES = 2 << 10  # about a millisecond of tokenising
 _LARGE_BYTES = 256 << 10
-_SLICE_CHARS = 64 << 10
 MAX_BIASES = 1 << 23  # entries of logit_bias, or of allowed_token_ids, times choices
 REPLY_BYTES = 512 << 20
 # What a choice holds in memory for each token, until its reply has been sent.
@@ -42,17 +41,6 @@ class UnknownModel(BadRequest):
     param = "model"
 
 
-class PromptTooLong(BadRequest):
-    """A prompt leaves the model's context no room for an answer."""
-
-    def __init__(self, prompt: Prompt, tokens: str, context: int) -> None:
-        super().__init__(
-            f"the prompt is too long: it has {tokens} tokens, and the model's maximum "
-            f"context length is {context} tokens, the answer included"
-        )
-        self.param = "messages" if isinstance(prompt, Conversation) else "prompt"
-
-
 class PreparedRequest(NamedTuple):
     """A request that is ready to run: prompts are tokens, and `params` has the tools' grammar."""
 
@@ -63,6 +51,7 @@ class PreparedRequest(NamedTuple):
     tools: ToolSet
     reading: Reading | None = None  # None unless it is a chat
     chat: ChatTerms = NO_CHAT
+    constraint_name: str = ""
 
 
 def _lane(max_calls: int, refusal: str) -> BoundedExecutor:
@@ -135,18 +124,20 @@ class Preparer:
     def tokenize(self, request: Request) -> tuple[ServedModel, list[list[int]]]:
         """A request's prompts as tokens, even if they overflow the context. It blocks."""
         model, tools = self.model(request.model), ToolSet(request.tools, request.tool_choice)
-        return model, _encoded(request, model.tokenizer, tools, model.target.context)
+        context = model.target.context
+        return model, encode_all(request, model.tokenizer, tools.described, context, True)
 
     def _prepare(self, request: Request, contexts: Mapping[str, int]) -> PreparedRequest:
         model = self.model(request.model)
         tokenizer, context = model.tokenizer, contexts[model.target.name]
         tools = ToolSet(request.tools, request.tool_choice)
-        params = fit(request.params, tokenizer, model.defaults)
+        check_vocabulary(request.params, model.target.vocab)
+        params = fit(request.params, tokenizer, model.defaults, model.target)
         if request.n * len(request.prompts) > (most := self._max_choices):
             raise BadParameter("n", f"times the number of prompts may be at most {most}")
-        if not all(request.prompts):  # checked before encoding, which may add a BOS token
+        if not (all(request.prompts) or request.suffix):  # before encoding adds a BOS token
             raise BadParameter("prompt", "is empty")
-        prompts = _encoded(request, tokenizer, tools, context)
+        prompts = encode_all(request, tokenizer, tools.described, context)
         reading, chat = None, NO_CHAT
         if isinstance(conversation := request.prompts[0], Conversation):
             form = format_of(tokenizer)
@@ -158,17 +149,23 @@ class Preparer:
                 reading, state = reading._replace(begun=None), "closed"
             budget = _thinking_options(conversation, form, state, tools)
             chat = ChatTerms(form.turn_ends, budget)
+        elif request.suffix and tokenizer.infill:
+            chat = ChatTerms(tokenizer.infill.ends, {})
         if (longest := max(map(len, prompts))) >= context:
             raise PromptTooLong(request.prompts[0], str(longest), context)
         params = self._within_budget(params, prompts, request.n, context)
         stops = stop_tokens(params, tokenizer, chat.turn_ends)
         check_bans(params, stops, _is_constrained(params, tools))
-        return PreparedRequest(model, prompts, params, request.n, tools, reading, chat)
+        name = request.constraint_name
+        return PreparedRequest(model, prompts, params, request.n, tools, reading, chat, name)
 
     def _within_budget(
         self, params: Params, prompts: list[list[int]], n: int, context: int
     ) -> Params:
-        """Limits an answer that has no limit to what fits, and refuses any other that may not."""
+        """Limits an answer that has no limit to what fits, and refuses any other that may not.
+
+        A prediction is cut to the memory that is then left.
+        """
         choices = n * len(prompts)
         for name in ("logit_bias", "allowed_token_ids"):
             if len(getattr(params, name) or ()) > (most := MAX_BIASES // choices):
@@ -176,33 +173,26 @@ class Preparer:
         token_bytes = _OUTPUT_TOKEN_BYTES
         if params.logprobs is not None:
             token_bytes += _LOGPROBS_BYTES + _LOGPROB_BYTES * (1 + params.logprobs)
-        left = self._reply_bytes - _PROMPT_TOKEN_BYTES * n * sum(map(len, prompts))
-        most = max(0, left) // (choices * token_bytes)
-        if min(params.max_tokens or context, context - min(map(len, prompts))) <= most:
-            return params
-        if params.max_tokens is None and most >= max(1, params.min_tokens):
-            return replace(params, max_tokens=most)
-        raise BadParameter(
-            "max_tokens",
-            f"may be at most {most} for {choices} such choices, since a reply may take "
-            f"{self._reply_bytes} bytes of memory",
-        )
-
-
-def encode(prompt: Prompt, tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> list[int]:
-    """A prompt's tokens. A conversation goes through the chat template, along with `tools`."""
-    if not isinstance(prompt, Conversation):
-        return tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-    return format_of(tokenizer).encode(prompt, tools)
-
-
-def _encoded(
-    request: Request, tokenizer: Tokenizer, tools: ToolSet, context: int
-) -> list[list[int]]:
-    for prompt in request.prompts:
-        if _far_too_long("\n".join(_texts(prompt, tools.described)), tokenizer, context):
-            raise PromptTooLong(prompt, f"over {context}", context)
-    return [encode(prompt, tokenizer, tools.described) for prompt in request.prompts]
+        reason = f"since a reply may take {self._reply_bytes} bytes of memory"
+        prompt_tokens, prompt_bytes = n * sum(map(len, prompts)), _PROMPT_TOKEN_BYTES
+        if params.prompt_logprobs is not None:
+            prompt_bytes += _LOGPROBS_BYTES + _LOGPROB_BYTES * (2 + params.prompt_logprobs)
+            if prompt_tokens > (most := self._reply_bytes // prompt_bytes):
+                complaint = f"may have at most {most} tokens to score over all choices, {reason}"
+                raise BadParameter("prompt", complaint)
+        left = max(0, self._reply_bytes - prompt_bytes * prompt_tokens)
+        most, longest = left // (choices * token_bytes), context - min(map(len, prompts))
+        if params.max_tokens is not None:
+            longest = min(longest, params.max_tokens)
+        if longest > most:
+            if params.max_tokens is not None or most < max(1, params.min_tokens):
+                complaint = f"may be at most {most} for {choices} such choices, {reason}"
+                raise BadParameter("max_tokens", complaint)
+            params, longest = replace(params, max_tokens=most), most
+        spare = (left // choices - longest * token_bytes) // _PROMPT_TOKEN_BYTES
+        if len(params.prediction) > spare:
+            params = replace(params, prediction=params.prediction[:spare])
+        return params
 
 
 def _report_refusal(model: ServedModel) -> None:
@@ -225,7 +215,8 @@ def _with_grammar(request: PreparedRequest) -> PreparedRequest:
     form = None if reading is None else format_of(request.model.tokenizer)
     thinks = reading is not None and not _skips_thinking(params, reading)
     begun = None if reading is None else reading.begun
-    params = enforce(params, request.tools, form, request.prompts[0], thinks, begun)
+    with naming_constraint(request.constraint_name):
+        params = enforce(params, request.tools, form, request.prompts[0], thinks, begun)
     return request._replace(params=params)
 
 
@@ -245,23 +236,3 @@ def _thinking_options(
             "end": form.end_of_thinking(then_answer=not tools.names),
         }
     }
-
-
-def _texts(prompt: Prompt, tools: Sequence[Json]) -> Iterator[str]:
-    """All the client's text that would be tokenized, without what a template adds."""
-    if isinstance(prompt, str):
-        yield prompt
-    elif isinstance(prompt, Conversation):
-        for each in (message for message in prompt.messages if isinstance(message, Message)):
-            yield from filter(None, (each.content, each.name, each.reasoning_content))
-            yield from filter(None, (each.tool_call_id, *chain(*each.tool_calls)))
-        yield from (json.dumps(tool, ensure_ascii=False) for tool in tools)
-
-
-def _far_too_long(text: str, tokenizer: Tokenizer, context: int) -> bool:
-    """Counts tokens slice by slice, since tokenising 8 MB at once takes a gigabyte of memory."""
-    if len(text) <= _LARGE_BYTES:
-        return False
-    starts = range(0, len(text), _SLICE_CHARS)
-    counts = (len(tokenizer.encode(text[at : at + _SLICE_CHARS], False)) for at in starts)
-    return any(total > 2 * context for total in accumulate(counts))

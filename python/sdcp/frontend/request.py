@@ -67,3 +67,7 @@ class Request(NamedTuple):
     n: int = 1
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice()
+    add_special_tokens: bool | None = None  # such as BOS; None adds them to a text, not to a chat
+    truncate: int | None = None  # keeps a prompt's last tokens; -1 keeps all that fit the context
+    suffix: str = ""  # the text that is to follow the output
+    constraint_name: str = ""  # what errors call the grammar or response format of `params`

@@ -53,6 +53,7 @@ class TokenizerParts(NamedTuple):
     encode_runs: Callable[[Sequence[str], Sequence[int], frozenset[int]], list[list[int]]]
     spell: Callable[[int, bool], bytes]  # a token of text, and whether it is a text's first
     digested: Mapping[int, str] | None = None  # the pieces of the digest, if they are others
+    roles: Mapping[str, int] | None = None  # the tokens that a GGUF file names, such as `fim_pre`
 
 
 class Reader(Protocol):

@@ -90,14 +90,18 @@ class ChatEncoder:
             marked is text or between == _cut(text, kept, mark)[1]
         ):
             return tokens
-        return self._join(runs, [self._ids[each] for each in between])
+        return self._join(runs, [self._ids[each] for each in between], self._guarded)
 
-    def _join(self, runs: list[str], between: list[int]) -> list[int]:
+    def plain(self, text: str, also: Iterable[int]) -> list[int]:
+        """Tokenizes a text with no guarded token, and none of `also`."""
+        return self._join([text], [], self._guarded.union(also))
+
+    def _join(self, runs: list[str], between: list[int], guarded: frozenset[int]) -> list[int]:
         tokens = []
-        for at, run in enumerate(self._parts.encode_runs(runs, between, self._guarded)):
+        for at, run in enumerate(self._parts.encode_runs(runs, between, guarded)):
             # A vocabulary may also reach a guarded token by merging its letters.
             for token in run:
-                is_plain = token not in self._guarded or (
+                is_plain = token not in guarded or (
                     token in self._unknown and self._texts[token] not in runs[at]
                 )
                 tokens += [token] if is_plain else self._letters_of(token)
@@ -106,10 +110,11 @@ class ChatEncoder:
 
     def _letters_of(self, token: int) -> list[int]:
         letters, tokens = self._letters, []
-        for data in map(str.encode, self._texts[token]):
+        for data in map(str.encode, self._parts.pieces[token]):
             for part in [data] if data in letters else [bytes([byte]) for byte in data]:
                 if part not in letters and not self._unknown:
-                    raise SdcpError(f"the vocabulary cannot write {self._texts[token]!r} as text")
+                    piece = self._parts.pieces[token]
+                    raise SdcpError(f"the vocabulary cannot write {piece!r} as text")
                 tokens.append(letters.get(part, min(self._unknown, default=0)))
         return tokens
 

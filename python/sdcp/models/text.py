@@ -2,7 +2,7 @@
 
 import codecs
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 
 from sdcp.models.tokenizer import Tokenizer
@@ -14,11 +14,18 @@ class TextStream:
     """An incremental detokenizer. Its pieces join to the text after the prompt, up to a stop.
 
     A special token shows no text, and counts only for a stop string that has all of its name.
+    One that is in `shown` is text like any other. With `keeps_stop` the text ends after the stop.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Iterable[int], stop: str | Iterable[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt: Iterable[int],
+        stop: str | Iterable[str] = (),
+        keeps_stop: bool = False,
     ) -> None:
+        self.shown: Container[int] = ()
+        self._keeps_stop = keeps_stop
         self.stopped = False
         self.match: str | None = None  # the stop string that stopped it
         self._tokenizer = tokenizer
@@ -41,13 +48,23 @@ class TextStream:
         if self.stopped:
             return ""
         data = self._tokenizer.token_bytes(token, self._first)
-        if self._tokenizer.is_text(token):
+        if self._tokenizer.is_text(token) or token in self.shown:
             self._first = False
             return self._release(self._decode(data), "", stops)
         if (name := data.decode()) and any(name in stop for stop in self._stops):
             self._special.append((len(self._held), name))
             return self._release("", name, stops)
         return ""
+
+    def spell(self, token: int) -> bytes:
+        """The bytes that a token would add to the text, if it came next."""
+        shows = self._tokenizer.is_text(token) or token in self.shown
+        return self._tokenizer.token_bytes(token, self._first) if shows else b""
+
+    @property
+    def in_character(self) -> bool:
+        """Whether the tokens so far end inside a character."""
+        return bool(self._utf8.getstate()[0])
 
     def flush(self) -> str:
         """Returns the text that was held back. Call it when no more tokens will come."""
@@ -75,16 +92,17 @@ class TextStream:
             seen, places = self._as_seen_by(stop, text)
             old = len(seen) - len(new) - (len(name) if name in stop else 0)
             if stops and (start := seen.find(stop, max(0, old - len(stop) + 1))) >= 0:
-                found.append((places[start], stop))
+                after = places[start + len(stop) :]
+                found.append((places[start], stop, after[0] if after else len(text)))
             start = seen.find(stop[0], max(0, len(seen) - len(stop) + 1))
             while start >= 0 and not stop.startswith(seen[start:]):
                 start = seen.find(stop[0], start + 1)
             if start >= 0:
                 safe = min(safe, places[start])
         if found:
-            end, self.match = min(found)
+            start, self.match, end = min(found)
             self.stopped, self._held = True, ""
-            return text[:end]
+            return text[: end if self._keeps_stop else start]
         self._held = text[safe:]
         if self._special:
             left = [(at - safe, each) for at, each in self._special if at >= safe]

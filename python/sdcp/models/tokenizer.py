@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
 from sdcp.errors import ModelError, SdcpError, one_line
 from sdcp.models.base import TokenizerParts
@@ -12,6 +11,7 @@ from sdcp.models.chat import Json, render
 from sdcp.models.chat_text import ChatEncoder
 from sdcp.models.checkpoint import Checkpoint
 from sdcp.models.digests import cbor_digest
+from sdcp.models.infill import Infill, find_infill
 
 
 class Tokenizer:
@@ -22,6 +22,9 @@ class Tokenizer:
 
     pieces: Mapping[int, str]  # each token as tokenizer.json would write it
     added: Set[int]  # the added tokens, special or not
+    special: Set[int]  # the tokens that are not text
+    named: Mapping[str, str]  # what templates call `eos_token` and the like
+    templates: Mapping[str, str]  # the chat templates by name
 
     @classmethod
     def load(
@@ -47,6 +50,7 @@ class Tokenizer:
 
     def __init__(self, parts: TokenizerParts, special_tokens_in_text: bool = False) -> None:
         self.pieces, self.added = MappingProxyType(parts.pieces), frozenset(parts.added)
+        self.special, self.named, self.templates = parts.special, parts.named, parts.templates
         self._parts = parts
         self._pieces, self._special = parts.pieces, parts.special
         self._special_ids = {parts.pieces[token]: token for token in parts.special}
@@ -63,6 +67,18 @@ class Tokenizer:
     @cached_property
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self._parts, partial(self.encode, special=False))
+
+    @cached_property
+    def infill(self) -> Infill | None:
+        """The tokens for filling in the middle of a text, if the model has them."""
+        return find_infill(self._pieces, self._parts.roles or {})
+
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """The tokens that `encode` adds before a text, such as BOS, and those after it."""
+        bare, whole = self.encode("a", False), self.encode("a")
+        at = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+        return whole[:at], whole[at + len(bare) :]
 
     @property
     def has_chat_template(self) -> bool:
@@ -85,6 +101,11 @@ class Tokenizer:
         except Exception as error:
             raise SdcpError(f"the text cannot be tokenized: {one_line(error)}") from None
 
+    def encode_plain(self, text: str, also: Iterable[int] = ()) -> list[int]:
+        """Tokenizes a text that can spell no special token, and none of `also`."""
+        self.encode(text, False)  # which names what is wrong with it
+        return self._chats.plain(text, also)
+
     def encode_chat(
         self,
         messages: Sequence[Json],
@@ -93,18 +114,8 @@ class Tokenizer:
         stand_ins: Mapping[str, str] | None = None,
         cut: Callable[[str], str] | None = None,
     ) -> list[int]:
-        """Tokenizes a chat. Its strings stay text, unless special tokens in text are allowed.
-
-        Each key of `stand_ins` is replaced by its value, as if the template had written that.
-        `cut` takes the rendered text, and returns the part of it that is the prompt.
-        """
-
-        def prompt(*chat: Any) -> str:
-            text = self.render_chat(*chat)
-            for stand_in, own in (stand_ins or {}).items():
-                text = text.replace(stand_in, own)
-            return text if cut is None else cut(text)
-
+        """Tokenizes a chat. Its strings stay text, unless special tokens in text are allowed."""
+        prompt = partial(self.render_chat, stand_ins=stand_ins, cut=cut)
         if self._guards_chats:
             return self._chats.encode(prompt, messages, tools, variables)
         return self.encode(prompt(messages, tools, variables), special=False)
@@ -114,9 +125,18 @@ class Tokenizer:
         messages: Sequence[Json],
         tools: Sequence[Json] | None = None,
         variables: Json | None = None,
+        stand_ins: Mapping[str, str] | None = None,
+        cut: Callable[[str], str] | None = None,
     ) -> str:
-        """The chat as a prompt. `variables` are further names for the template."""
-        return render(self._parts.templates, self._parts.named, messages, tools, variables)
+        """The chat as a prompt. `variables` are further names for the template.
+
+        Each key of `stand_ins` is replaced by its value, as if the template had written that.
+        `cut` takes the rendered text, and returns the part of it that is the prompt.
+        """
+        text = render(self._parts.templates, self._parts.named, messages, tools, variables)
+        for stand_in, own in (stand_ins or {}).items():
+            text = text.replace(stand_in, own)
+        return text if cut is None else cut(text)
 
     def special_token(self, name: str) -> int | None:
         return self._special_ids.get(name)

@@ -188,11 +188,12 @@ async def test_chat_logprobs_are_the_targets(api, rule):
     [choice] = reply.choices
     assert choice.sdcp["rule"] == rule and choice.sdcp["accepted"] > 0
     rows = log_softmax(rows_behind(api, HELLO_TOKENS, ids(choice)), axis=1)
-    for token, entry, row in zip(ids(choice), choice.logprobs.content, rows, strict=True):
+    shown = [(token, row) for token, row in zip(ids(choice), rows, strict=True) if token < 256]
+    for (token, row), entry in zip(shown, choice.logprobs.content, strict=True):
         assert entry.logprob == pytest.approx(row[token], abs=NEAR_TIE)
         best = sorted(row, reverse=True)[:3]
         assert [top.logprob for top in entry.top_logprobs] == pytest.approx(best, abs=NEAR_TIE)
-        assert token >= 256 or entry.bytes == [token]
+        assert entry.bytes == [token]
 
 
 async def test_text_logprobs_keep_parts_of_characters_apart(api):
@@ -206,6 +207,14 @@ async def test_text_logprobs_keep_parts_of_characters_apart(api):
     [choice] = (await api.create(PROMPT, max_tokens=6, logprobs=0, logit_bias=letters)).choices
     assert choice.logprobs.tokens == list(choice.text)
     assert choice.logprobs.text_offset == list(range(6))
+
+
+async def test_only_requests_with_one_salt_share_a_prompt(api):
+    async def is_cached(salt):
+        usage = (await api.whole("salt" * 30, max_tokens=1, cache_salt=salt)).usage
+        return usage.prompt_tokens_details.cached_tokens > 0
+
+    assert [await is_cached(salt) for salt in ("a", "b", None, "a")] == [False, False, False, True]
 
 
 async def test_the_sdcp_member_steers_speculation(api, longest_drafts):
@@ -275,15 +284,21 @@ REFUSED = [
     ("bad_words", {"bad_words": [""]}),
     ("bad_words[0]", {"bad_words": [[1]]}),
     ("allowed_token_ids", {"allowed_token_ids": []}),
+    ("allowed_token_ids", {"allowed_token_ids": [1, 10**6]}),
+    ("top_k", {"top_k": 1.5}),
+    ("cache_salt", {"cache_salt": "a" * 1025}),
+    ("truncate_prompt_tokens", {"truncate_prompt_tokens": 0}),
+    ("prompt_logprobs", {"prompt_logprobs": 21}),
+    ("prompt_logprobs", {"prompt_logprobs": 1, "stream": True}),
     ("temprature", {"temprature": 0}),
     ("messages[0].content[0].image_url", {"messages": [{"role": "user", "content": [IMAGE]}]}),
-    ("messages[0].role", {"messages": [{"role": "function", "content": "4"}]}),
+    ("messages[0].role", {"messages": [{"role": "robot", "content": "4"}]}),
     ("messages[0].content", {"messages": [{"role": "user"}]}),
     ("messages[0]", {"messages": ["Hello"]}),
     ("messages", {"messages": []}),
     ("temperature", {"temperature": "0.5"}),
     ("top_p", {"top_p": 2}),
-    ("max_tokens", {"max_tokens": -1}),
+    ("max_tokens", {"max_tokens": -2}),
     ("max_completion_tokens", {"max_completion_tokens": 0}),
     ("n", {"n": 0}),
     ("n", {"n": 129}),

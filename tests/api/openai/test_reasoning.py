@@ -10,6 +10,7 @@ import pytest
 
 from sdcp.frontend.completion import ServedModel
 from sdcp.models import Tokenizer
+from tests.api.openai.calls import events_of
 from tests.api.serving import Cluster, serve
 from tests.frontend.chat.families import (
     END,
@@ -187,3 +188,18 @@ async def test_inline_thinking_stays_in_the_content_and_out_of_json(tmp_path, te
             assert message == {"role": "assistant", "content": content, "refusal": None}
         bound = (await ask(api, response_format=JSON))["choices"][0]["message"]
         jsonschema.validate(json.loads(bound["content"]), SCHEMA)
+
+
+async def test_a_prefill_inside_thinking_goes_on_thinking_also_when_resumed(tmp_path):
+    begun = {"role": "assistant", "content": f"<think>\n{THOUGHT[:6]}"}
+    members = {"messages": [*QUESTION, begun], "continue_final_message": True, "logprobs": True}
+    async with thinking(tmp_path, FAMILIES["qwen3-coder"].template) as api:
+        [choice] = (await ask(api, **members))["choices"]
+        message, entries = choice["message"], choice["logprobs"]["content"]
+        assert (message["reasoning"], message["content"]) == (THOUGHT[6:], ANSWER)
+        assert [entry["token"] for entry in entries] == [*ANSWER]
+        body = members | {"temperature": 0, "stream": True, "sdcp": {"resumable": True}}
+        first = await api.http.post("/v1/chat/completions", json=body)
+        again = await api.http.get(f"/sdcp/requests/{first.headers['x-request-id']}/stream")
+        deltas = [chunk["choices"][0]["delta"] for _, chunk in events_of(again)]
+        assert "".join(delta.get("reasoning", "") for delta in deltas) == THOUGHT[6:]

@@ -230,3 +230,15 @@ def test_a_grammar_binds_what_follows_a_continued_answer(tokenizer_of, family):
     assert "words" in check("It", tools=STRICT)
     if family == "qwen3":
         assert check("<think>So it", tools=[], response_format=JSON) == {"thought"}
+
+
+@pytest.mark.parametrize("markers", ["special", "added", "text"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+@pytest.mark.parametrize(
+    "members", [{"guided_choice": ["no", "not"]}, {"grammar": 'root ::= "no" "t"?'}]
+)
+def test_a_clients_grammar_binds_after_thinking(tokenizer_of, family, markers, members):
+    how, chat = FAMILIES[family], Chat(tokenizer_of(family, markers), tools=[], **members)
+    texts = {text: how.answer % text for text in ("no", "not", " no", "yes")}
+    texts |= {f"thought {text}": how.thought % "Hm" + texts[text] for text in ("no", "yes")}
+    assert admitted(chat, **texts) == {"no", "not", "thought no"}

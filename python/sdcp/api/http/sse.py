@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Protocol
 
 from starlette.types import Send
 
 from sdcp.aio import together
-from sdcp.api.http.responses import ApiError, to_json
+from sdcp.api.http.responses import ApiError, _pieces, to_json
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import Delta
 from sdcp.frontend.events import Event
@@ -18,9 +20,15 @@ from sdcp.frontend.request import Json
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 2.0
+_SLICE_BYTES = 64 << 10
 # An event id counts each choice's tokens sent, since a replay may cut them into other events.
+# A 0 before the count says that all but the choice's last event has been sent.
 _UNOPENED, _FINISHED, _CLOSED = "-", "f", "end"
 _EVENT_ID = re.compile(r"end|(-|f|[0-9]{1,9})(\.(-|f|[0-9]{1,9}))*")
+
+
+class LargeEvent(dict[str, object]):
+    """An event that is encoded in slices, between which the event loop runs."""
 
 
 class Encoder(Protocol):
@@ -81,17 +89,19 @@ class EventStream:
         self._places = _places(event_id, len(job.completions))
         self._closed = event_id == _CLOSED  # the closing events have been sent too
         self._resumable = resumable
+        self._owed: dict[int, list[Json]] = {}  # the last event of choices that lack only that
         self._send = send
         self._turn = asyncio.Lock()  # keeps writes in order, as an id covers all before it
 
     async def catch_up(self) -> None:
         """Brings an adopted job and the encoder to their state when the event was sent."""
         for index, place in enumerate(self._places):
-            completion = self._job.completions[index]
-            async for delta in completion.skip(_tokens_sent(place)):
-                self._encoder.encode(index, delta, self._job.outputs[index].parse(delta))
-            if place == _FINISHED:  # it still counts in the usage
-                await completion.wait()
+            completion, output = self._job.completions[index], self._job.outputs[index]
+            ended = place == _FINISHED or (place != "0" and place.startswith("0"))
+            async for delta in completion if ended else completion.skip(_tokens_sent(place)):
+                last = self._encoder.encode(index, delta, output.parse(delta))[-1:]
+                if delta.finish_reason and place != _FINISHED:
+                    self._owed[index] = last
 
     async def run(self, arrived_at: float) -> None:
         """Runs the job, and sends the whole response."""
@@ -109,8 +119,8 @@ class EventStream:
         else:
             closing = [] if self._closed else self._encoder.closing()
             self._closed = True
-            body = self._frames(closing) + self._encoder.trailer(None)
-        await self._write(body, more=False)
+            body = b"".join(self._frames(closing)) + self._encoder.trailer(None)
+        await self._write([body], more=False)
 
     async def _open(self) -> None:
         headers = [
@@ -119,36 +129,60 @@ class EventStream:
             (b"x-request-id", self._encoder.id.encode()),
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        body = b""
+        body: list[bytes] = []
         for index, place in enumerate(self._places):
             if place == _UNOPENED and (opening := self._encoder.opening(index)):
                 self._places[index] = "0"
                 body += self._frames(opening)
+        for index, last in self._owed.items():
+            self._places[index] = _FINISHED
+            body += self._frames(last)
         await self._write(body)
 
     async def _relay(self, index: int, delta: Delta, events: list[Event]) -> None:
         count = _tokens_sent(self._places[index]) + len(delta.token_ids)
-        self._places[index] = _FINISHED if delta.finish_reason else str(count)
-        if documents := self._encoder.encode(index, delta, events):
-            await self._write(self._frames(documents))
+        documents = self._encoder.encode(index, delta, events)
+        if delta.finish_reason is None:
+            self._places[index] = str(count)
+            body = self._frames(documents)
+        else:
+            self._places[index] = f"0{count}"
+            body = self._frames(documents[:-1])
+            self._places[index] = _FINISHED
+            body = chain(body, self._frames(documents[-1:]))
+        if documents:
+            await self._write(body)
 
     async def _keep_alive(self) -> None:
         """Sends comments, so that a client can tell a slow model from a frozen router."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_S)
-            await self._write(b":\n\n")
+            await self._write([b":\n\n"])
 
-    def _frames(self, documents: list[Json]) -> bytes:
+    def _frames(self, documents: list[Json]) -> Iterator[bytes]:
         """Frames events. Only the last has the id, which is true only once all have arrived."""
-        frames = [*map(frame, documents)]
+        frames = [*map(_frame_pieces, documents)]
         if frames and self._resumable:
             event_id = _CLOSED if self._closed else ".".join(self._places)
-            frames.insert(-1, f"id: {event_id}\n".encode())
-        return b"".join(frames)
+            frames.insert(-1, [f"id: {event_id}\n".encode()])
+        return chain(*frames)
 
-    async def _write(self, body: bytes, more: bool = True) -> None:
+    async def _write(self, pieces: Iterable[bytes], more: bool = True) -> None:
         async with self._turn:
+            data, paused_at = bytearray(), 0
+            for piece in pieces:
+                if len(data) - paused_at > _SLICE_BYTES:
+                    paused_at = len(data)
+                    await asyncio.sleep(0)
+                data += piece
+            body = bytes(data)
             await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+def _frame_pieces(document: Json) -> Iterable[bytes]:
+    if isinstance(document, LargeEvent):
+        return chain([b"data: "], _pieces(document), [b"\n\n"])
+    return [frame(document)]
 
 
 def frame(document: Json) -> bytes:

@@ -1,29 +1,47 @@
 """Writes a job's output as OpenAI's chunks or as one completion object. No I/O."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 from starlette.responses import Response
 
-from sdcp.api.http.responses import LargeJson, LazyArray, json_response
-from sdcp.api.http.sse import frame
+from sdcp.api.http.responses import LargeJson, json_response
+from sdcp.api.http.sse import LargeEvent, frame
 from sdcp.api.openai import errors
-from sdcp.api.openai.schema import ChatBody, Generate
-from sdcp.frontend.completion import Delta, Logprob
+from sdcp.api.openai.logprobs import Span, chat_entry, lazily, prompt_logprobs, text_logprobs
+from sdcp.api.openai.schema import ChatBody, Generate, TextBody
+from sdcp.frontend.alignment import Scored
+from sdcp.frontend.completion import Delta, read_logprob
+from sdcp.frontend.echo import Echo, Offsets, echo_of
 from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning, Text
 from sdcp.frontend.jobs import Job
+from sdcp.frontend.prepare import PreparedRequest
 from sdcp.frontend.request import Json
+from sdcp.models import TextStream
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
 _AT_ONCE = 2048  # tokens and their alternatives; a reply with more is written in chunks
 
 _Token = tuple[int, str, str | None]  # its id, text and origin
-_Speller = Callable[[list[Logprob]], list[Any]]
 
 
-def reply_to(job: Job, body: Generate, created: int) -> "Reply":
-    return (_ChatReply if isinstance(body, ChatBody) else _TextReply)(job, body, created)
+def reply_to(job: Job, body: Generate, created: int, echoes: Sequence[Echo] = ()) -> "Reply":
+    """`echoes` has one for each prompt, if the body asks for them."""
+    if isinstance(body, ChatBody):
+        return _ChatReply(job, body, created)
+    return _TextReply(job, body, created, echoes)
+
+
+def echoes_of(request: PreparedRequest, body: TextBody) -> list[Echo]:
+    """The text of each prompt. It blocks."""
+    added, tokenizer = body.add_special_tokens is not False, request.model.tokenizer
+    # A resumed response has only the tokens.
+    known = len(body.prompt) == len(request.prompts) and not body.truncate_prompt_tokens
+    sent = body.prompt if known else request.prompts
+    return [
+        echo_of(tokenizer, prompt, added, text if isinstance(text, str) else "")
+        for prompt, text in zip(request.prompts, sent, strict=True)
+    ]
 
 
 def job_id(response_id: str) -> str:
@@ -43,27 +61,40 @@ class Reply(ABC):
         self._body = body
         self._created = created
         self._tokenizer = job.request.model.tokenizer
+        self._alternatives = job.request.params.logprobs
         # For each choice:
         self._events: list[list[Event]] = [[] for _ in job.completions]
         self._tokens: list[list[_Token]] = [[] for _ in job.completions]
-        self._offsets = [0] * len(job.completions)  # in characters, for text logprobs
+        self._counts = [0] * len(job.completions)  # of the tokens that have been streamed
+        if not body.skip_special_tokens:
+            for completion, output in zip(job.completions, job.outputs, strict=True):
+                completion.show_special(output.show_special())
 
     def opening(self, index: int) -> list[Json]:
         return []
 
     def encode(self, index: int, delta: Delta, events: list[Event]) -> list[Json]:
-        extra = {} if delta.finish_reason is None else self._summary(index)
-        if self._body.sdcp.tokens:
-            extra["tokens"] = _described(_tokens(delta))
-        if not (events or delta.logprobs or extra):
+        """The finish reason gets an event of its own, since some clients stop reading at it."""
+        if not (delta.token_ids or delta.finish_reason):
             return []
-        choice = {
-            "index": index,
-            **self._output(events, whole=False),
-            "logprobs": self._spell(index, delta.logprobs) if delta.logprobs else None,
-            "finish_reason": _finish_reason(events),
-        }
-        return [self._chunk([choice | {"sdcp": extra} if extra else choice])]
+        start, reason = self._counts[index], _finish_reason(events)
+        self._counts[index] += len(delta.token_ids)
+        output, chunks = events[:-1] if reason else events, []
+        members = self._streamed(index, start, output)
+        if self._body.return_token_ids and delta.token_ids:
+            members["token_ids"] = delta.token_ids
+        if self._body.sdcp.tokens and delta.token_ids:
+            members["sdcp"] = {"tokens": [*map(_described, _tokens(delta))]}
+        if output or members:
+            chunk = self._event(index, self._output(index, output, whole=False) | members)
+            chunks.append(chunk if start else LargeEvent(chunk))  # the first may hold the prompt
+        if reason:
+            summary: Json = self._summary(index) | (
+                {"tokens": []} if self._body.sdcp.tokens else {}
+            )
+            last = {"finish_reason": reason, "sdcp": summary}
+            chunks.append(self._event(index, self._output(index, [], whole=False) | last))
+        return chunks
 
     def closing(self) -> list[Json]:
         wanted = self._body.stream_options.include_usage
@@ -79,36 +110,56 @@ class Reply(ABC):
             self._tokens[index] += _tokens(delta)
 
     def whole(self) -> Response:
-        choices = [
-            {
-                "index": index,
-                **self._output(events, whole=True),
-                "logprobs": self._all_logprobs(index),
-                "finish_reason": _finish_reason(events),
-                "sdcp": self._summary(index) | self._all_tokens(index),
-            }
-            for index, events in enumerate(self._events)
-        ]
+        choices = [*map(self._whole_choice, range(len(self._events)))]
         document = self._chunk(choices) | {"object": self.kind, "usage": self._usage()}
-        entries = self._job.usage()[2] * (1 + (self._job.request.params.logprobs or 0))
+        (prompt, _, output), request = self._job.usage(), self._job.request
+        entries = output * (1 + (self._alternatives or 0))
+        if request.params.prompt_logprobs is not None or self._body.return_token_ids:
+            entries += request.n * prompt * (1 + (request.params.prompt_logprobs or 0))
         headers = {"x-request-id": self.id}
         if entries > _AT_ONCE:
-            return LargeJson(document, headers)
-        return json_response(document, headers=headers)
+            return LargeJson(self._with_prompts(document), headers)
+        return json_response(self._with_prompts(document), headers=headers)
 
-    def _all_logprobs(self, index: int) -> Json | None:
-        if self._job.request.params.logprobs is None:
-            return None
-        spellers = self._spellers(index).items()
-        return {key: LazyArray(map(spell, self._job.logprobs(index))) for key, spell in spellers}
+    def _whole_choice(self, index: int) -> Json:
+        choice = {
+            "index": index,
+            **self._output(index, self._events[index], whole=True),
+            "logprobs": None if self._alternatives is None else self._all_logprobs(index),
+            "finish_reason": _finish_reason(self._events[index]),
+            "sdcp": (summary := self._summary(index)),
+        }
+        if self._body.sdcp.tokens:
+            summary["tokens"] = lazily(map(_described, self._tokens[index]), _AT_ONCE)
+        if self._body.return_token_ids:
+            choice["token_ids"] = lazily(self._job.completions[index].token_ids, _AT_ONCE)
+        return choice
 
-    def _all_tokens(self, index: int) -> Json:
-        tokens = self._tokens[index]
-        batches = (_described(tokens[at : at + _AT_ONCE]) for at in range(0, len(tokens), _AT_ONCE))
-        return {"tokens": LazyArray(batches)} if self._body.sdcp.tokens else {}
+    def _prompt(self, index: int) -> list[int]:
+        return self._job.request.prompts[index // self._job.request.n]
 
-    def _spell(self, index: int, logprobs: list[Logprob]) -> Json:
-        return {key: spell(logprobs) for key, spell in self._spellers(index).items()}
+    def _about_prompt(self, index: int) -> Json:
+        """The members that vLLM adds about a choice's prompt, if they are asked for."""
+        members: Json = {}
+        if self._body.return_token_ids:
+            members["prompt_token_ids"] = lazily(self._prompt(index), _AT_ONCE)
+        if (count := self._body.prompt_logprobs) is not None and not self._body.stream:
+            generation = self._job.completions[index].generation
+            members["prompt_logprobs"] = prompt_logprobs(self._tokenizer, generation, count)
+        return members
+
+    def _entries(self, index: int, start: int, stop: int) -> list[bytes]:
+        """The logprobs of some of a choice's tokens, as its session has them."""
+        return self._job.completions[index].logprob_entries(start, stop)
+
+    def _event(self, index: int, members: Json) -> Json:
+        chunk = self._chunk([{"index": index, "logprobs": None, "finish_reason": None} | members])
+        options = self._body.stream_options
+        if options.include_usage and options.continuous_usage_stats:  # of this choice, as in vLLM
+            prompt, output = len(self._prompt(index)), self._counts[index]
+            counts = {"prompt_tokens": prompt, "completion_tokens": output}
+            chunk["usage"] = counts | {"total_tokens": prompt + output}
+        return chunk
 
     def _chunk(self, choices: list[Json]) -> Json:
         chunk: Json = {
@@ -148,22 +199,41 @@ class Reply(ABC):
         return usage | {"completion_tokens_details": details} if details else usage
 
     @abstractmethod
-    def _output(self, events: list[Event], whole: bool) -> Json:
+    def _output(self, index: int, events: list[Event], whole: bool) -> Json:
         """The members that hold a choice's output in a chunk, or in a `whole` completion object."""
 
     @abstractmethod
-    def _spellers(self, index: int) -> dict[str, _Speller]:
-        """For each member of a `logprobs` object, what gives its entries for some more tokens."""
+    def _streamed(self, index: int, start: int, events: list[Event]) -> Json:
+        """The further members of the event for a choice's tokens from `start` on."""
+
+    @abstractmethod
+    def _all_logprobs(self, index: int) -> Json: ...
+
+    @abstractmethod
+    def _with_prompts(self, document: Json) -> Json:
+        """Puts `_about_prompt` in its place in a completion object."""
 
 
 class _ChatReply(Reply):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening(self, index: int) -> list[Json]:
-        choice = {"index": index, "delta": {"role": "assistant", "content": ""}}
-        return [self._chunk([choice | {"logprobs": None, "finish_reason": None}])]
+    def __init__(self, job: Job, body: Generate, created: int) -> None:
+        super().__init__(job, body, created)
+        # Without their logprobs, which the session has in a tenth of the memory.
+        self._shares: list[list[tuple[int, str, bytes]]] = [[] for _ in job.completions]
+        if self._alternatives is not None:
+            for output in job.outputs:
+                output.align()
 
-    def _output(self, events: list[Event], whole: bool) -> Json:
+    def opening(self, index: int) -> list[Json]:
+        chunk = self._event(index, {"delta": {"role": "assistant", "content": ""}})
+        return [chunk if index else chunk | self._about_prompt(0)]
+
+    async def keep(self, index: int, delta: Delta, events: list[Event]) -> None:
+        await super().keep(index, delta, events)
+        self._shares[index] += (share[:3] for share in self._job.outputs[index].scored)
+
+    def _output(self, index: int, events: list[Event], whole: bool) -> Json:
         text, calls = _text(events), _calls(events)
         thought = "".join([event.text for event in events if isinstance(event, Reasoning)])
         # vLLM has the first name, and llama-server the second.
@@ -180,58 +250,79 @@ class _ChatReply(Reply):
             delta["tool_calls"] = [{"index": number, **call} for number, call in calls.items()]
         return {"delta": delta}
 
-    def _spellers(self, index: int) -> dict[str, _Speller]:
-        return {"content": self._content}
+    def _streamed(self, index: int, start: int, events: list[Event]) -> Json:
+        shares = self._job.outputs[index].scored
+        return {"logprobs": self._logprobs(shares)} if shares else {}
 
-    def _content(self, logprobs: list[Logprob]) -> list[Json]:
-        return [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in top]}
-            for token, logprob, top in logprobs
-        ]
+    def _all_logprobs(self, index: int) -> Json:
+        return self._logprobs(
+            Scored(at, text, data, read_logprob(*self._entries(index, at, at + 1)))
+            for at, text, data in self._shares[index]
+        )
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = self._tokenizer.token_bytes(token)
-        return {
-            "token": data.decode(errors="replace"),
-            "logprob": _finite(logprob),
-            "bytes": list(data),
-        }
+    def _logprobs(self, shares: Iterable[Scored]) -> Json:
+        entries = (chat_entry(self._tokenizer, share) for share in shares)
+        return {"content": lazily(entries), "refusal": None}
+
+    def _with_prompts(self, document: Json) -> Json:
+        return document | self._about_prompt(0)
 
 
 class _TextReply(Reply):
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def _output(self, events: list[Event], whole: bool) -> Json:
-        return {"text": _text(events)}
+    def __init__(self, job: Job, body: Generate, created: int, echoes: Sequence[Echo]) -> None:
+        super().__init__(job, body, created)
+        self._echoes = echoes
+        self._counters: dict[int, Offsets] = {}
+        self._offsets: list[list[int]] = [[] for _ in job.completions]  # of the kept tokens
 
-    def _spellers(self, index: int) -> dict[str, _Speller]:
-        return {
-            "tokens": lambda logprobs: [self._name(entry.token) for entry in logprobs],
-            "token_logprobs": lambda logprobs: [_finite(entry.logprob) for entry in logprobs],
-            "top_logprobs": lambda logprobs: [
-                {self._name(other): _finite(value) for other, value in [*top, (token, logprob)]}
-                for token, logprob, top in logprobs
-            ],
-            "text_offset": lambda logprobs: self._text_offsets(index, logprobs),
-        }
+    async def keep(self, index: int, delta: Delta, events: list[Event]) -> None:
+        await super().keep(index, delta, events)
+        if self._alternatives is not None:
+            self._offsets[index] += self._count(index, delta.token_ids)
 
-    def _text_offsets(self, index: int, logprobs: list[Logprob]) -> list[int]:
-        offsets = []
-        for entry in logprobs:
-            offsets.append(self._offsets[index])
-            if self._tokenizer.is_text(entry.token):
-                # Counts the bytes that begin a character.
-                data = self._tokenizer.token_bytes(entry.token)
-                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)
-        return offsets
+    def _echo(self, index: int) -> Echo:
+        return self._echoes[index // self._job.request.n] if self._echoes else Echo("", ())
 
-    def _name(self, token: int) -> str:
-        """A token's text as a key. Parts of characters must differ, so none becomes U+FFFD."""
-        data = self._tokenizer.token_bytes(token)
-        try:
-            return data.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    def _output(self, index: int, events: list[Event], whole: bool) -> Json:
+        return {"text": (self._echo(index).text if whole else "") + _text(events)}
+
+    def _streamed(self, index: int, start: int, events: list[Event]) -> Json:
+        members = {} if start else self._about_prompt(index)
+        if self._echoes and not start:
+            members["text"] = self._output(index, events, whole=True)["text"]
+        tokens = self._job.completions[index].token_ids[start : self._counts[index]]
+        if self._alternatives is not None and (tokens or "text" in members):
+            members["logprobs"] = self._logprobs(index, start, self._count(index, tokens))
+        return members
+
+    def _all_logprobs(self, index: int) -> Json:
+        return self._logprobs(index, 0, self._offsets[index])
+
+    def _logprobs(self, index: int, start: int, offsets: list[int]) -> Json:
+        """Those of the tokens from `start` on that have these offsets, after any of an echo."""
+        completion, stop = self._job.completions[index], start + len(offsets)
+        spans = [Span(completion.token_ids[start:stop], self._entries(index, start, stop), offsets)]
+        if self._echoes and not start:
+            prompt, places = self._prompt(index), self._echo(index).offsets
+            first = next((at for at, t in enumerate(prompt) if self._tokenizer.is_text(t)), 0)
+            entries = [None, *completion.generation.prompt_logprobs]
+            spans.insert(0, Span(prompt, entries, places, -1 if places[first] else first))
+        return text_logprobs(self._tokenizer, spans, self._alternatives or 0)
+
+    def _count(self, index: int, tokens: list[int]) -> list[int]:
+        """The offsets of a choice's next tokens."""
+        if index not in self._counters:
+            stream = TextStream(self._tokenizer, self._prompt(index))
+            stream.shown = () if self._body.skip_special_tokens else self._tokenizer.special
+            self._counters[index] = Offsets(stream, len(self._echo(index).text))
+        return [self._counters[index].push(token)[0] for token in tokens]
+
+    def _with_prompts(self, document: Json) -> Json:
+        for index, choice in enumerate(document["choices"]):
+            choice |= self._about_prompt(index)
+        return document
 
 
 def _text(events: list[Event]) -> str:
@@ -257,14 +348,10 @@ def _calls(events: list[Event]) -> dict[int, Json]:
     return calls
 
 
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
-
-
 def _tokens(delta: Delta) -> list[_Token]:
     origins = delta.origins if delta.origins else (None,) * len(delta.token_ids)
     return list(zip(delta.token_ids, delta.pieces, origins, strict=True))
 
 
-def _described(tokens: list[_Token]) -> list[Json]:
-    return [{"id": token, "text": text, "origin": origin} for token, text, origin in tokens]
+def _described(token: _Token) -> Json:
+    return dict(zip(("id", "text", "origin"), token, strict=True))

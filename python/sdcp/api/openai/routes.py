@@ -11,12 +11,17 @@ from sdcp.api.http.body import Uploads
 from sdcp.api.http.responses import ApiError, WhileConnected, json_response
 from sdcp.api.http.sse import EventStream, check_event_id, check_sent
 from sdcp.api.openai.note import ResumeNote
-from sdcp.api.openai.replies import job_id, reply_to
+from sdcp.api.openai.replies import echoes_of, job_id, reply_to
 from sdcp.api.openai.schema import ChatBody, Generate, SamplingUpdate, TextBody
+from sdcp.api.openai.tokens import TokenRoutes
 from sdcp.frontend.completion import ServedModel
+from sdcp.frontend.echo import Echo
 from sdcp.frontend.jobs import Jobs
+from sdcp.frontend.prepare import PreparedRequest
 from sdcp.frontend.request import Json
 from sdcp.frontend.tenants import Caller
+
+_TOKEN_BYTES = 4  # about, in a body
 
 
 class OpenAiRoutes:
@@ -33,6 +38,7 @@ class OpenAiRoutes:
         app.get("/v1/models/{name:path}")(self._one_model)
         app.post("/sdcp/requests/{request_id}/sampling")(self._update)
         app.get("/sdcp/requests/{request_id}/stream")(self._resume)
+        TokenRoutes(app, uploads, jobs)
 
     async def _complete(self, kind: type[Generate], request: Request) -> Response:
         arrived_at = time.monotonic()
@@ -47,12 +53,13 @@ class OpenAiRoutes:
             )
             body, created = parse(), int(time.time())
             resumable = scope[OWN_ID] = body.sdcp.resumable  # clients resume by that header
+            echoes = await self._echoes(prepared, body, caller)
 
             def note(others: list[str]) -> bytes:
                 return ResumeNote(body, created, others, prepared.reading).encode()
 
             async with self._jobs.start(prepared, caller, note if resumable else None) as job:
-                reply = reply_to(job, body, created)
+                reply = reply_to(job, body, created, echoes)
                 if body.stream:
                     await EventStream(job, reply, "", resumable, send).run(arrived_at)
                     return
@@ -70,12 +77,19 @@ class OpenAiRoutes:
             check = partial(check_sent, event_id)
             adoption = self._jobs.adopt(job_id(request_id), request.auth, ResumeNote.decode, check)
             async with adoption as (job, note):
-                reply = reply_to(job, note.body, note.created)
+                echoes = await self._echoes(job.request, note.body, request.auth)
+                reply = reply_to(job, note.body, note.created, echoes)
                 stream = EventStream(job, reply, event_id, True, send)
                 await stream.catch_up()
                 await stream.run(arrived_at)
 
         return WhileConnected(serve)
+
+    async def _echoes(self, request: PreparedRequest, body: Generate, caller: Caller) -> list[Echo]:
+        if not (isinstance(body, TextBody) and body.echo):
+            return []
+        size = _TOKEN_BYTES * sum(map(len, request.prompts))
+        return await self._preparer.aside(partial(echoes_of, request, body), size, caller.tenant)
 
     async def _update(self, request: Request, request_id: str) -> Response:
         update = SamplingUpdate.parse(await self._uploads.read(request))

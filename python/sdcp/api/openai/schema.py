@@ -9,10 +9,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from sdcp.api.http.body import Body, Items
-from sdcp.api.http.responses import ApiError
-from sdcp.api.openai.tools import AUTO, EarlierCall, ToolChoice, Tools
-from sdcp.frontend.params import BadParameter, FallbackFloat, Params, check_integer
-from sdcp.frontend.request import Conversation, Message, Request, Tool, ToolCall
+from sdcp.api.openai.history import Messages, neutral_messages
+from sdcp.api.openai.numbers import WHOLE, Integer, TokenIds, whole
+from sdcp.api.openai.structured import KINDS, Choices, Schema, StructuredOutputs, constraint_of
+from sdcp.api.openai.tools import AUTO, ToolChoice, Tools
+from sdcp.frontend.params import (
+    BadParameter,
+    FallbackFloat,
+    Params,
+    check_integer,
+    naming_constraint,
+)
+from sdcp.frontend.request import Conversation, Request, Tool
 from sdcp.protocol.codes import M_LIMIT, Action, Rule
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
 from sdcp.router.request import Speculation
@@ -26,28 +34,24 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "grammar": ("",),
-    "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "mirostat": (0,),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "repeat_penalty": (1,),
-    "return_token_ids": (False,),
-    "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "truncation_side": ("left",),
     "typical_p": (1,),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
 }
 _HARMLESS = (
     "cache_prompt",
+    "guided_decoding_backend",
     "metadata",
     "parallel_tool_calls",
-    "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -56,6 +60,7 @@ _HARMLESS = (
     "service_tier",
     "store",
     "user",
+    "verbosity",
 )
 # Left out of a resume note: these only shape the prompt or the contract, and can be large.
 _SPENT: dict[str, Any] = {
@@ -68,6 +73,12 @@ _SPENT: dict[str, Any] = {
     "thinking_budget_tokens": True,
     "thinking_token_budget": True,
     "logit_bias": True,
+    "prediction": True,
+    "cache_salt": True,
+    "suffix": True,
+    "truncate_prompt_tokens": True,
+    "structured_outputs": True,
+    **dict.fromkeys(KINDS, True),
     "response_format": True,
     "tools": {"__all__": {"function": {"description", "parameters"}}},
 }
@@ -81,13 +92,27 @@ def _listed(value: object) -> object:
 
 def _priority(value: object) -> int:
     """Ignores any value but an integer, as the first release ignored them all."""
-    return min(max(value, -(2**63)), 2**63 - 1) if type(value) is int else 0
+    number = whole(value)
+    return min(max(number, -(2**63)), 2**63 - 1) if type(number) is int else 0
+
+
+def _limit(value: object) -> object:
+    """-1 sets no limit, as in llama-server."""
+    return None if value == -1 else whole(value)
+
+
+def _prediction(value: object) -> object:
+    """The text of a prediction. Anything else in it is ignored, as the first release did."""
+    content = value.get("content") if isinstance(value, dict) else value
+    parts = content if isinstance(content, list) else [content]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    return "".join(text for text in texts if isinstance(text, str))
 
 
 def _rule_number(value: object) -> object:
     if isinstance(value, str) and value not in _RULES:
         raise ValueError(f"must be a rule's number or one of {', '.join(_RULES)}")
-    return _RULES[value].value if isinstance(value, str) else value
+    return _RULES[value].value if isinstance(value, str) else whole(value)
 
 
 class Control(Body):
@@ -95,7 +120,7 @@ class Control(Body):
 
     drafters: Annotated[Items[str] | None, BeforeValidator(_listed), Field(max_length=64)] = None
     rule: Annotated[int | None, BeforeValidator(_rule_number)] = None
-    m_max: Annotated[int | None, Field(ge=1, le=M_LIMIT)] = None
+    m_max: Annotated[int | None, Field(ge=1, le=M_LIMIT), WHOLE] = None
     ladder: Annotated[
         Items[Literal["reduce", "switch", "self_decode", "fail"]] | None,
         Field(min_length=1, max_length=64),
@@ -113,9 +138,10 @@ class Control(Body):
 
 
 class _StreamOptions(Body):
-    harmless = ("include_obfuscation", "continuous_usage_stats")
+    harmless = ("include_obfuscation",)
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # with `include_usage`, every event has the usage so far
 
 
 class SamplingUpdate(Body):
@@ -123,7 +149,11 @@ class SamplingUpdate(Body):
 
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Integer | None = None
+
+
+_Limit = Annotated[int | None, BeforeValidator(_limit)]
+_Prediction = Annotated[str, BeforeValidator(_prediction, json_schema_input_type=dict[str, Any])]
 
 
 class Generate(Body):
@@ -135,21 +165,21 @@ class Generate(Body):
     no_prompts: ClassVar[Mapping[str, object]]
 
     model: str = ""
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_tokens: _Limit = None
+    max_completion_tokens: _Limit = None
     temperature: float = FallbackFloat(1)
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Integer | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    min_tokens: int = 0
+    min_tokens: Integer = 0
     bad_words: Items[str] = []
-    allowed_token_ids: Items[int] | None = None
-    seed: int | None = None
+    allowed_token_ids: TokenIds | None = None
+    seed: Integer | None = None
     stop: Annotated[Items[str], BeforeValidator(_listed)] = []
-    stop_token_ids: Items[int] = []
+    stop_token_ids: TokenIds = []
     ignore_eos: bool = False
-    n: Annotated[int, Field(ge=1)] = 1
+    n: Annotated[int, Field(ge=1), WHOLE] = 1
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[str, Any] = {}
@@ -158,11 +188,46 @@ class Generate(Body):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     sdcp: Control = Control()
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_choice: Choices | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    json_schema: Schema | None = None  # these two as llama-server names them
+    grammar: str | None = None
+    truncate_prompt_tokens: Annotated[int | None, Field(ge=-1), WHOLE] = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    prompt_logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE] = None
+    cache_salt: str = ""
+    prediction: _Prediction = ""
 
     @abstractmethod
     def request(self) -> Request: ...
 
-    def _params(self, logprobs: int | None) -> Params:
+    def _request(self, prompts: list[Any], logprobs: int | None, echo: bool = False) -> Request:
+        if self.truncate_prompt_tokens == 0:
+            raise BadParameter("truncate_prompt_tokens", "needs to be -1, or at least 1")
+        if self.prompt_logprobs and self.stream:
+            raise BadParameter("prompt_logprobs", "needs stream to be false")
+        scored = (None if self.stream else self.prompt_logprobs, logprobs if echo else None)
+        alternatives = max((each for each in scored if each is not None), default=None)
+        name, constraint = constraint_of(dict(self))
+        with naming_constraint(name):
+            params = self._params(logprobs=logprobs, prompt_logprobs=alternatives, **constraint)
+        return Request(
+            prompts,
+            params,
+            self.model,
+            self.n,
+            add_special_tokens=self.add_special_tokens,
+            truncate=self.truncate_prompt_tokens,
+            constraint_name=name,
+        )
+
+    def _params(self, **derived: Any) -> Params:
         if self.max_completion_tokens is not None:
             check_integer("max_completion_tokens", self.max_completion_tokens, 1)
         if self.sdcp.resumable and not self.stream:
@@ -173,8 +238,8 @@ class Generate(Body):
             raise BadParameter("logit_bias", "must have token ids as its keys") from None
         values = {name: value for name, value in self if name in _PARAMS and value is not None}
         values["max_tokens"] = self.max_completion_tokens or self.max_tokens
-        values |= {"logit_bias": bias, "logprobs": logprobs, "speculation": self.sdcp.speculation()}
-        return Params(**values)
+        values |= {"logit_bias": bias, "speculation": self.sdcp.speculation()}
+        return Params(**values | derived)
 
     def without_prompts(self) -> dict[str, Any]:
         """The body without its large members, which is enough to continue its response."""
@@ -184,13 +249,17 @@ class Generate(Body):
 
 
 def _prompt_list(value: object) -> list[object]:
-    def is_tokens(item: object) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
+    def read(item: object) -> object:
+        """A text or a list of token ids, or else None."""
+        if not isinstance(item, list):
+            return item if isinstance(item, str) else None
+        tokens = [*map(whole, item)]
+        return tokens if all(type(token) is int for token in tokens) else None
 
-    if isinstance(value, str) or is_tokens(value):
-        return [value]
-    if isinstance(value, list) and all(isinstance(p, str) or is_tokens(p) for p in value):
-        return value
+    if (single := read(value)) is not None:
+        return [single]
+    if isinstance(value, list) and None not in (prompts := [*map(read, value)]):
+        return prompts
     raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
@@ -200,57 +269,19 @@ class TextBody(Generate):
     no_prompts: ClassVar[Mapping[str, object]] = {"prompt": ""}
 
     prompt: Annotated[list[Any], BeforeValidator(_prompt_list)]
-    max_tokens: int | None = 16  # null fills the context
-    logprobs: int | None = None
+    max_tokens: _Limit = 16  # null fills the context
+    logprobs: Integer | None = None
+    echo: bool = False
+    suffix: str = ""
 
     def request(self) -> Request:
-        return Request(self.prompt, self._params(self.logprobs), self.model, self.n)
+        for name in ("echo", "truncate_prompt_tokens"):
+            if self.suffix and getattr(self, name):
+                raise BadParameter("suffix", f"cannot be combined with {name}")
+        return self._request(self.prompt, self.logprobs, self.echo)._replace(suffix=self.suffix)
 
 
-class _Part(Body):
-    harmless = ("cache_control", "prompt_cache_breakpoint")
-
-    type: Literal["text"]
-    text: str
-
-
-def _parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-class _Message(Body):
-    harmless = ("annotations", "cache_control", "parsed", "provider_specific_fields")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[_Part], Field(max_length=1024), BeforeValidator(_parts)] = []
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[Items[EarlierCall], Field(max_length=1024)] = []
-    tool_call_id: str | None = None
-
-    def neutral(self, place: int) -> Message:
-        if "content" not in self.model_fields_set and not self.tool_calls:
-            raise _missing(f"messages[{place}].content")
-        if self.role == "tool" and self.tool_call_id is None:
-            raise _missing(f"messages[{place}].tool_call_id")
-        if self.tool_calls and self.role != "assistant":
-            raise BadParameter(f"messages[{place}].tool_calls", "belongs in an assistant's message")
-        return Message(
-            "system" if self.role == "developer" else self.role,
-            "\n".join(part.text for part in self.content),
-            self.name,
-            self.reasoning if self.reasoning_content is None else self.reasoning_content,
-            [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
-            self.tool_call_id,
-        )
-
-
-def _missing(param: str) -> ApiError:
-    return ApiError(400, f"{param} is required", "missing_required_parameter", param)
-
-
-_Budget = Annotated[int | None, Field(ge=-1, lt=2**32)]  # -1 sets no limit
+_Budget = Annotated[int | None, Field(ge=-1, lt=2**32), WHOLE]  # -1 sets no limit
 
 
 class ChatBody(Generate):
@@ -258,9 +289,9 @@ class ChatBody(Generate):
 
     no_prompts: ClassVar[Mapping[str, object]] = {"messages": [{"role": "user", "content": ""}]}
 
-    messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
+    messages: Messages
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE] = 0
     tools: Tools = []
     tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
@@ -274,14 +305,14 @@ class ChatBody(Generate):
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise BadParameter("top_logprobs", "needs logprobs to be true")
-        params = self._params(self.top_logprobs if self.logprobs else None)
-        messages = [message.neutral(place) for place, message in enumerate(self.messages)]
+        messages = neutral_messages(self.messages)
         tools = [Tool(**dict(tool.function)) for tool in self.tools]
         choice = self.tool_choice.neutral(self.parallel_tool_calls)
         budgets = (self.thinking_token_budget, self.thinking_budget_tokens)
         budget = min((each for each in budgets if each is not None and each >= 0), default=None)
         conversation = Conversation(messages, self._variables(), budget, self._ending())
-        return Request([conversation], params, self.model, self.n, tools, choice)
+        request = self._request([conversation], self.top_logprobs if self.logprobs else None)
+        return request._replace(tools=tools, tool_choice=choice)
 
     def _ending(self) -> Literal["new_turn", "continued", "closed"]:
         if not self.continue_final_message:

@@ -85,7 +85,9 @@ ToolChoice = Annotated[_Choice, BeforeValidator(_choice)]
 AUTO = _Choice(type="allowed_tools", allowed_tools=_Allowed(mode="auto"))
 
 
-class _Called(Body):
+class Called(Body):
+    """The function of an earlier call, and its arguments."""
+
     harmless = ("parsed_arguments",)
 
     name: str
@@ -99,4 +101,4 @@ class EarlierCall(Body):
 
     id: str
     type: Literal["function"] = "function"
-    function: _Called
+    function: Called

@@ -19,6 +19,7 @@ class Demands(NamedTuple):
     answer: str | None = None  # None leaves the text free
     required: bool = False  # a call
     parallel: bool = True
+    exact: bool = False  # no white space may come before an answer, unless thinking does
 
 
 def turn_grammar(lark: Lark, syntax: Syntax, demands: Demands, opened: bool, may_open: bool) -> str:
@@ -41,6 +42,8 @@ def turn_grammar(lark: Lark, syntax: Syntax, demands: Demands, opened: bool, may
         lead = "" if demands.required or demands.answer else f"{_SPACE}? "
         thought = _thought(lark, lead + dumps(thinking.open), thinking.close)
     direct = lark.rule(_rest(lark, syntax, demands, Span()))
+    if demands.exact:
+        return lark.text(f"{space}? {thought} {space}? {rest} | {direct}")
     return lark.text(f"{space}? ({thought} {space}? {rest} | {direct})")
 
 

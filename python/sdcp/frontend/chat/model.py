@@ -2,10 +2,10 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, TypeVar
 
 from sdcp.errors import SdcpError
 from sdcp.frontend.chat.derive import derive
@@ -16,6 +16,8 @@ from sdcp.frontend.chat.turns import for_template, needs_tools
 from sdcp.frontend.params import BadParameter
 from sdcp.frontend.request import Conversation, Json
 from sdcp.models import Tokenizer
+
+T = TypeVar("T")
 
 _TAG = re.compile(r"[^\w\s].*\w")  # unlike an added word, or a run of white space
 _END_TOKENS = 64  # of a prompt, which is more than any marker takes
@@ -59,6 +61,15 @@ class ModelFormat:
 
     def encode(self, conversation: Conversation, tools: Sequence[Json] = ()) -> list[int]:
         """Tokenizes a conversation, which may have tools, calls and their results."""
+        return self._apply(self._tokenizer.encode_chat, conversation, tools)
+
+    def render(self, conversation: Conversation, tools: Sequence[Json] = ()) -> str:
+        """The text that `encode` tokenizes."""
+        return self._apply(self._tokenizer.render_chat, conversation, tools)
+
+    def _apply(
+        self, template: Callable[..., T], conversation: Conversation, tools: Sequence[Json]
+    ) -> T:
         form, messages = self.plain, conversation.messages
         check_variables(conversation.variables)
         own: dict[str, str] = {}
@@ -79,10 +90,10 @@ class ModelFormat:
             variables["add_generation_prompt"] = False
         stand_ins = {stand_in: tag for tag, stand_in in own.items()}
         try:
-            return self._tokenizer.encode_chat(turns, listed, variables, stand_ins, cut)
+            return template(turns, listed, variables, stand_ins, cut)
         except SdcpError:  # many templates take only the plainest schemas, and some need a list
             listed = simplified([*(listed or ())])
-            return self._tokenizer.encode_chat(turns, listed, variables, stand_ins, cut)
+            return template(turns, listed, variables, stand_ins, cut)
 
     def begun(self, conversation: Conversation, prompt: Sequence[int]) -> Begun:
         """The part of a turn that a conversation's prompt ends in, if that part has text."""

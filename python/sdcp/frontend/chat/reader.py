@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import regex
@@ -57,7 +57,10 @@ def _fillers(calls: Calls) -> tuple[str, str]:
 class _Events:
     """Collects events. White space is held back, as that around thinking or a call is dropped."""
 
-    def __init__(self, session: str) -> None:
+    def __init__(self, session: str, place: Callable[[], int]) -> None:
+        self.places: list[int] | None = None  # if kept, one for each character of text
+        self._place = place  # of the first character that is still unread
+        self._space_places: list[int] = []
         self.ready: list[Event] = []
         self.calls = 0
         self.has_text = False  # since the start, or the last call
@@ -67,8 +70,14 @@ class _Events:
         self._space = ""
 
     def text(self, text: str, hold: bool) -> None:
-        text = self._space + unmarked(text)
+        new = unmarked(text)
+        text = self._space + new
         shown = text.rstrip() if hold else text
+        if self.places is not None:
+            end = self._place()
+            places = [*self._space_places[: len(self._space)], *range(end - len(new), end)]
+            self.places += [] if self.muted else places[: len(shown)]
+            self._space_places = places[len(shown) :]
         self._space = text[len(shown) :]
         self.has_text |= bool(shown.strip())
         if shown:
@@ -78,6 +87,7 @@ class _Events:
         text = self._space + unmarked(text)
         shown = text.rstrip()
         self._space = text[len(shown) :]
+        self._space_places = [self._place()] * len(self._space) if self.places is not None else []
         if shown:
             self.thought_chars += len(shown)
             self._add(Reasoning(shown))
@@ -88,6 +98,7 @@ class _Events:
     def begin_part(self, after: bool) -> None:
         """Puts a line break between a message and the one of its kind that it comes `after`."""
         self._space = "\n" if after else ""
+        self._space_places = [self._place()]
 
     def call(self, name: str) -> None:
         digest = hashlib.sha256(f"{self._session}/{self.calls}".encode()).hexdigest()
@@ -121,7 +132,8 @@ class Reader:
         self.is_done = False  # all further output is text, and none is held back
         self._syntax, self._reading = syntax, reading
         self._calls = syntax.calls if reading.tools else None
-        self._scanner, self._out = Scanner(), _Events(session)
+        self._scanner, self._out = Scanner(), _Events(session, lambda: self.place)
+        self._chars = 0
         self._begun = reading.begun
         self._out.has_text = reading.begun == "answer"
         self._parser = self._messages(syntax.channels) if syntax.channels else self._turn()
@@ -130,7 +142,18 @@ class Reader:
     def calls(self) -> int:
         return self._out.calls
 
+    @property
+    def place(self) -> int:
+        """How many characters have been parsed, not counting marks."""
+        return self._chars - len(unmarked(self._scanner.text))
+
+    def places(self) -> list[int]:
+        """The place of each character of the text since the last call. The first one has none."""
+        places, self._out.places = self._out.places, []
+        return places or []
+
     def read(self, text: str) -> None:
+        self._chars += len(unmarked(text))
         self._scanner.text += text
         next(self._parser, None)
 

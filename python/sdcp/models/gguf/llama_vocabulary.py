@@ -46,6 +46,7 @@ def tokenizer_parts(file: Path, header: Header) -> TokenizerParts:
         encode=vocabulary.encode,
         encode_runs=vocabulary.encode_runs,
         spell=vocabulary.spell,
+        roles=roles,
     )
 
 

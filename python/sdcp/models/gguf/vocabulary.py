@@ -70,6 +70,7 @@ def tokenizer_parts(metadata: Metadata) -> TokenizerParts:
         encode=vocabulary.encode,
         encode_runs=vocabulary.encode_runs,
         spell=vocabulary.spell,
+        roles=roles,
     )
 
 
