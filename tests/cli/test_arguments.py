@@ -14,7 +14,7 @@ def test_the_version_needs_no_heavy_import(shell):
     out, imports = process.communicate()
     assert (process.returncode, out) == (0, f"sdcp {version('sdcp')}\n")
     assert sdcp.__version__ == version("sdcp")
-    assert "typer" in imports and "numpy" not in imports and "pydantic" not in imports
+    assert "typer" in imports and "numpy" not in imports and "sdcp.config" not in imports
 
 
 @pytest.mark.parametrize(

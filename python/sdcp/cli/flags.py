@@ -17,7 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., object])
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="The API's.")]
-Target = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --target.")]
+Target = Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --target.")]
 
 
 class Flag:

@@ -56,7 +56,7 @@ async def generate(settings: Settings, text: str, params: Params, raw: bool, as_
         if result.rounds is None:
             result = _counted_by(cluster.verifiers[0], result)
     if as_json:
-        members = {name: value for name, value in asdict(result).items() if name != "logprobs"}
+        members = {name: value for name, value in asdict(result).items() if "logprobs" not in name}
         await asyncio.to_thread(output.write, json.dumps(members) + "\n")
     output.note(_summary(result))
 
