@@ -128,10 +128,10 @@ def dflash(folder):
     return _save(folder, config, weights)
 
 
-def adapter(folder, target, seed, rank=8):
+def adapter(folder, target, seed, rank=8, also=()):
     """Writes a PEFT folder. Returns it, and a copy of the target into which it is merged."""
     generator, weights, low_rank = torch.Generator().manual_seed(seed), _weights(target), {}
-    modules, alpha = ["v_proj", "down_proj"], 2 * rank
+    modules, alpha = ["v_proj", "down_proj", *also], 2 * rank
     for name, weight in weights.items():
         if name.split(".")[-2] in modules:
             down = _random(generator, rank, weight.shape[1]).bfloat16().float()

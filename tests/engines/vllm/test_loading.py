@@ -25,7 +25,7 @@ from sdcp.engine.vllm import arguments
 from vllm.usage.usage_lib import is_usage_stats_enabled
 from vllm.utils.network_utils import get_ip
 
-adapter = Adapter("tuned", Path(), bytes(32), 12)
+adapter = Adapter("tuned", Path("lora"), bytes(32), 12)
 card = dataclasses.replace(describe(sys.argv[1]), adapters=(adapter,))
 
 def outcome(args):
@@ -41,6 +41,7 @@ print(json.dumps([outcomes, is_usage_stats_enabled(), get_ip(), reached]))
 
 
 def test_arguments_pass_through_and_nothing_is_reported_or_probed(vllm, dense):
+    checkpoints.adapter(vllm.folder / "lora", dense, 1, 12)
     refused = {
         "--no-such-thing": "unrecognized arguments: --no-such-thing",
         "--max-num-seqs=many": "invalid",

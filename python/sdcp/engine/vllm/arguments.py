@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -12,6 +13,7 @@ from sdcp.engine.paging import host_kv_bytes
 from sdcp.engine.spec import DEFAULT_MAX_DRAFT, EngineSpec, RefusingParser, argv
 from sdcp.engine.vllm import hosts, worker
 from sdcp.models import Checkpoint
+from sdcp.models.adapters import Adapter
 from sdcp.models.context import context_of
 from sdcp.models.heads import Head
 
@@ -115,10 +117,21 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
         defaults["max_num_seqs"] = _LEAST_STEP_TOKENS // (speculation["num_speculative_tokens"] + 1)
         rank = max(adapter.rank or 0 for adapter in adapters)
         defaults["enable_lora"] = True
+        defaults["enable_lora_embedding_modules"] = any(map(_adapts_embeddings, adapters))
         defaults["max_lora_rank"] = min((r for r in _LORA_RANKS if r >= rank), default=rank)
         defaults["max_loras"] = min(len(adapters), _MOST_LORAS_IN_A_STEP)
         defaults["max_cpu_loras"] = len(adapters)
     return defaults
+
+
+def _adapts_embeddings(adapter: Adapter) -> bool:
+    """Whether it changes the input or output layer. vLLM skips such weights unless it is told."""
+    try:
+        with safe_open(adapter.path / "adapter_model.safetensors", framework="numpy") as file:
+            names = file.keys()
+    except (SafetensorError, OSError) as error:
+        raise UnsupportedModel(f"cannot read the adapter {adapter.name}: {error}") from error
+    return any("lm_head" in name or "embed" in name for name in names)
 
 
 def _dtype(spec: EngineSpec) -> str:
