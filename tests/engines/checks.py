@@ -1,6 +1,7 @@
 """Holds what a running `sdcp serve` answers against transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -49,6 +50,14 @@ def check_logprobs(folder, prompt, choice, tolerance):
     wanted = log_softmax(rows, axis=1)[np.arange(len(ids)), ids]
     if (error := np.abs(wanted - choice["logprobs"]["token_logprobs"]).max()) > tolerance:
         raise Differs(f"a log probability is off by {error:.4f}")
+
+
+def check_prompt_logprobs(api, folder, prompt=LONG, tolerance=2e-3, max_tokens=0, **body):
+    choice = ask(api, prompt, max_tokens, echo=True, logprobs=0, **body)
+    rows = log_softmax(reference_logits(folder, prompt[:-1]), axis=1)
+    wanted, given = rows[np.arange(len(rows)), prompt[1:]], choice["logprobs"]["token_logprobs"]
+    if (error := np.abs(wanted - given[1 : len(prompt)]).max()) > tolerance:
+        raise Differs(f"a log probability of the prompt is off by {error:.4f}")
 
 
 def check_rules(api, folder, tolerance=2e-3, **body):
@@ -113,6 +122,8 @@ def check_adapters(api, merged, tolerance=2e-3):
             check_logprobs(folder, LONG, choice, tolerance)
     assert len({tuple(choice["ids"]) for choice in choices}) == len(merged)
     assert all(choice["usage"]["prompt_tokens_details"]["cached_tokens"] for choice in choices)
+    scoring = partial(check_prompt_logprobs, api, tolerance=tolerance)
+    together(*(partial(scoring, folder, model=name) for name, folder in merged.items()))
 
 
 def _coupled(folder, prompt, ids):

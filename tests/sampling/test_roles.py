@@ -112,7 +112,7 @@ async def test_only_later_options_keep_a_released_router_from_adopting(rig, opti
     await rig.verifier(slow())
     begun = await rig.generate(PROMPT, max_tokens=999, options=options, note=b"note")
     adopted = await router.role.adopt(begun.id, OPEN_SCOPE)
-    ref = OwnerLog(router.host, adopted.session.id, OPEN_SCOPE)._ref
+    ref = OwnerLog(router.host, adopted.session.id, OPEN_SCOPE).ref
     records = log.parse((await router.host.cache.read_log(ref)).records)
     assert len(records) > 1
     assert {cbor2.loads(record["x_owner"])["format"] for record in records} == {number}

@@ -53,14 +53,14 @@ class Phase(Enum):
     QUEUED = auto()  # for a pass; up to here the round can be withdrawn
     SCORING = auto()  # from here on the round is committed, or the session stops
     LOGGING = auto()
-    PROMPT_ONLY = auto()  # it has nothing left to generate, but its prompt is being scored
+    PREFILLING = auto()  # only to score its prompt, since it has nothing left to generate
     FINISHED = auto()
     FAILED = auto()
     FENCED = auto()  # a later epoch may continue it
 
 
 # Every round reads these many times, and in Python 3.11 `Phase.IDLE` costs ten times a global.
-IDLE, FETCHING, QUEUED, SCORING, LOGGING, PROMPT_ONLY, FINISHED, FAILED, FENCED = Phase
+IDLE, FETCHING, QUEUED, SCORING, LOGGING, PREFILLING, FINISHED, FAILED, FENCED = Phase
 CONTINUE, REDUCE, SWITCH, SELF_DECODE, FINISH, FAIL = Action
 _BAD_PROPOSAL = Kind.BAD_PROPOSAL
 _STARTED = (SCORING, LOGGING)
@@ -189,7 +189,7 @@ class Session:
             raise Problem(Kind.STALE_EPOCH, f"the session is at epoch {self.epoch}, not {epoch}")
 
     def _check_open(self) -> None:
-        if self._finish is not None or self.reason is not None or self.phase is PROMPT_ONLY:
+        if self._finish is not None or self.reason is not None or self.phase is PREFILLING:
             raise Problem(Kind.SESSION_CLOSED, "the session has ended")
 
     def is_new_assignment(self, seq: int | None) -> bool:
@@ -262,7 +262,7 @@ class Session:
             return self._self_decode(load) if self_decode else []
         if not self._scores_prompt:
             return self._end(FAIL if self.reason else FINISH, len(self.output), now)
-        self.phase = PROMPT_ONLY
+        self.phase = PREFILLING
         return []
 
     def on_pause(self, now: float) -> Effects:
@@ -422,7 +422,7 @@ class Session:
     def on_prompt_scored(self, logprobs: list[bytes], ranks: list[int], now: float) -> Effects:
         """Takes the scores of the prompt's tokens, and ends a session that generates nothing."""
         self._prompt_scores = logprobs, ranks
-        if self.phase is not PROMPT_ONLY:
+        if self.phase is not PREFILLING:
             return []
         if self._was_over:
             return self._end(FAIL if self.reason else FINISH, len(self.output), now)

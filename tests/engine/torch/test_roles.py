@@ -9,7 +9,9 @@ from sdcp.engine.torch.logits import PassLogits, deliver
 from sdcp.engine.torch.tuned.scorer import TunedScorer
 from sdcp.router.request import Speculation
 from tests.support.engines import FUSED_PATHS, KERNEL_DEVICES, load_path
-from tests.support.tiny_models import tiny_model
+from tests.support.rig import read
+from tests.support.scores import assert_scores
+from tests.support.tiny_models import reference_logits, tiny_model
 from tests.support.toy import ToyScorer
 
 
@@ -79,3 +81,7 @@ async def test_roles_on_the_tuned_path_give_the_output_of_the_cpu(
     assert (
         drafts and accepted >= 0.9 * verifier.metric("sdcp_spec_decode_num_draft_tokens_total") > 0
     )
+    prompt = list(range(100 if on_gpu else 6))
+    asked = {"max_tokens": 0, "sampling": {"seed": 7}, "options": {"prompt_logprobs": 2}}
+    await read(scored := await rig.generate(prompt, **asked))
+    assert_scores(scored, prompt, reference_logits(folder, prompt[:-1]), 2, 2e-3)

@@ -8,6 +8,7 @@ from tests.engines.checks import (
     check_adapters,
     check_fails_when_broken,
     check_parameters,
+    check_prompt_logprobs,
     check_rollback,
     metric,
 )
@@ -25,6 +26,7 @@ def test_a_hybrid_gets_llama_cpp_unasked_as_target_and_as_draft(llama, files):
     assert [each["engine"] for each in api.alive()] == ["llama.cpp 0.3.38"] * 2
     check_rollback(api, files / "hybrid", tolerance=TOLERANCE, max_tokens=60)
     check_parameters(api, files / "hybrid")
+    check_prompt_logprobs(api, files / "hybrid", tolerance=TOLERANCE, max_tokens=3)
     check_fails_when_broken(api, files / "hybrid", llama.fault, "state", max_tokens=100)
     assert "llama.cpp 0.3.38, cpu, llama.cpp cpu kv=f32" in llama.run("status", "--url", api.url)
     started = [line["message"] for line in api.logged()]

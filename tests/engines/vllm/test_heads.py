@@ -9,6 +9,7 @@ from tests.engines.checks import (
     ask,
     check_fails_when_broken,
     check_parameters,
+    check_prompt_logprobs,
     check_rollback,
     check_rules,
     metric,
@@ -30,6 +31,7 @@ def test_a_hybrid_with_its_own_head_and_a_remote_drafter(vllm, hybrid):
     assert verifier["engine"].startswith("vllm 0.") and verifier["head"]["name"] == "mtp"
     check_rollback(api, hybrid)
     check_parameters(api, hybrid)
+    check_prompt_logprobs(api, hybrid, max_tokens=3)
 
     before = head_counts(api)[0]
     alone = ask(api, OTHER, sdcp={"drafters": []})

@@ -3,7 +3,13 @@
 import psutil
 import pytest
 
-from tests.engines.checks import OTHER, ask, check_fails_when_broken, check_rollback
+from tests.engines.checks import (
+    OTHER,
+    ask,
+    check_fails_when_broken,
+    check_prompt_logprobs,
+    check_rollback,
+)
 from tests.engines.serving import ORACLE
 from tests.support.commands import until
 from tests.support.namespaces import Network
@@ -15,6 +21,7 @@ def test_two_tensor_parallel_ranks(vllm, dense):
     api = vllm.serve(dense, "--engine", "vllm", "--tensor-parallel", 2, "--draft", dense, *ORACLE)
     assert api.alive()[0]["device"] == "cpu x2"
     check_rollback(api, dense)
+    check_prompt_logprobs(api, dense)
     penalised = ask(api, OTHER, max_tokens=20, presence_penalty=2, logit_bias={"5": 100})
     assert penalised["ids"] == [5] * 20
     check_fails_when_broken(api, dense, vllm.fault, "attention")
@@ -33,6 +40,7 @@ def test_a_pipeline_over_two_hosts(vllm, dense):
         with network["first"].entered():
             api = vllm.serve(dense, "--draft", dense, *ORACLE, **spread)
             check_rollback(api, dense)
+            check_prompt_logprobs(api, dense)
             check_fails_when_broken(api, dense, vllm.fault, "attention")
         network.partition(["second"])
         until(lambda: None not in (worker.poll(), api.process.poll()), "both to end")

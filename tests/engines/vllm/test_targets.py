@@ -10,6 +10,7 @@ from tests.engines.checks import (
     check_adapters,
     check_fails_when_broken,
     check_logprobs,
+    check_prompt_logprobs,
     check_rollback,
     metric,
     together,
@@ -20,7 +21,8 @@ pytestmark = [pytest.mark.full, pytest.mark.vllm, pytest.mark.timeout(600)]
 
 
 def test_adapters_and_keys_stay_apart(vllm, dense, tmp_path):
-    one, two = (checkpoints.adapter(tmp_path / f"lora-{n}", dense, n, 4 * n) for n in (1, 2))
+    one = checkpoints.adapter(tmp_path / "lora-1", dense, 1, 4)
+    two = checkpoints.adapter(tmp_path / "lora-2", dense, 2, 8, also=["lm_head"])
     adapters = ["--adapter", f"one={one[0]}", "--adapter", f"two={two[0]}"]
     keys = ["--api-key", "first-key", "--api-key", "second-key"]
     api = vllm.serve(dense, *adapters, *keys, "--draft", dense, *ORACLE, key="first-key")
@@ -41,6 +43,8 @@ def test_preempted_sessions_go_on(vllm, dense):
     assert metric(api, "sdcp_kv_preemptions") > 0
     for prompt, choice in zip(prompts, choices, strict=True):
         check_logprobs(dense, prompt, choice, 2e-3)
+    prompts = [LONG[n:] + LONG[:n] for n in range(3)]
+    together(*(lambda p=p: check_prompt_logprobs(api, dense, p, max_tokens=2) for p in prompts))
     # Prompts of one token have no prefill, and here some must wait for KV.
     prompts = [[token] for token in range(7)]
     choices = together(*(lambda p=p: ask(api, p, max_tokens=6, logprobs=0) for p in prompts))
