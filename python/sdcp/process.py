@@ -11,6 +11,8 @@ from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+# An engine's thread takes the GIL back after each call on torch, by default only after 5 ms.
+SWITCH_S = 0.00025
 STOP_S = 15  # for cleaning up; then the kernel ends the process
 _PR_SET_PDEATHSIG = 1
 
@@ -50,8 +52,7 @@ def run(work: Coroutine[Any, Any, None], drain_s: float = 0) -> int | None:
 
     # One batch of rounds outlives the default 700 allocations, and so would be scanned many times.
     gc.set_threshold(50_000)
-    # An engine's thread takes the GIL back after each call on torch, by default only after 5 ms.
-    sys.setswitchinterval(0.00025)
+    sys.setswitchinterval(SWITCH_S)
     # Every client and every mapped page of KV takes a descriptor.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

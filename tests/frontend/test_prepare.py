@@ -7,7 +7,8 @@ import pytest
 
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.params import BadParameter, Params
-from sdcp.frontend.prepare import Preparer, PromptTooLong, UnknownModel
+from sdcp.frontend.prepare import Preparer, UnknownModel
+from sdcp.frontend.prompts import PromptTooLong
 from sdcp.frontend.request import Conversation, Message, Request, Tool, ToolCall, ToolChoice
 from sdcp.router.request import Target
 

@@ -6,6 +6,8 @@ import random
 import pytest
 
 MUTATIONS = {
+    "anthropic_bodies": 500,
+    "batch_files": 60,
     "gguf_files": 200,
     "messages": 3000,
     "objects": 1000,
@@ -13,6 +15,7 @@ MUTATIONS = {
     "records": 30,
     "references": 3000,
     "requests": 60,
+    "responses_bodies": 50,
 }
 
 

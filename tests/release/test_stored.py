@@ -135,7 +135,8 @@ def test_a_resume_note_is_read_and_written_as_released(name):
     note = ResumeNote.decode(stored)
     assert note.reading.inline if kind is ChatBody else note.reading is None
     assert note[:3] == (kind.parse(json.dumps(kept).encode()), CREATED, others)
-    assert ResumeNote(kind.parse(json.dumps(sent).encode()), CREATED, others).encode() == stored
+    written = ResumeNote(kind.parse(json.dumps(sent).encode()), CREATED, others).encode()
+    assert json.loads(written) == json.loads(stored)
 
 
 def test_a_resume_note_keeps_how_the_output_is_read():

@@ -15,7 +15,7 @@ from sdcp.errors import SdcpError
 from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.completion import NO_CHAT, ChatTerms, Completion
 from sdcp.frontend.params import Params
-from sdcp.frontend.prepare import encode
+from sdcp.frontend.prompts import encode
 from sdcp.llm import Result, read_prompt
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import rules_on_offer

@@ -19,7 +19,7 @@ from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.completion import ServedModel
 from sdcp.frontend.fitting import stop_tokens
 from sdcp.frontend.params import Params
-from sdcp.frontend.prepare import encode
+from sdcp.frontend.prompts import encode
 from sdcp.llm import read_prompt
 
 MAX_PROMPTS = 256

@@ -3,7 +3,7 @@
 import asyncio
 import struct
 import time
-from collections.abc import AsyncIterator, Container, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -59,6 +59,18 @@ class Delta(NamedTuple):
     logprobs: list[Logprob] | None  # None unless asked for
     finish_reason: FinishReason | None  # set on the last delta
     rejected: int = 0  # draft tokens that these rounds threw away
+
+
+def split_by_token(delta: Delta) -> Iterator[Delta]:
+    """A delta for each token. One without tokens stays as it is."""
+    if not delta.token_ids:
+        yield delta
+    for at, piece in enumerate(delta.pieces):
+        span = slice(at, at + 1)
+        origin = delta.origins and delta.origins[span]
+        logprob = delta.logprobs and delta.logprobs[span]
+        finish = delta.finish_reason if span.stop == len(delta.pieces) else None
+        yield Delta(piece, delta.token_ids[span], [piece], origin, logprob, finish)
 
 
 class Completion:

@@ -13,13 +13,13 @@ from sdcp.aio import Tasks, together
 from sdcp.errors import SdcpError
 from sdcp.frontend.chat.reader import Reading
 from sdcp.frontend.chat.toolset import ToolSet
-from sdcp.frontend.completion import Completion, Delta, Logprob, read_logprob
+from sdcp.frontend.completion import Completion, Delta, split_by_token
 from sdcp.frontend.events import Event
 from sdcp.frontend.metrics import Meter, RequestMetrics
 from sdcp.frontend.output import Asked, OutputParser
 from sdcp.frontend.params import BadParameter
 from sdcp.frontend.prepare import PreparedRequest, Preparer
-from sdcp.frontend.request import Request
+from sdcp.frontend.request import Json, Request
 from sdcp.frontend.tenants import Caller, Tenant, Tenants
 from sdcp.protocol.contract import NO_TOKEN_LEFT
 from sdcp.router.generation import Generation
@@ -31,7 +31,7 @@ Take = Callable[[int, Delta, list[Event]], Awaitable[None]]  # a choice's index,
 
 _ID_CHARS = 22
 _STARTS_AT_ONCE = 16  # of one request's choices, so that others' come in between
-_LOGPROBS_AT_ONCE = _LONG_DELTA_TOKENS = 32
+_LONG_DELTA_TOKENS = 32
 
 
 class _Choice(Completion):
@@ -69,23 +69,6 @@ def _parser(request: PreparedRequest, choice: Completion) -> OutputParser:
     return OutputParser(request.reading, request.model.tokenizer, choice.id, asked)
 
 
-def _by_token(delta: Delta) -> Iterator[Delta]:
-    last = len(delta.token_ids) - 1
-    if last < 1:
-        yield delta
-        return
-    for at, piece in enumerate(delta.pieces):
-        span = slice(at, at + 1)
-        yield delta._replace(
-            text=piece,
-            token_ids=delta.token_ids[span],
-            pieces=[piece],
-            origins=delta.origins and delta.origins[span],
-            logprobs=delta.logprobs and delta.logprobs[span],
-            finish_reason=delta.finish_reason if at == last else None,
-        )
-
-
 class Job:
     """A running request. Its choices are ordered by prompt, and its id is the first's session."""
 
@@ -114,13 +97,6 @@ class Job:
             self._jobs.tenants.charge_output(self._caller.tenant, length - self._charged[index])
             self._charged[index] = length
 
-    def logprobs(self, index: int) -> Iterator[list[Logprob]]:
-        """Those of a choice's tokens so far, a few at a time."""
-        completion = self.completions[index]
-        entries = completion.generation.beginning(len(completion.token_ids)).logprobs or []
-        for start in range(0, len(entries), _LOGPROBS_AT_ONCE):
-            yield [*map(read_logprob, entries[start : start + _LOGPROBS_AT_ONCE])]
-
     def usage(self) -> tuple[int, int, int]:
         """Prompt, cached and output tokens. A prompt counts once, however many choices it has."""
         n = self.request.n
@@ -130,6 +106,16 @@ class Job:
             sum(min(cached[at : at + n]) for at in range(0, len(cached), n)),
             sum(len(each.token_ids) for each in self.completions),
         )
+
+    def summary(self, index: int) -> Json:
+        """A choice's session, rule and counts of drafts, as every API reports them."""
+        completion = self.completions[index]
+        tally, rule = completion.tally, int(completion.generation.contract["rule"])
+        return {
+            "session": completion.id,
+            "rule": rule,
+            **({} if tally is None else tally._asdict()),
+        }
 
     async def run(self, take: Take, arrived_at: float, by_token: bool = False) -> None:
         """Gives `take` the output of every choice: by round, or `by_token`, as any router would.
@@ -164,7 +150,7 @@ class Job:
         outcome = "cancelled"
 
         async def give(delta: Delta) -> None:
-            for part in _by_token(delta) if by_token else (delta,):
+            for part in split_by_token(delta) if by_token else (delta,):
                 await take(index, part, output.parse(part))
 
         try:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sdcp.frontend.alignment import Alignment, Scored
 from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.chat.reader import Reader, Reading
-from sdcp.frontend.completion import Delta
+from sdcp.frontend.completion import Delta, split_by_token
 from sdcp.frontend.events import Event, Finish, Text
 from sdcp.models import TextStream, Tokenizer
 
@@ -98,7 +98,7 @@ class OutputParser:
             events = self._events(delta)
         else:
             self.scored = []
-            for part in _by_token(delta):
+            for part in split_by_token(delta):
                 events += self._aligned(self._alignment, part)
         if reason is not None:
             called = reason == "stop" and reader is not None and reader.calls
@@ -152,12 +152,3 @@ class OutputParser:
             reader.read(self._marker.text(None, delta.text))
         if delta.finish_reason is not None:
             reader.finish(stopped=any(token in self._stop_tokens for token in delta.token_ids[-1:]))
-
-
-def _by_token(delta: Delta) -> Iterator[Delta]:
-    if not delta.token_ids:
-        yield delta
-    tokens = zip(delta.token_ids, delta.pieces, delta.logprobs or (), strict=True)
-    for count, (token, piece, logprob) in enumerate(tokens, 1):
-        finish = delta.finish_reason if count == len(delta.token_ids) else None
-        yield Delta(piece, [token], [piece], None, [logprob], finish)

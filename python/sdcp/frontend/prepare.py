@@ -14,9 +14,7 @@ from sdcp.frontend.completion import NO_CHAT, ChatTerms, ServedModel
 from sdcp.frontend.enforce import enforce
 from sdcp.frontend.fitting import check_bans, check_vocabulary, fit, stop_tokens
 from sdcp.frontend.params import BadParameter, Params, naming_constraint
-from sdcp.frontend.prompts import PromptTooLong as PromptTooLong
-from sdcp.frontend.prompts import encode as encode
-from sdcp.frontend.prompts import encode_all
+from sdcp.frontend.prompts import PromptTooLong, encode_all
 from sdcp.frontend.request import Conversation, Request
 from sdcp.protocol.messages import Options
 from sdcp.router.request import BadRequest, Overloaded
@@ -117,9 +115,8 @@ class Preparer:
 
     async def aside(self, work: Callable[[], T], size_bytes: int, party: Hashable = None) -> T:
         """Runs work on a request of this size on another thread."""
-        return await (self._ordinary if size_bytes <= _LARGE_BYTES else self._large).run(
-            work, party
-        )
+        lane = self._ordinary if size_bytes <= _LARGE_BYTES else self._large
+        return await lane.run(work, party)
 
     def tokenize(self, request: Request) -> tuple[ServedModel, list[list[int]]]:
         """A request's prompts as tokens, even if they overflow the context. It blocks."""
@@ -151,7 +148,7 @@ class Preparer:
             chat = ChatTerms(form.turn_ends, budget)
         elif request.suffix and tokenizer.infill:
             chat = ChatTerms(tokenizer.infill.ends, {})
-        if (longest := max(map(len, prompts))) >= context:
+        if (longest := max(map(len, prompts))) + (params.max_tokens != 0) > context:
             raise PromptTooLong(request.prompts[0], str(longest), context)
         params = self._within_budget(params, prompts, request.n, context)
         stops = stop_tokens(params, tokenizer, chat.turn_ends)

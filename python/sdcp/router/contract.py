@@ -136,7 +136,7 @@ def check_fit(request: Request, verifier: Instance) -> None:
 def _max_new(request: Request, verifier: Instance) -> int:
     context = verifier.context(request.target)
     room = context - len(request.prompt)
-    if room < 1:
+    if context < request.least_context:
         raise BadRequest(
             f"the prompt is too long: it has {len(request.prompt)} tokens, and the context of "
             f"{request.target.name} holds {context}, the answer included"

@@ -28,7 +28,7 @@ _FORMAT_1_OPTIONS = frozenset(
     ("presence_milli", "frequency_milli", "bias_tokens", "bias_milli", "logprobs", "grammar")
 )
 _FORMATS = (1, 2)
-_PART_BYTES = 512 << 10  # etcd takes 1.5 MiB in one request
+PART_BYTES = 512 << 10  # etcd takes 1.5 MiB in one request
 
 # Other releases read a stored spec, so these keys never change, even if a field is renamed.
 _REQUEST_KEYS = ("prompt", "max_tokens", "stop_tokens", "sampling", "options", "scope", "note")
@@ -167,7 +167,7 @@ class OwnerLog:
     async def _append(self, verifier: str | None, policies: Updates) -> int:
         """Appends one record, and returns how many bytes of the spec are still to be written."""
         assert self._etag is not None
-        part = self._spec[self._stored : self._stored + _PART_BYTES]
+        part = self._spec[self._stored : self._stored + PART_BYTES]
         to_come = len(self._spec) - self._stored - len(part)
         entry = {
             "verifier": verifier,

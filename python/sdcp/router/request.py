@@ -102,6 +102,11 @@ class Request:
     cache_salt: str = ""  # divides the scope's KV; not stored, since the contract has the result
 
     @property
+    def least_context(self) -> int:
+        """The positions that it needs: the prompt's, and one more unless it generates nothing."""
+        return len(self.prompt) + (self.max_tokens != 0)
+
+    @property
     def kv_scope(self) -> bytes:
         """The contract's scope. Salt changes only the half that does not tell tenants apart."""
         if not self.cache_salt:

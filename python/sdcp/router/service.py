@@ -139,7 +139,7 @@ class Router:
         if not able:
             raise NotReady(f"no verifier is serving {request.target.name}")
         room, length = able[0].context(request.target), len(request.prompt)
-        if room <= length < self.registry.context(request.target, self.host.now()):
+        if room < request.least_context <= self.registry.context(request.target, self.host.now()):
             raise NotReady(f"no verifier with room for {length} tokens can serve now")
         contract.check_fit(request, able[0])
         if request.max_tokens is None:

@@ -431,7 +431,6 @@ async def test_a_chat_completion_cannot_be_resumed_as_a_message(api):
     assert error_in(await api.http.get(f"/sdcp/requests/msg_{session}/stream"))[0] == 404
 
 
-@pytest.mark.xfail(strict=True, reason="ResumeNote.decode takes every note for its own")
 async def test_a_message_cannot_be_resumed_as_a_chat_completion(api):
     session = (await post(api, **RESUMABLE)).headers["x-request-id"].removeprefix("msg_")
     assert (await api.http.get(f"/sdcp/requests/chatcmpl-{session}/stream")).status_code == 404

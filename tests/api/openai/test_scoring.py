@@ -66,6 +66,16 @@ async def test_a_prompt_with_many_scores_comes_in_chunks(toy_api, monkeypatch):
     assert "content-length" not in response.headers
 
 
+async def test_a_prompt_that_is_only_scored_may_fill_the_context(toy_api):
+    context = (await toy_api.client.models.list()).data[0].max_model_len
+    members = {"echo": True, "logprobs": 0, "prompt": "a" * context}
+    [choice] = (await post(toy_api, **members, max_tokens=0)).json()["choices"]
+    assert len(choice["logprobs"]["token_logprobs"]) == context
+    for more in ({"max_tokens": 1}, {"max_tokens": 0, "prompt": "a" * (context + 1)}):
+        refusal = await toy_api.http.post("/v1/completions", json=members | more)
+        assert refusal.json()["error"]["code"] == "context_length_exceeded"
+
+
 async def test_scores_and_predictions_count_in_a_replys_memory(toy_api):
     preparer = Preparer(toy_api.cluster.router, [toy_api.cluster.model], 1, reply_bytes=2000)
 

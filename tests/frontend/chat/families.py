@@ -14,7 +14,7 @@ from sdcp.frontend.completion import Delta
 from sdcp.frontend.enforce import enforce
 from sdcp.frontend.events import CallArguments, CallStart, Reasoning, Text
 from sdcp.frontend.output import Asked, OutputParser
-from sdcp.frontend.prepare import encode
+from sdcp.frontend.prompts import encode
 from sdcp.models import TextStream, Tokenizer
 from tests.support.tiny_tokenizer import byte_symbols
 

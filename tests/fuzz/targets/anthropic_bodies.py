@@ -5,7 +5,6 @@ bytes that each put one of `VALUES` at one of the places in a sound body.
 """
 
 import contextlib
-import copy
 import json
 
 from sdcp.api.anthropic import errors, opaque
@@ -14,8 +13,9 @@ from sdcp.api.http.responses import to_json
 from sdcp.errors import SdcpError
 from sdcp.frontend.chat.toolset import ToolSet
 from sdcp.frontend.completion import ServedModel
-from sdcp.frontend.prepare import encode
+from sdcp.frontend.prompts import encode
 from sdcp.models import Tokenizer
+from tests.fuzz.bodies import Variations
 from tests.support.tiny_tokenizer import save_tokenizer
 
 TEXT = {"type": "text", "text": "Hi"}
@@ -42,41 +42,18 @@ BODY = {
     "stop_sequences": ["a"],
     "sdcp": {"m_max": 2},
 }
-VALUES = [None, True, -1, 0, 2**64, 10**400, 0.5, float("nan"), "", "é\0", "\ud800", "<|end|>"]
-VALUES += ["user", "assistant", "system", "image", "any", "disabled", "sdcp1.", "sdcp1./w==", "x"]
-VALUES += [[], {}, [[]], [{}], TEXT, [TEXT], RESULT, *SAID, {"type": []}, {"role": {"a": 1}}]
+VALUES = ["user", "assistant", "system", "image", "any", "disabled", "sdcp1.", "sdcp1./w==", "x"]
+VALUES += [TEXT, [TEXT], RESULT, *SAID]
+VARIATIONS = Variations(BODY, MessagesBody.model_fields, VALUES)
 _RAW, _PAIRS, _ARGUMENTS = range(3)
-
-
-def places(value, path=()):
-    inner = value.items() if isinstance(value, dict) else enumerate(value)
-    for key, item in inner:
-        yield (*path, key)
-        if isinstance(item, dict | list):
-            yield from places(item, (*path, key))
-
-
-PLACES = [*places(BODY), *((key,) for key in MessagesBody.model_fields if key not in BODY)]
 
 
 def seeds():
     yield bytes([_RAW]) + json.dumps(BODY).encode()
-    for place in range(len(PLACES)):
+    for place in range(len(VARIATIONS.places)):
         yield bytes([_PAIRS, place, place])
     for arguments in (b'{"a": [1.5e3, "\\u00e9"]}', b"{'a': NaN}", b"[]"):
         yield bytes([_ARGUMENTS]) + arguments
-
-
-def body_of(pairs):
-    body = json.loads(json.dumps(BODY))
-    for place, value in zip(pairs[::2], pairs[1::2], strict=False):
-        *path, last = PLACES[place % len(PLACES)]
-        with contextlib.suppress(LookupError, TypeError):  # an earlier pair replaced that part
-            holder = body
-            for key in path:
-                holder = holder[key]
-            holder[last] = copy.deepcopy(VALUES[value % len(VALUES)])
-    return json.dumps(body).encode()
 
 
 def check_arguments(text):
@@ -95,7 +72,7 @@ def target(folder):
         if kind == _ARGUMENTS:
             return check_arguments(rest.decode(errors="replace"))
         try:
-            body = MessagesBody.parse(body_of(rest) if kind == _PAIRS else rest)
+            body = MessagesBody.parse(VARIATIONS.of(rest) if kind == _PAIRS else rest)
             request = body.request(lambda _: model)
             tools = ToolSet(request.tools, request.tool_choice)
             assert encode(request.prompts[0], model.tokenizer, tools.described)

@@ -5,24 +5,15 @@ pairs of bytes that each put one of `VALUES` under one of `KEYS` in a sound body
 Last-Event-ID with which to resume a stream.
 """
 
-import asyncio
 import contextlib
 import json
 import zlib
 
-from sdcp.api.http.access import Refusals
 from sdcp.api.openai import errors
-from sdcp.api.openai.schema import ChatBody, Control, TextBody
-from sdcp.api.options import ApiOptions
-from sdcp.api.server import application
+from sdcp.api.openai.schema import ChatBody, TextBody
+from sdcp.api.parameters import Control
 from sdcp.errors import SdcpError
-from sdcp.frontend.completion import ServedModel
-from sdcp.frontend.jobs import Jobs
-from sdcp.frontend.prepare import Preparer
-from sdcp.models import Tokenizer
-from tests.support.rig import Rig
-from tests.support.tiny_tokenizer import TOKENIZER_SIZE, save_tokenizer
-from tests.support.toy import ToyScorer
+from tests.fuzz.serving import check_refusal, exchange, toy_application
 
 TURN = {"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": "a"}
 ROUTES = [
@@ -109,53 +100,23 @@ def body_of(data):
 
 @contextlib.contextmanager
 def target(folder):
-    save_tokenizer(folder)
-    stack = contextlib.AsyncExitStack()
-
-    async def start():
-        rig = await stack.enter_async_context(Rig(folder))
-        router = (await rig.router()).role
-        scorer = ToyScorer(vocab=TOKENIZER_SIZE, context=64)
-        # The loop stands still between inputs, and the verifier must not seem dead for it.
-        await rig.verifier(scorer, ttl_ms=3_600_000)
-        model = ServedModel(rig.target, Tokenizer.load(folder))
-        preparer = Preparer(router, [model], max_choices=2)
-        stack.callback(preparer.close)
-        refusals = Refusals(preparer.router.metrics)
-        return rig, scorer, preparer, application(Jobs(preparer), ApiOptions(), True, refusals)
-
-    with asyncio.Runner() as runner:
+    with toy_application(folder, context=64) as (run, app, preparer):
 
         def check(data):
-            for history in (scorer.passes, *(node.traffic for node in rig.nodes)):
-                history.clear()
             if data[0] == _RESUME:
-                return runner.run(check_resume(app, data[1:]))
+                return run(check_resume(app, data[1:]))
             path, body = body_of(data)
             # Serving costs a hundred times more than reading, so most raw bodies are only read.
             if path in _BODIES and not data[0] & _PAIRS and zlib.crc32(data) % 16:
-                return runner.run(check_reading(preparer, _BODIES[path], body))
-            return runner.run(check_request(app, path, body))
+                return run(check_reading(preparer, _BODIES[path], body))
+            return run(check_request(app, path, body))
 
-        try:
-            rig, scorer, preparer, app = runner.run(start())
-            yield check
-        finally:
-            runner.run(stack.aclose())
+        yield check
 
 
 async def call(app, method, path, body=b"", headers=()):
     """The documents of the answer, or None for a client's error. Nothing else is allowed."""
-    inbox, sent = asyncio.Queue(), []
-    inbox.put_nowait({"type": "http.request", "body": body})
-
-    async def send(message):
-        sent.append(message)
-
-    scope = {"type": "http", "method": method, "path": path, "query_string": b""}
-    scope["headers"] = [(b"content-type", b"application/json"), *headers]
-    await app(scope, inbox.get, send)
-    status, answer = sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+    status, answer = await exchange(app, method, path, body, headers)
     if status != 200:
         return check_refusal(status, answer)
     if b"forbids every token that could continue" in answer:  # a stream's bans met a dead end
@@ -167,11 +128,6 @@ async def call(app, method, path, body=b"", headers=()):
     documents = [json.loads(text) for text in texts]
     assert all("error" not in document for document in documents), answer
     return documents
-
-
-def check_refusal(status, answer):
-    assert status in (400, 404), answer
-    assert 0 < len(json.loads(answer)["error"]["message"]) <= 600
 
 
 def choices_in(documents):

@@ -3,15 +3,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sdcp.api.anthropic import opaque
 from sdcp.api.http.body import Body, Items, by_member, check_nesting
-from sdcp.errors import SdcpError
+from sdcp.frontend.chat.roles import fit_roles
 from sdcp.frontend.request import Message, ToolCall
 from sdcp.models import Tokenizer
 
@@ -147,8 +146,7 @@ def conversation(
             messages += _user(blocks)
         elif text := _joined([_BILLING.sub("", each) for each in _texts(blocks)]):
             messages.append(Message("system", text))
-    late = any(message.role == "system" for message in messages[1:])
-    return _in_user_turns(messages) if late and not _shows_late_system(tokenizer) else messages
+    return fit_roles(messages, tokenizer)
 
 
 def _texts(blocks: Sequence[_Block]) -> list[str]:
@@ -179,34 +177,3 @@ def _user(blocks: Sequence[_Block]) -> Iterator[Message]:
     yield from results
     if (text := _joined(_texts(blocks))) or not results:
         yield Message("user", text)
-
-
-@lru_cache(maxsize=64)
-def _shows_late_system(tokenizer: Tokenizer) -> bool:
-    """Whether a template shows a later system message in its place, and keeps the first."""
-    roles = ("system", "user", "assistant", "user", "system")
-    marks = [f"turn-{at}" for at in range(len(roles))]
-    turns = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
-    try:
-        return re.findall(r"turn-\d", tokenizer.render_chat(turns)) == marks
-    except SdcpError:
-        return False
-
-
-def _in_user_turns(messages: Sequence[Message]) -> list[Message]:
-    """Puts later system messages into the turns beside them, so that roles still alternate.
-
-    Moving them to the top would change the start of the prompt, whose KV is cached.
-    """
-    runs = [(messages[0], [messages[0].content])]
-    for before, message in pairwise(messages):
-        head, texts = runs[-1]
-        if message.role == "system" and head.role == "assistant":
-            runs.append((message._replace(role="user"), [message.content]))
-        elif message.role == "system" or (
-            before.role == "system" and head.role == message.role == "user"
-        ):
-            texts.append(message.content)
-        else:
-            runs.append((message, [message.content]))
-    return [head._replace(content=_joined(texts)) for head, texts in runs]

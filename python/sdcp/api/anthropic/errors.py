@@ -31,11 +31,10 @@ def refusal(error: Exception) -> ApiError:
 
 def document(error: ApiError, request_id: str) -> Json:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {
-        "type": "error",
-        "error": {"type": kind, "message": str(error)},
-        "request_id": request_id,
-    }
+    told: Json = {"type": kind, "message": str(error)}
+    if error.param == "thread":  # at this code, Anthropic's clients send whole conversations
+        told["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+    return {"type": "error", "error": told, "request_id": request_id}
 
 
 def request_id(scope: Scope) -> str:

@@ -144,9 +144,7 @@ class MessageReply:
         return usage
 
     def _summary(self) -> Json:
-        completion = self._job.completions[0]
-        summary = {"session": completion.id, "rule": int(completion.generation.contract["rule"])}
-        summary |= {} if completion.tally is None else completion.tally._asdict()
+        summary = self._job.summary(0)
         if not self._note.lists_tokens:
             return summary
         tokens = [{"id": t, "text": text, "origin": origin} for t, text, origin in self._tokens]

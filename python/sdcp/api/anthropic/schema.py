@@ -2,24 +2,21 @@
 # ruff: noqa: RUF012 (pydantic copies these defaults)
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
 from sdcp.api.anthropic.blocks import Effort, Texts, Turns, conversation, last_effort
 from sdcp.api.http.body import Body, Items, by_member, check_nesting
-from sdcp.api.openai.numbers import Integer, TokenIds
-from sdcp.api.openai.schema import Control
+from sdcp.api.numbers import Integer
 from sdcp.api.openai.tools import MAX_TOOLS
+from sdcp.api.parameters import SharedBody
 from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.chat.syntax import dumps
 from sdcp.frontend.completion import ServedModel
-from sdcp.frontend.params import BadParameter, FallbackFloat, Params
+from sdcp.frontend.params import BadParameter
 from sdcp.frontend.request import Conversation, Json, Request, Tool, ToolChoice
 from sdcp.models import Tokenizer
-
-_PARAMS = {field.name for field in fields(Params)}  # a member of such a name sets that field
 
 
 class _Tool(Body):
@@ -83,7 +80,7 @@ class _OutputConfig(Body):
     format: _Format | None = None
 
 
-class CountBody(Body):
+class CountBody(SharedBody):
     """The body of `/v1/messages/count_tokens`. It may be that of a whole request."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"mcp_servers": ([],)}
@@ -104,7 +101,6 @@ class CountBody(Body):
         "speed",
     )
 
-    model: str = ""
     system: Texts = []
     messages: Turns
     tools: Annotated[
@@ -119,33 +115,13 @@ class CountBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
     max_tokens: Integer | None = None
     stop_sequences: Items[str] = []
-    temperature: float = FallbackFloat(1)
-    top_p: float | None = None
-    top_k: Integer | None = None
-    min_p: float | None = None
-    seed: Integer | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    min_tokens: Integer = 0
-    bad_words: Items[str] = []
-    allowed_token_ids: TokenIds | None = None
-    stop_token_ids: TokenIds = []
-    ignore_eos: bool = False
-    priority: Integer = 0
-    cache_salt: str = ""
-    stream: bool = False
-    sdcp: Control = Control()
 
     def request(self, model_of: Callable[[str], ServedModel]) -> Request:
         if self.sdcp.resumable and not self.stream:
             raise BadParameter("sdcp.resumable", "needs stream to be true")
-        values = {name: value for name, value in self if name in _PARAMS and value is not None}
-        params = Params(
-            **values,
+        params = self.params(
             stop=self.stop_sequences,
             response_format=self._response_format(),
-            speculation=self.sdcp.speculation(),
         )
         prompt = self._conversation(model_of(self.model).tokenizer)
         tools = [tool.neutral() for tool in self.tools]

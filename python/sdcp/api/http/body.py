@@ -147,7 +147,7 @@ def by_member(key: str, bodies: Any) -> WrapValidator:
     Unlike pydantic's own unions, it names an unknown kind, and adds nothing to an error's path.
     """
     fields = {body: body.model_fields[key] for body in get_args(bodies) or (bodies,)}
-    kinds = {get_args(field.annotation)[0]: body for body, field in fields.items()}
+    kinds = {kind: body for body, field in fields.items() for kind in get_args(field.annotation)}
     default = next((field.default for field in fields.values() if not field.is_required()), None)
 
     def read(value: object, _handler: object) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from sdcp.aio import together
 from sdcp.errors import SdcpError
@@ -59,7 +59,7 @@ class LargeJson(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         chunk = bytearray()
-        for piece in _pieces(self._document):
+        for piece in json_pieces(self._document):
             chunk += piece
             if len(chunk) >= _CHUNK_BYTES:
                 await send({"type": "http.response.body", "body": bytes(chunk), "more_body": True})
@@ -68,16 +68,16 @@ class LargeJson(Response):
         await send({"type": "http.response.body", "body": bytes(chunk)})
 
 
-def _pieces(document: object) -> Iterator[bytes]:
+def json_pieces(document: object) -> Iterator[bytes]:
     if isinstance(document, dict) and document:
         for place, (key, value) in enumerate(document.items()):
             yield b"%s%s:" % (b"," if place else b"{", to_json(key))
-            yield from _pieces(value)
+            yield from json_pieces(value)
         yield b"}"
     elif isinstance(document, list) and document:
         for place, item in enumerate(document):
             yield b"," if place else b"["
-            yield from _pieces(item)
+            yield from json_pieces(item)
         yield b"]"
     elif isinstance(document, LazyArray):
         yield b"["
@@ -101,6 +101,16 @@ class WhileConnected(Response):
                 pass
 
         await together([self._serve(scope, receive, send), disconnected()], asyncio.FIRST_COMPLETED)
+
+
+def start_of_stream(response_id: str) -> Message:
+    """The ASGI message that begins a response of server-sent events."""
+    headers = [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+        (b"x-request-id", response_id.encode()),
+    ]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
 def to_json(document: object) -> bytes:

@@ -10,7 +10,7 @@ from typing import Protocol
 from starlette.types import Send
 
 from sdcp.aio import together
-from sdcp.api.http.responses import ApiError, _pieces, to_json
+from sdcp.api.http.responses import ApiError, json_pieces, start_of_stream, to_json
 from sdcp.errors import SdcpError
 from sdcp.frontend.completion import Delta
 from sdcp.frontend.events import Event
@@ -123,12 +123,7 @@ class EventStream:
         await self._write([body], more=False)
 
     async def _open(self) -> None:
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-            (b"x-request-id", self._encoder.id.encode()),
-        ]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send(start_of_stream(self._encoder.id))
         body: list[bytes] = []
         for index, place in enumerate(self._places):
             if place == _UNOPENED and (opening := self._encoder.opening(index)):
@@ -181,7 +176,7 @@ class EventStream:
 
 def _frame_pieces(document: Json) -> Iterable[bytes]:
     if isinstance(document, LargeEvent):
-        return chain([b"data: "], _pieces(document), [b"\n\n"])
+        return chain([b"data: "], json_pieces(document), [b"\n\n"])
     return [frame(document)]
 
 

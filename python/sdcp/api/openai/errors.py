@@ -6,7 +6,8 @@ from sdcp.api.http.responses import ApiError, Refusal
 from sdcp.errors import SdcpError
 from sdcp.frontend.jobs import ShuttingDown
 from sdcp.frontend.params import BadParameter
-from sdcp.frontend.prepare import PromptTooLong, UnknownModel
+from sdcp.frontend.prepare import UnknownModel
+from sdcp.frontend.prompts import PromptTooLong
 from sdcp.frontend.request import Json
 from sdcp.router.request import GenerationFailed, NotReady, Overloaded, UnknownSession
 

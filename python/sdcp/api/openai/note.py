@@ -8,6 +8,7 @@ from sdcp.api.openai.schema import ChatBody, Generate, TextBody
 from sdcp.frontend.chat.reader import Reading
 from sdcp.frontend.chat.toolset import ToolSet
 from sdcp.frontend.request import Request
+from sdcp.router.request import UnknownSession
 
 
 class ResumeNote(NamedTuple):
@@ -40,6 +41,8 @@ class ResumeNote(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> Self:
         stored = json.loads(data)
+        if "chat" not in stored:  # another API's
+            raise UnknownSession
         body = (ChatBody if stored["chat"] else TextBody).model_validate(stored["body"])
         reading = None
         if isinstance(body, ChatBody):  # the first release stored neither key, and kept thinking

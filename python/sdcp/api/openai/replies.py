@@ -89,10 +89,10 @@ class Reply(ABC):
             chunk = self._event(index, self._output(index, output, whole=False) | members)
             chunks.append(chunk if start else LargeEvent(chunk))  # the first may hold the prompt
         if reason:
-            summary: Json = self._summary(index) | (
+            summary: Json = self._job.summary(index) | (
                 {"tokens": []} if self._body.sdcp.tokens else {}
             )
-            last = {"finish_reason": reason, "sdcp": summary}
+            last = {"finish_reason": reason, "logprobs": self._no_logprobs(), "sdcp": summary}
             chunks.append(self._event(index, self._output(index, [], whole=False) | last))
         return chunks
 
@@ -127,7 +127,7 @@ class Reply(ABC):
             **self._output(index, self._events[index], whole=True),
             "logprobs": None if self._alternatives is None else self._all_logprobs(index),
             "finish_reason": _finish_reason(self._events[index]),
-            "sdcp": (summary := self._summary(index)),
+            "sdcp": (summary := self._job.summary(index)),
         }
         if self._body.sdcp.tokens:
             summary["tokens"] = lazily(map(_described, self._tokens[index]), _AT_ONCE)
@@ -173,12 +173,6 @@ class Reply(ABC):
             chunk["usage"] = None
         return chunk
 
-    def _summary(self, index: int) -> Json:
-        completion = self._job.completions[index]
-        tally, rule = completion.tally, int(completion.generation.contract["rule"])
-        counts = {} if tally is None else tally._asdict()
-        return {"session": completion.id, "rule": rule, **counts}
-
     def _usage(self) -> Json:
         prompt, cached, output = self._job.usage()
         usage: Json = {
@@ -205,6 +199,10 @@ class Reply(ABC):
     @abstractmethod
     def _streamed(self, index: int, start: int, events: list[Event]) -> Json:
         """The further members of the event for a choice's tokens from `start` on."""
+
+    def _no_logprobs(self) -> Json | None:
+        """The `logprobs` of an event without tokens."""
+        return None
 
     @abstractmethod
     def _all_logprobs(self, index: int) -> Json: ...
@@ -299,6 +297,10 @@ class _TextReply(Reply):
 
     def _all_logprobs(self, index: int) -> Json:
         return self._logprobs(index, 0, self._offsets[index])
+
+    def _no_logprobs(self) -> Json | None:
+        """Empty lists if they were asked for, since clients read those of every event."""
+        return None if self._alternatives is None else text_logprobs(self._tokenizer, [], 0)
 
     def _logprobs(self, index: int, start: int, offsets: list[int]) -> Json:
         """Those of the tokens from `start` on that have these offsets, after any of an echo."""

@@ -3,27 +3,24 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from sdcp.api.http.body import Body, Items
+from sdcp.api.numbers import WHOLE, Integer, whole
 from sdcp.api.openai.history import Messages, neutral_messages
-from sdcp.api.openai.numbers import WHOLE, Integer, TokenIds, whole
 from sdcp.api.openai.structured import KINDS, Choices, Schema, StructuredOutputs, constraint_of
 from sdcp.api.openai.tools import AUTO, ToolChoice, Tools
+from sdcp.api.parameters import SharedBody, listed, with_effort
 from sdcp.frontend.params import (
     BadParameter,
-    FallbackFloat,
     Params,
     check_integer,
     naming_constraint,
 )
 from sdcp.frontend.request import Conversation, Request, Tool
-from sdcp.protocol.codes import M_LIMIT, Action, Rule
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
-from sdcp.router.request import Speculation
 
 # What we do not implement, with the values that ask for nothing. Null is one for every key.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -82,59 +79,11 @@ _SPENT: dict[str, Any] = {
     "response_format": True,
     "tools": {"__all__": {"function": {"description", "parameters"}}},
 }
-_PARAMS = {field.name for field in fields(Params)}  # a member of such a name sets that field
-_RULES = {rule.name.lower(): rule for rule in Rule}
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _priority(value: object) -> int:
-    """Ignores any value but an integer, as the first release ignored them all."""
-    number = whole(value)
-    return min(max(number, -(2**63)), 2**63 - 1) if type(number) is int else 0
 
 
 def _limit(value: object) -> object:
     """-1 sets no limit, as in llama-server."""
     return None if value == -1 else whole(value)
-
-
-def _prediction(value: object) -> object:
-    """The text of a prediction. Anything else in it is ignored, as the first release did."""
-    content = value.get("content") if isinstance(value, dict) else value
-    parts = content if isinstance(content, list) else [content]
-    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
-    return "".join(text for text in texts if isinstance(text, str))
-
-
-def _rule_number(value: object) -> object:
-    if isinstance(value, str) and value not in _RULES:
-        raise ValueError(f"must be a rule's number or one of {', '.join(_RULES)}")
-    return _RULES[value].value if isinstance(value, str) else whole(value)
-
-
-class Control(Body):
-    """The `sdcp` member of a request: how to speculate, and what to report."""
-
-    drafters: Annotated[Items[str] | None, BeforeValidator(_listed), Field(max_length=64)] = None
-    rule: Annotated[int | None, BeforeValidator(_rule_number)] = None
-    m_max: Annotated[int | None, Field(ge=1, le=M_LIMIT), WHOLE] = None
-    ladder: Annotated[
-        Items[Literal["reduce", "switch", "self_decode", "fail"]] | None,
-        Field(min_length=1, max_length=64),
-    ] = None
-    tokens: bool = False  # report each token's id, text and origin
-    resumable: bool = False
-
-    def speculation(self) -> Speculation:
-        return Speculation(
-            None if self.drafters is None else tuple(d for d in self.drafters if d != "none"),
-            self.rule,
-            self.m_max,
-            None if self.ladder is None else tuple(Action[step.upper()] for step in self.ladder),
-        )
 
 
 class _StreamOptions(Body):
@@ -153,10 +102,9 @@ class SamplingUpdate(Body):
 
 
 _Limit = Annotated[int | None, BeforeValidator(_limit)]
-_Prediction = Annotated[str, BeforeValidator(_prediction, json_schema_input_type=dict[str, Any])]
 
 
-class Generate(Body):
+class Generate(SharedBody):
     """The members that text and chat completion requests share."""
 
     unsupported = _UNSUPPORTED
@@ -164,30 +112,13 @@ class Generate(Body):
     nullable = ("max_tokens",)
     no_prompts: ClassVar[Mapping[str, object]]
 
-    model: str = ""
     max_tokens: _Limit = None
     max_completion_tokens: _Limit = None
-    temperature: float = FallbackFloat(1)
-    top_p: float | None = None
-    top_k: Integer | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: Integer = 0
-    bad_words: Items[str] = []
-    allowed_token_ids: TokenIds | None = None
-    seed: Integer | None = None
-    stop: Annotated[Items[str], BeforeValidator(_listed)] = []
-    stop_token_ids: TokenIds = []
-    ignore_eos: bool = False
+    stop: Annotated[Items[str], BeforeValidator(listed)] = []
     n: Annotated[int, Field(ge=1), WHOLE] = 1
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: dict[str, Any] = {}
     response_format: dict[str, Any] | None = None
-    priority: Annotated[int, BeforeValidator(_priority)] = 0
-    stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    sdcp: Control = Control()
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
     guided_choice: Choices | None = None
@@ -201,8 +132,6 @@ class Generate(Body):
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     prompt_logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE] = None
-    cache_salt: str = ""
-    prediction: _Prediction = ""
 
     @abstractmethod
     def request(self) -> Request: ...
@@ -236,10 +165,8 @@ class Generate(Body):
             bias = {int(token): value for token, value in self.logit_bias.items()}
         except ValueError:
             raise BadParameter("logit_bias", "must have token ids as its keys") from None
-        values = {name: value for name, value in self if name in _PARAMS and value is not None}
-        values["max_tokens"] = self.max_completion_tokens or self.max_tokens
-        values |= {"logit_bias": bias, "speculation": self.sdcp.speculation()}
-        return Params(**values | derived)
+        limit = self.max_completion_tokens or self.max_tokens
+        return self.params(**{"max_tokens": limit, "logit_bias": bias} | derived)
 
     def without_prompts(self) -> dict[str, Any]:
         """The body without its large members, which is enough to continue its response."""
@@ -310,7 +237,8 @@ class ChatBody(Generate):
         choice = self.tool_choice.neutral(self.parallel_tool_calls)
         budgets = (self.thinking_token_budget, self.thinking_budget_tokens)
         budget = min((each for each in budgets if each is not None and each >= 0), default=None)
-        conversation = Conversation(messages, self._variables(), budget, self._ending())
+        variables = with_effort(self.chat_template_kwargs, self.reasoning_effort)
+        conversation = Conversation(messages, variables, budget, self._ending())
         request = self._request([conversation], self.top_logprobs if self.logprobs else None)
         return request._replace(tools=tools, tool_choice=choice)
 
@@ -320,10 +248,3 @@ class ChatBody(Generate):
         if self.add_generation_prompt:
             raise BadParameter("continue_final_message", "needs add_generation_prompt to be false")
         return "continued"
-
-    def _variables(self) -> dict[str, Any]:
-        """The template's. Many know only a switch, which an effort sets too, as in vLLM."""
-        if (effort := self.reasoning_effort) is None:
-            return self.chat_template_kwargs
-        switch = {"enable_thinking": effort != "none"}
-        return switch | self.chat_template_kwargs | {"reasoning_effort": effort}

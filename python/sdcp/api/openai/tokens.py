@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 
 from sdcp.api.http.body import Body, Uploads, parse_json
 from sdcp.api.http.responses import json_response
-from sdcp.api.openai.numbers import TokenIds
+from sdcp.api.numbers import TokenIds
 from sdcp.api.openai.schema import ChatBody, Generate, TextBody
 from sdcp.frontend import request as neutral
 from sdcp.frontend.chat.model import format_of

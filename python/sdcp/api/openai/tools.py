@@ -4,12 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sdcp.api.http.body import Body, Items
+from sdcp.api.http.body import Body, Items, check_nesting
 from sdcp.frontend import request
 
 MAX_TOOLS = 128
-_MAX_DEPTH = 100
-_MAX_INDENTS = 1 << 18
 
 
 class _Function(Body):
@@ -26,22 +24,12 @@ class _Tool(Body):
     function: _Function
 
 
-def _check_nesting(tools: list[_Tool]) -> list[_Tool]:
-    """Refuses deep schemas: a template may indent them, so their text is size times depth."""
-    level: list[Any] = [tool.function.parameters for tool in tools]
-    indents = 0
-    for depth in range(1, _MAX_DEPTH + 1):
-        indents += depth * len(level)
-        if indents > _MAX_INDENTS:
-            raise ValueError(f"have over {_MAX_INDENTS} values, counting each once for each level")
-        nests = (each for each in level if isinstance(each, dict | list))
-        level = [item for n in nests for item in (n.values() if isinstance(n, dict) else n)]
-        if not level:
-            return tools
-    raise ValueError(f"are nested over {_MAX_DEPTH} deep")
+def _check_schemas(tools: list[_Tool]) -> list[_Tool]:
+    check_nesting([tool.function.parameters for tool in tools])
+    return tools
 
 
-Tools = Annotated[Items[_Tool], Field(max_length=MAX_TOOLS), AfterValidator(_check_nesting)]
+Tools = Annotated[Items[_Tool], Field(max_length=MAX_TOOLS), AfterValidator(_check_schemas)]
 
 
 class _Name(Body):

@@ -2,98 +2,126 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from sdcp.api.http.body import Body, Items
-from sdcp.api.responses.tools import INPUT, flat_name, of_types
+from sdcp.api.http.body import Body, Items, by_member
+from sdcp.api.responses.tools import INPUT, flat_name
 from sdcp.frontend.request import Message, ToolCall
 
 MAX_ITEMS = 10_000
 
-_TEXTS = ("input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text")
-_NEEDED = {
-    "message": ("role", "content"),
-    "reasoning": (),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
-    "custom_tool_call": ("call_id", "name", "input"),
-    "custom_tool_call_output": ("call_id", "output"),
-    "item_reference": ("id",),
-}
+
+class _Echoed(Body):
+    """A part of the history. Clients send it back with notes of their own, which are ignored."""
+
+    open_ended = True
 
 
-def _known(kind: type[Body], value: object) -> object:
-    """Drops other keys: clients send their own notes back with the items that they were given."""
-    if not isinstance(value, dict):
-        return value
-    return {key: each for key, each in value.items() if key in kind.model_fields}
+class _Text(_Echoed):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
 
 
-class _Part(Body):
-    type: str
-    text: str = ""
-    refusal: str = ""
+class _Refusal(_Echoed):
+    type: Literal["refusal"]
+    refusal: str
 
 
 def _parts(value: object) -> object:
     return [{"type": "input_text", "text": value}] if isinstance(value, str) else value
 
 
-_OnePart = Annotated[_Part, BeforeValidator(lambda value: _known(_Part, value)), of_types(*_TEXTS)]
-_Parts = Annotated[Items[_OnePart], Field(max_length=1024), BeforeValidator(_parts)]
+_Part = _Text | _Refusal
+_Parts = Annotated[
+    Items[Annotated[_Part, by_member("type", _Part)]],
+    Field(max_length=1024),
+    BeforeValidator(_parts),
+]
 
 
-class Item(Body):
-    """A message, thinking, a call, a call's result, or a reference to a stored item."""
+class _MessageItem(_Echoed):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Parts
 
-    type: str
-    id: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] = "assistant"
+
+class _ReasoningItem(_Echoed):
+    type: Literal["reasoning"]
     content: _Parts = []  # noqa: RUF012 (pydantic copies it)
     summary: _Parts = []  # noqa: RUF012
-    output: _Parts = []  # noqa: RUF012
-    call_id: str = ""
-    name: str = ""
+
+
+class _Call(_Echoed):
+    call_id: str
+    name: str
     namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-
-    def call(self) -> ToolCall:
-        arguments = self.arguments
-        if self.type == "custom_tool_call":
-            arguments = json.dumps({INPUT: self.input}, ensure_ascii=False)
-        return ToolCall(self.call_id, flat_name(self.namespace, self.name), arguments)
 
 
-def _typed(value: object) -> object:
-    if not isinstance(value, dict):
-        return value
-    kind = value.get("type") or ("item_reference" if {*value} - {"type"} == {"id"} else "message")
-    if missing := [key for key in _NEEDED[kind] if value.get(key) is None]:
-        raise ValueError(f"is of type {kind}, which needs {missing[0]}")
-    return _known(Item, value | {"type": kind})
+class _FunctionCall(_Call):
+    type: Literal["function_call"]
+    arguments: str
+
+
+class _CustomCall(_Call):
+    type: Literal["custom_tool_call"]
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return json.dumps({INPUT: self.input}, ensure_ascii=False)
+
+
+class _CallOutput(_Echoed):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: _Parts
+
+
+class ItemReference(_Echoed):
+    """Stands for an item of a stored response's output."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+Item = _MessageItem | _ReasoningItem | _FunctionCall | _CustomCall | _CallOutput | ItemReference
 
 
 def _listed(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
+def _typed(value: object) -> object:
+    is_reference = isinstance(value, dict) and value.keys() - {"type"} == {"id"}
+    return {"type": "item_reference", "id": value["id"]} if is_reference else value  # type: ignore[index]
+
+
 Input = Annotated[
-    Items[Annotated[Item, BeforeValidator(_typed), of_types(*_NEEDED, default="message")]],
+    Items[Annotated[Item, by_member("type", Item), BeforeValidator(_typed)]],
     Field(max_length=MAX_ITEMS),
     BeforeValidator(_listed),
 ]
 
 
+@dataclass
 class _Turn:
     """An assistant's items in a row, which a chat template takes as one message."""
 
-    def __init__(self) -> None:
-        self.thoughts: list[str] = []
-        self.texts: list[str] = []
-        self.calls: list[ToolCall] = []
+    thoughts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def add(self, item: Item) -> None:
+        if isinstance(item, _MessageItem):
+            self.texts.append(_text(item.content))
+        elif isinstance(item, _ReasoningItem):
+            self.thoughts.append(_text(item.content or item.summary))
+        elif isinstance(item, _FunctionCall | _CustomCall):
+            name = flat_name(item.namespace, item.name)
+            self.calls.append(ToolCall(item.call_id, name, item.arguments))
 
     def message(self) -> Message:
         thought = "\n".join(filter(None, self.thoughts)) or None
@@ -105,27 +133,19 @@ def messages_of(instructions: str | None, items: Iterable[Item]) -> list[Message
     leading = [instructions] if instructions else []
     turns: list[Message | _Turn] = []
     for item in items:
-        if item.type.endswith("_output"):
+        if isinstance(item, _CallOutput):
             turns.append(Message("tool", _text(item.output), tool_call_id=item.call_id))
-        elif item.type == "message" and item.role == "user":
-            turns.append(Message("user", _text(item.content)))
-        elif item.type == "message" and item.role != "assistant":
-            if turns:
-                turns.append(Message("system", _text(item.content)))
-            else:
-                leading.append(_text(item.content))
-        else:
+        elif not isinstance(item, _MessageItem) or item.role == "assistant":
             if not turns or not isinstance(turn := turns[-1], _Turn):
                 turns.append(turn := _Turn())
-            if item.type == "message":
-                turn.texts.append(_text(item.content))
-            elif item.type == "reasoning":
-                turn.thoughts.append(_text(item.content or item.summary))
-            else:
-                turn.calls.append(item.call())
+            turn.add(item)
+        elif item.role == "user" or turns:
+            turns.append(Message("user" if item.role == "user" else "system", _text(item.content)))
+        else:
+            leading.append(_text(item.content))
     system = [Message("system", "\n\n".join(leading))] if leading else []
     return system + [turn.message() if isinstance(turn, _Turn) else turn for turn in turns]
 
 
 def _text(parts: list[_Part]) -> str:
-    return "\n".join(part.text or part.refusal for part in parts)
+    return "\n".join(part.text if isinstance(part, _Text) else part.refusal for part in parts)

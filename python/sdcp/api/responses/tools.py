@@ -3,117 +3,144 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
-from sdcp.api.http.body import Body, Items
+from sdcp.api.http.body import Body, Items, by_member, check_nesting
 from sdcp.api.openai.tools import MAX_TOOLS
-from sdcp.frontend import request
-from sdcp.frontend.params import BadParameter
-from sdcp.frontend.request import Json
+from sdcp.frontend.request import Json, Tool, ToolChoice
 
 INPUT = "input"  # the one argument of the function that stands for a custom tool
 
 _Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 
-def of_types(*kinds: str, default: str | None = None) -> BeforeValidator:
-    """Refuses an object of any other type by that name, and not by the keys that it has."""
-
-    def check(value: object) -> object:
-        if isinstance(value, dict) and (kind := value.get("type") or default) not in kinds:
-            known = f"the types are {', '.join(kinds)}"
-            if kind is None:
-                raise ValueError(f"needs a type; {known}")
-            raise ValueError(f"is of type {str(kind)[:100]}, which is not supported; {known}")
-        return value
-
-    return BeforeValidator(check)
-
-
 def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class _Format(Body):
-    type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] | None = None
-    definition: str | None = None
-
-
-class _Callable(Body):
+class _Described(Body):
     harmless = ("allowed_callers", "async", "defer_loading", "output_schema")
 
-    type: Literal["function", "custom"]
     name: _Name
     description: str | None = None
+
+
+class _FunctionTool(_Described):
+    type: Literal["function"]
     parameters: dict[str, Any] | None = None
     strict: bool = False
-    format: _Format | None = None
 
-    def neutral(self, namespace: str | None = None) -> request.Tool:
+    def functions(self, namespace: str | None = None) -> list[Tool]:
         name = flat_name(namespace, self.name)
-        if self.type == "function":
-            return request.Tool(name, self.description, self.parameters, self.strict)
+        return [Tool(name, self.description, self.parameters, self.strict)]
+
+
+class _AnyText(Body):
+    type: Literal["text"]
+
+
+class _Grammar(Body):
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class _CustomTool(_Described):
+    type: Literal["custom"]
+    format: Annotated[_AnyText | _Grammar | None, by_member("type", _AnyText | _Grammar)] = None
+
+    def functions(self, namespace: str | None = None) -> list[Tool]:
         text: Json = {"type": "string"}
-        if (form := self.format) is not None and form.type == "grammar":
-            if form.syntax is None or form.definition is None:
-                raise BadParameter("tools", f"has a grammar for {name} without syntax or definition")
-            if form.syntax == "regex":
-                text["pattern"] = f"^(?:{form.definition})$"
-            else:
-                text["description"] = f"Text in this Lark grammar:\n{form.definition}"
-        schema = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
-        schema["additionalProperties"] = False  # type: ignore[assignment]
-        return request.Tool(name, self.description, schema, "pattern" in text)
+        if isinstance(self.format, _Grammar) and self.format.syntax == "regex":
+            text["pattern"] = f"^(?:{self.format.definition})$"
+        elif isinstance(self.format, _Grammar):  # none can be enforced inside a JSON string
+            text["description"] = f"Text in this Lark grammar:\n{self.format.definition}"
+        schema: Json = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+        schema["additionalProperties"] = False
+        return [Tool(flat_name(namespace, self.name), self.description, schema, "pattern" in text)]
 
 
-class Tool(_Callable):
-    """A function, a custom tool whose input is free text, or a namespace of those."""
+_Callable = _FunctionTool | _CustomTool
 
-    type: Literal["function", "custom", "namespace"]  # type: ignore[assignment]
+
+class _Namespace(Body):
+    type: Literal["namespace"]
+    name: _Name
+    description: str = ""
     tools: Annotated[
-        Items[Annotated[_Callable, of_types("function", "custom")]] | None,
-        Field(max_length=MAX_TOOLS),
-    ] = None
+        Items[Annotated[_Callable, by_member("type", _Callable)]], Field(max_length=MAX_TOOLS)
+    ]
 
-    def members(self) -> list[request.Tool]:
-        if self.type != "namespace":
-            return [self.neutral()]
-        return [tool.neutral(self.name) for tool in self.tools or ()]
+    def functions(self) -> list[Tool]:
+        return [function for tool in self.tools for function in tool.functions(self.name)]
 
-    def shown(self) -> Json:
-        needed = {"description": "", "tools": []} if self.type == "namespace" else {}
-        return needed | self.model_dump(exclude_unset=True)
+
+_AnyTool = _Callable | _Namespace
+
+
+def _check_functions(tools: list[_AnyTool]) -> list[_AnyTool]:
+    schemas = [function.parameters for tool in tools for function in tool.functions()]
+    if len(schemas) > MAX_TOOLS:
+        raise ValueError(f"may be at most {MAX_TOOLS}, with those in namespaces")
+    check_nesting(schemas)
+    return tools
 
 
 Tools = Annotated[
-    Items[Annotated[Tool, of_types("function", "custom", "namespace")]], Field(max_length=MAX_TOOLS)
+    Items[Annotated[_AnyTool, by_member("type", _AnyTool)]],
+    Field(max_length=MAX_TOOLS),
+    AfterValidator(_check_functions),
 ]
 
 
 class _Named(Body):
-    type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
+    def neutral(self, parallel: bool) -> ToolChoice:
+        return ToolChoice("required", [flat_name(self.namespace, self.name)], parallel=False)
 
-class Choice(Body):
-    """A `tool_choice` that names one tool, or those that are allowed."""
+    def shown(self) -> object:
+        return self.model_dump(exclude_none=True)
 
-    type: Literal["function", "custom", "allowed_tools"]
-    name: str | None = None
-    namespace: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Items[_Named] | None, Field(min_length=1, max_length=MAX_TOOLS)] = None
 
-    def neutral(self, parallel: bool) -> request.ToolChoice:
-        if self.type == "allowed_tools" and self.tools:
-            names = [flat_name(tool.namespace, tool.name) for tool in self.tools]
-            return request.ToolChoice(self.mode, names, parallel)
-        if self.type == "allowed_tools" or self.name is None:
-            raise BadParameter("tool_choice", "names no tool")
-        return request.ToolChoice("required", [flat_name(self.namespace, self.name)], False)
+class _NamedFunction(_Named):
+    type: Literal["function"]
+
+
+class _NamedCustom(_Named):
+    type: Literal["custom"]
+
+
+_OneTool = _NamedFunction | _NamedCustom
+
+
+class _AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["none", "auto", "required"] = "auto"
+    tools: Annotated[
+        Items[Annotated[_OneTool, by_member("type", _OneTool)]] | None,
+        Field(min_length=1, max_length=MAX_TOOLS),
+    ] = None
+
+    def neutral(self, parallel: bool) -> ToolChoice:
+        names = [flat_name(tool.namespace, tool.name) for tool in self.tools or ()]
+        return ToolChoice(self.mode, names, parallel)
+
+    def shown(self) -> object:
+        return self.model_dump(exclude_none=True) if self.tools else self.mode
+
+
+def _mode(value: object) -> object:
+    if isinstance(value, str) and value not in ("none", "auto", "required"):
+        raise ValueError('must be "none", "auto", "required", a named tool, or allowed_tools')
+    return {"type": "allowed_tools", "mode": value} if isinstance(value, str) else value
+
+
+_AnyChoice = _OneTool | _AllowedTools
+Choice = Annotated[_AnyChoice, by_member("type", _AnyChoice), BeforeValidator(_mode)]
+AUTO = _AllowedTools(type="allowed_tools")
 
 
 def call_members(tools: Sequence[Json], namespace: str | None = None) -> Iterator[tuple[str, Json]]:

@@ -129,7 +129,7 @@ def _own_server(settings: Settings) -> Iterator[Endpoint]:
             else:
                 found.set_exception(error)
 
-    sys.setswitchinterval(0.00025)  # as in `process.run`
+    sys.setswitchinterval(process.SWITCH_S)
     loop = uvloop.new_event_loop()
     task = loop.create_task(serve())
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
