@@ -37,7 +37,7 @@ def built_wheel(folder):
 
 
 @pytest.mark.parametrize(("source", "family"), [("wheel", "gpt2"), ("git", "llama")])
-def test_generate_works_outside_the_checkout(tmp_path, source, family):
+def test_the_commands_work_outside_the_checkout(tmp_path, source, family):
     package = built_wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
     python = tmp_path / "env" / "bin" / "python"
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
@@ -49,3 +49,9 @@ def test_generate_works_outside_the_checkout(tmp_path, source, family):
     answer = json.loads(run(python.with_name("sdcp"), "generate", PROMPT, *flags, cwd=tmp_path))
     assert_greedy(model, list(PROMPT.encode()), answer["token_ids"])
     assert len(answer["token_ids"]) == 12 and answer["accepted"] > 0
+
+    if source == "wheel":
+        flags = [model, "--draft", model, "--m-max", "2", "--json"]
+        plan = json.loads(run(python.with_name("sdcp"), "plan", *flags, cwd=tmp_path))
+        words = plan["flags"].split()
+        assert float(words[words.index("--acceptance") + 1]) > 0.7

@@ -26,7 +26,7 @@ def test_the_version_needs_no_heavy_import(shell):
         ("chat --draft suffix", "--draft needs a MODEL"),
         ("chat --min-p 2", "--min-p needs a number from 0 to 1"),
         ("chat --repetition-penalty nan", "--repetition-penalty needs a number"),
-        ("plan --pass 10", "give --draft-step and --acceptance, or a MODEL"),
+        ("plan ./a --acceptance 1 --prompts file", "leave out --acceptance"),
         ("plan --pass 9 --draft-step 1 --acceptance 1 --draft ./d", "--draft needs a MODEL"),
         ("plan ./a --acceptance 2", "--acceptance must be from 0 to 1"),
         ("plan ./a --streams 257", "--streams must be from 1 to 256"),

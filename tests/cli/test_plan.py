@@ -34,6 +34,12 @@ def test_it_prints_a_plan_without_loading_a_model_library(shell):
     assert "torch" not in imports and "transformers" not in imports
 
 
+def test_missing_inputs_are_a_usage_error(shell):
+    process = shell.start("plan", "--pass", 10, "--streams", 0)
+    assert "give --draft-step and --acceptance, or a MODEL" in process.communicate()[1]
+    assert process.returncode == 2
+
+
 def test_it_says_when_speculation_will_not_pay(plan):
     assert plan({"--delay": 60}).startswith("Speculation will not pay")
     found = json.loads(plan({"--delay": 60}, "--json"))
@@ -93,7 +99,7 @@ def test_it_measures_what_is_not_given_and_prints_flags_that_repeat_the_plan(she
 
 def test_a_file_of_prompts(tmp_path):
     path = tmp_path / "prompts"
-    path.write_bytes("\ufeffa\u2028b\r\n \r\nc".encode())
+    path.write_bytes("\ufeffa\u2028b\r\n \rc".encode())
     assert read_prompts(path) == {1: "a\u2028b", 3: "c"}
     for data, cause in [
         ("a".encode("utf-16"), "not UTF-8"),

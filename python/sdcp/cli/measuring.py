@@ -1,6 +1,7 @@
 """Measures the inputs of `sdcp plan` that were not given, on this machine."""
 
 import asyncio
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -159,7 +160,7 @@ def read_prompts(path: Path) -> dict[int, str]:
         raise SdcpError(f"{path} is not UTF-8; save the file as UTF-8") from None
     if "\0" in text:
         raise SdcpError(f"{path} holds NUL bytes, as UTF-16 does; save the file as UTF-8")
-    lines = enumerate(text.replace("\r\n", "\n").split("\n"), 1)
+    lines = enumerate(re.split(r"\r\n?|\n", text), 1)
     prompts = {number: line for number, line in lines if line.strip()}
     if not 1 <= len(prompts) <= MAX_PROMPTS:
         raise SdcpError(f"{path} needs 1 to {MAX_PROMPTS} prompts, one a line, not {len(prompts)}")

@@ -31,6 +31,7 @@ def _times(name: str, what: str) -> Any:
 
 @takes(*_MEASURING, "log_level", "config", "set")
 def plan(
+    ctx: typer.Context,
     model: Target = None,
     target_pass: Annotated[list[str] | None, _times("--pass", "A pass of the target")] = None,
     draft_step: Annotated[
@@ -64,9 +65,6 @@ def plan(
     """
     flags = with_target(flags, model)
     measures = flags["target"] is not None
-    _check("--streams", streams, 1, _MOST_MEASURED_STREAMS if measures else _MOST_STREAMS)
-    _check("--m-max", m_max, 1, M_LIMIT)
-    _check("--context", context, 1, _MOST_ROWS)
     inputs = {
         "--pass": ",".join(target_pass) if target_pass else None,
         "--draft-step": ",".join(draft_step) if draft_step else None,
@@ -75,13 +73,18 @@ def plan(
         "--delay": delay,
     }
     known = {flag: str(value) for flag, value in inputs.items() if value is not None}
-    costs = _costs(_STAND_INS | known, streams)  # refuses bad flags before a model loads
     wanted = [flag for flag in inputs if flag not in known]
+    if not measures and (missing := [flag for flag in wanted if flag != "--overhead"]):
+        ctx.fail(f"give {' and '.join(missing)}, or a MODEL and its --draft to measure")
+    _check("--streams", streams, 1, _MOST_MEASURED_STREAMS if measures else _MOST_STREAMS)
+    _check("--m-max", m_max, 1, M_LIMIT)
+    _check("--context", context, 1, _MOST_ROWS)
+    costs = _costs(_STAND_INS | known, streams)  # refuses bad flags before a model loads
     if not measures:
-        if missing := [flag for flag in wanted if flag != "--overhead"]:
-            raise SdcpError(f"give {' and '.join(missing)}, or a MODEL and its --draft to measure")
         if unused := given(flags, _MEASURING) + ["--prompts"] * (prompts is not None):
             raise SdcpError(f"{unused[0]} needs a MODEL to measure")
+    elif prompts is not None and acceptance is not None:
+        raise SdcpError("--prompts is for measuring the acceptance, so leave out --acceptance")
     elif wanted:
         from sdcp.cli.measuring import Workload, measure
 

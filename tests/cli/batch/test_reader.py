@@ -27,6 +27,7 @@ BOM = b"\xef\xbb\xbf"
     [
         b"\n".join(LINES),
         BOM + b"\r\n".join(LINES) + b"\r\n",
+        b"\r".join(LINES) + b"\r",
         BOM + b"\r\n \t\r\n" + b"\n\n\n".join(LINES) + b"\n\n ",
         b"".join(BOM + each + b"\n" for each in LINES),  # two files, joined
         b"\n".join(json.dumps(json.loads(each), separators=",:").encode() for each in LINES),
@@ -48,8 +49,8 @@ def test_a_file_as_people_save_it_is_read_as_a_clean_one(data):
         (b"[1]", "invalid_json_line", "not a JSON object"),
         (b"[" * 100_000, "invalid_json_line", "nests too deeply"),
         (b"1" * 5000, "invalid_json_line", "too long a number"),
-        (line(custom_id=None), "invalid_custom_id", "needs a custom_id"),
-        (line(custom_id=7), "invalid_custom_id", "needs a custom_id"),
+        (line(custom_id=None), "invalid_custom_id", "custom_id must be a string"),
+        (line(custom_id=7), "invalid_custom_id", "a string of 1 to 512 characters, not 7"),
         (line(custom_id="x" * 513), "invalid_custom_id", "1 to 512"),
         (line(method="GET"), "invalid_method", 'not "GET"'),
         (line(url="/v1/embeddings"), "invalid_url", "/v1/messages"),
@@ -70,7 +71,7 @@ def test_a_bad_line_has_its_number_and_spares_the_next(data, code, cause):
     assert isinstance(good, Request) and good.line == 3
 
 
-@pytest.mark.parametrize(("start", "end"), [(b"", b"\n"), (BOM, b"\r\n")])
+@pytest.mark.parametrize(("start", "end"), [(b"", b"\n"), (BOM, b"\r\n"), (BOM, b"\r")])
 @pytest.mark.parametrize("over", [0, 1, 2, 3, 4, 5, 6, 3 << 20])
 def test_the_limit_of_a_line_is_exact(monkeypatch, start, end, over):
     monkeypatch.setattr(reader, "MAX_LINE_BYTES", len(line()))
@@ -86,6 +87,7 @@ def test_the_limit_of_a_line_is_exact(monkeypatch, start, end, over):
         (b"[" + line() + b"]\r\n", "JSON array"),
         (b"[" + b",".join([line()] * 20) + b"]\n", "JSON array"),
         (BOM + b"[\n" + line() + b",\n" + line() + b"\n]\n", "JSON array"),
+        (json.dumps(json.loads(line()), indent=2).encode(), "indented JSON"),
         (BOM + b"\r\n", "has no requests"),
         (b"\n" * 11, "over 10 lines"),
     ],

@@ -1,8 +1,10 @@
+import errno
 import io
 import json
 import os
 import shutil
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -116,6 +118,7 @@ def test_answers_to_something_else_are_not_progress(path, data, model, cause):
         (b" " * 70_000 + b"x", "is not a result"),
         (b'{"id":"batch_req_1","custom_id":"a","response":null,"error":{}}\n', "is not a result"),
         (b'{"id":"batch_req_sdcp1_0","custom\n', "is not a result"),
+        (b'{"id":"batch_req_sdcp1_0","error":{}}\nx\n', "line 2 .* or delete that line"),
         (b'{"id":"batch_req_sdcp2_0"}\n', "has version 2"),
     ],
     ids=lambda value: str(value)[:24],
@@ -127,10 +130,34 @@ def test_a_file_that_is_not_its_own_is_left_alone(path, content, cause):
     assert path.read_bytes() == content
 
 
-def test_an_output_that_cannot_record_progress_is_refused(path):
-    os.mkfifo(path)
-    with pytest.raises(SdcpError, match="must be a regular file"):
+def test_nothing_follows_a_line_that_a_full_disk_tore(path, monkeypatch):
+    write = os.write
+
+    def fill_up(descriptor, data):
+        write(descriptor, data[:30])
+        monkeypatch.undo()  # there is room again
+        raise OSError(errno.ENOSPC, "No space left")
+
+    with opened(path, ABC) as (spool, results):
+        monkeypatch.setattr(os, "write", fill_up)
+        for request in spool.requests():
+            with pytest.raises(SdcpError, match="No space left"):
+                results.add_answer(request, Answer(200, "id", {}))
+    assert run(path, ABC) == "abc"
+
+
+def test_the_output_cannot_take_standard_error_too(path, monkeypatch):
+    with path.open("w") as errors, pytest.raises(SdcpError, match="standard error goes to"):
+        monkeypatch.setattr("sys.__stderr__", errors)
         run(path, ABC)
+
+
+def test_an_output_that_cannot_record_progress_is_refused(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    os.mkfifo(path)
+    for stream in (path, Path("-")):
+        with pytest.raises(SdcpError, match="must be a regular file"):
+            run(stream, ABC)
     with pytest.raises(SdcpError, match=r"cannot write .*No such file"):
         run(path.parent / "absent/out", ABC)
 

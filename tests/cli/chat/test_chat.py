@@ -54,6 +54,7 @@ def test_piped_lines_are_turns_however_they_were_saved(piped):
     assert clean[:3] == (0, "ONE\nTW\u2028O\n\nTHREE\n/USR/BIN\n", "")
     assert contents(clean[3])[:4] == ["be brief", "one", "ONE", "tw\u2028o\n\nthree"]
     assert piped('\ufeffone\r\n\r\n"""\r\ntw\u2028o\r\n\r\nthree"""\r\n/usr/bin'.encode()) == clean
+    assert piped('one\r"""\rtw\u2028o\r\rthree"""\r/usr/bin\r'.encode()) == clean
 
 
 def test_thinking_is_shown_apart_and_sent_back(piped):

@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import io
 import json
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -13,7 +14,7 @@ MAX_LINE_BYTES = 16 << 20
 MAX_LINES = 10_000_000
 MAX_ID_CHARS = 512
 _MAX_LONG_LINE_BYTES = 1 << 30  # past this, the end of a line is no longer looked for
-_SLACK_BYTES = len(codecs.BOM_UTF8 + b"\r\n")
+_SLACK_BYTES = len(codecs.BOM_UTF8 + b"\n")
 
 
 class Request(NamedTuple):
@@ -41,7 +42,7 @@ class BadLine(NamedTuple):
 
 
 def read(file: IO[bytes], name: str, model: str | None = None) -> Iterator[Request | BadLine]:
-    """Yields each line that is not blank. `model` replaces that of every body.
+    """Yields each line that is not blank, and closes the file. `model` replaces that of every body.
 
     Raises SdcpError, perhaps only at the end, if the whole file is of another kind.
     """
@@ -62,21 +63,29 @@ def read(file: IO[bytes], name: str, model: str | None = None) -> Iterator[Reque
         raise SdcpError(
             f"{name} is a JSON array; put one request on each line, as `jq -c .[]` does"
         )
+    if (first, last) == (b"{{", b"}}"):
+        raise SdcpError(f"{name} is indented JSON; put one request on each line, as `jq -c .` does")
 
 
 def _lines(file: IO[bytes], name: str) -> Iterator[bytes]:
     """Each line without its ending or a byte order mark. One that is too long loses its middle."""
-    data = file.readline(MAX_LINE_BYTES + _SLACK_BYTES)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]:
-        raise SdcpError(f"{name} is UTF-16 or binary; save it as UTF-8 text")
-    while data:
-        size, piece, end = len(data), data, b""
-        while not piece.endswith(b"\n") and (piece := file.readline(1 << 20)):
-            size, end = size + len(piece), piece.rstrip()[-1:] or end
-            if size > _MAX_LONG_LINE_BYTES:
-                raise SdcpError(f"{name} has a line of over {_MAX_LONG_LINE_BYTES:,} bytes")
-        yield (data + end).removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
-        data = file.readline(MAX_LINE_BYTES + _SLACK_BYTES)
+    # The wrapper only finds the endings: LF, CRLF or CR. Latin-1 gives every other byte back.
+    with io.TextIOWrapper(file, "latin-1") as text:
+
+        def line(most: int) -> bytes:
+            return text.readline(most).encode("latin-1")
+
+        data = line(MAX_LINE_BYTES + _SLACK_BYTES)
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]:
+            raise SdcpError(f"{name} is UTF-16 or binary; save it as UTF-8 text")
+        while data:
+            size, piece, end = len(data), data, b""
+            while not piece.endswith(b"\n") and (piece := line(1 << 20)):
+                size, end = size + len(piece), piece.rstrip()[-1:] or end
+                if size > _MAX_LONG_LINE_BYTES:
+                    raise SdcpError(f"{name} has a line of over {_MAX_LONG_LINE_BYTES:,} bytes")
+            yield (data + end).removeprefix(codecs.BOM_UTF8).removesuffix(b"\n")
+            data = line(MAX_LINE_BYTES + _SLACK_BYTES)
 
 
 def _parse(number: int, data: bytes, model: str | None) -> Request | BadLine:
@@ -90,14 +99,16 @@ def _parse(number: int, data: bytes, model: str | None) -> Request | BadLine:
     except UnicodeDecodeError as error:
         return bad("invalid_json_line", f"byte {error.start + 1} is not UTF-8")
     except json.JSONDecodeError as error:
-        return bad("invalid_json_line", f"it is not JSON at column {error.pos + 1}: {error.msg}")
+        cause = error.msg.removesuffix(" at")
+        return bad("invalid_json_line", f"it is not JSON at column {error.pos + 1}: {cause}")
     except (ValueError, RecursionError):
         return bad("invalid_json_line", "it nests too deeply, or has too long a number")
     if not isinstance(entry, dict):
         return bad("invalid_json_line", "it is not a JSON object")
     given = entry.get("custom_id")
     if not isinstance(given, str) or not 1 <= len(given) <= MAX_ID_CHARS:
-        return bad("invalid_custom_id", f"it needs a custom_id of 1 to {MAX_ID_CHARS} characters")
+        wanted = f"a string of 1 to {MAX_ID_CHARS} characters"
+        return bad("invalid_custom_id", f"its custom_id must be {wanted}, not {_shown(given)}")
     custom_id = given
     method, route, body = entry.get("method"), entry.get("url"), entry.get("body")
     if method != "POST":

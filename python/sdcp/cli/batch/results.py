@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-import stat
+import sys
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,6 +41,7 @@ class Results:
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self._file, self._path = file, path
+        self._failure: OSError | None = None
 
     def add_answer(self, request: Request, answer: Answer) -> None:
         response = {
@@ -58,8 +59,14 @@ class Results:
         entry = {"id": _ID + name, "custom_id": custom_id, "response": response, "error": error}
         data = json.dumps(entry, separators=(",", ":")).encode() + b"\n"
         with _explained(self._path):
-            while data:
-                data = data[os.write(self._file.fileno(), data) :]
+            if self._failure is not None:  # only the last line may be torn
+                raise self._failure
+            try:
+                while data:
+                    data = data[os.write(self._file.fileno(), data) :]
+            except OSError as error:
+                self._failure = error
+                raise
 
 
 def _error(line: int, code: str, message: str) -> dict[str, Any]:
@@ -92,9 +99,11 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _locked(path: Path, stack: ExitStack) -> IO[bytes]:
-    if path.exists() and not stat.S_ISREG(path.stat().st_mode):
+    if path == Path("-") or (path.exists() and not path.is_file()):
         raise SdcpError(f"the output {path} must be a regular file, since it records the progress")
     file = stack.enter_context(path.open("a+b"))
+    if sys.__stderr__ and os.path.sameopenfile(file.fileno(), sys.__stderr__.fileno()):
+        raise SdcpError(f"standard error goes to {path} too, and would overwrite the results")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else its holder replaced it
@@ -148,7 +157,7 @@ def _entries(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes, dict[str
             if data.strip() and not (torn and not file.read(1)):
                 raise SdcpError(
                     f"line {number} of {path} is not a result of sdcp batch, so the file is left "
-                    "as it is; choose another --output"
+                    "as it is; choose another --output" + ", or delete that line" * (number > 1)
                 ) from None
             entry = None
         yield number, data, entry

@@ -1,6 +1,6 @@
 """Reads a chat's messages from stdin, and shows its answers."""
 
-import codecs
+import io
 import os
 import sys
 from contextlib import suppress
@@ -11,6 +11,7 @@ from sdcp.errors import SdcpError
 MAX_MESSAGE_BYTES = 1 << 20
 QUOTES = '"""'
 _TOO_LONG = f"a message may have at most {MAX_MESSAGE_BYTES:,} bytes"
+_BOM = "\ufeff"
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 
 
@@ -23,6 +24,9 @@ class Keyboard:
         self.interactive = sys.stdin.isatty()
         # With stdout redirected, `input` would write its prompt among the answers.
         self._edits = self.interactive and sys.stdout is not None and sys.stdout.isatty()
+        if isinstance(sys.stdin, io.TextIOWrapper):  # lines end with LF, CRLF or CR
+            encoding = sys.stdin.encoding if self._edits else "utf-8"
+            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
         if self._edits:
             with suppress(ImportError):
                 import readline  # `input` edits lines once this is imported
@@ -48,14 +52,14 @@ class Keyboard:
                 return input(prompt)
             if self.interactive:
                 output.note(prompt, end="")
-            data = sys.stdin.buffer.readline(MAX_MESSAGE_BYTES + len(codecs.BOM_UTF8 + b"\r\n"))
-            line = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
-            if len(line) > MAX_MESSAGE_BYTES:
+            text = sys.stdin.readline(MAX_MESSAGE_BYTES + len(f"{_BOM}\n"))
+            line = text.removeprefix(_BOM).removesuffix("\n")
+            if len(line.encode()) > MAX_MESSAGE_BYTES:
                 raise SdcpError(_TOO_LONG)
-            return line.decode() if data else None
+            return line if text else None
         except EOFError:
             return None
-        except UnicodeDecodeError:
+        except UnicodeEncodeError:  # of a byte that was escaped
             raise SdcpError("standard input is not UTF-8") from None
         except OSError as error:
             raise SdcpError(f"cannot read standard input: {error.strerror}") from None
