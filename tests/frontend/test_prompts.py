@@ -93,3 +93,18 @@ def test_an_echo_shows_special_tokens_and_keeps_the_text_as_it_was_sent(llama):
     assert echo_of(llama, [BOS, A, 2], added=True).text == "a</s>"
     echo = echo_of(llama, [BOS, A, B], added=True, sent=" a b")
     assert (echo.text, [*echo.offsets]) == (" a b", [0, 0, 2])
+
+
+def test_an_echo_skips_the_space_that_is_added_after_a_special_token(llama):
+    echo = echo_of(llama, llama.encode(text := "a</s>b a"), added=True, sent=text)
+    assert (echo.text, [*echo.offsets]) == (text, [0, 0, 1, 5, 6])
+
+
+def test_a_suffix_is_tokenized_once_and_refused_early(llama, monkeypatch):
+    texts, encode = [], llama.encode_plain
+    monkeypatch.setattr(llama, "encode_plain", lambda *a: texts.append(a[0]) or encode(*a))
+    request = Request(["a"] * 3, Params(), suffix="c" * 20)
+    assert len(prompts.encode_all(request, llama, (), 100)) == 3
+    assert texts.count(request.suffix) == 1
+    with pytest.raises(prompts.PromptTooLong, match="over 10 tokens"):
+        prompts.encode_all(request, llama, (), 10)

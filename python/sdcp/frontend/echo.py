@@ -1,10 +1,19 @@
 """A prompt as text again, and the places of tokens in a text."""
 
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sdcp.models import TextStream, Tokenizer
+
+MAX_SPELT_BYTES = 8 << 20  # of the text that one reply makes of a client's tokens
+
+
+def spelt_bytes(tokenizer: Tokenizer, tokens: Iterable[int]) -> int:
+    return sum(
+        len(tokenizer.token_bytes(token)) * count for token, count in Counter(tokens).items()
+    )
 
 
 class Offsets:
@@ -48,5 +57,18 @@ def echo_of(tokenizer: Tokenizer, prompt: Sequence[int], added: bool, sent: str 
     text = "".join(texts)
     if not sent or sent == text:
         return Echo(text, offsets)
-    lost = len(sent) - len(text) if sent.endswith(text) else 0  # a space at the start
-    return Echo(sent, array("I", (at and min(at + lost, len(sent)) for at in offsets)))
+    return Echo(sent, _places_in(sent, offsets, texts))
+
+
+def _places_in(sent: str, offsets: Sequence[int], texts: Sequence[str]) -> Sequence[int]:
+    """Moves offsets past each space that a tokenizer has added before a token, or has dropped."""
+    moved, place, shift = array("I"), 0, 0  # `sent` is ahead of the tokens' text by `shift`
+    for offset, text in zip(offsets, texts, strict=True):
+        moved.append(max(0, min(offset + shift, len(sent))))
+        if not sent.startswith(text, place + shift):
+            if text.startswith(" ") and sent.startswith(text[1:], place + shift):
+                shift -= 1
+            elif sent.startswith(f" {text}", place + shift):
+                shift += 1
+        place += len(text)
+    return moved

@@ -64,8 +64,9 @@ N = TypeVar("N", bound=Note)
 
 
 def _parser(request: PreparedRequest, choice: Completion) -> OutputParser:
-    session = choice.generation.request
-    asked = Asked(session.prompt, session.stop_tokens, request.params.stop)
+    session, params = choice.generation.request, request.params
+    keeps_stop = params.include_stop_str_in_output
+    asked = Asked(session.prompt, session.stop_tokens, params.stop, keeps_stop)
     return OutputParser(request.reading, request.model.tokenizer, choice.id, asked)
 
 

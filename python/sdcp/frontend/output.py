@@ -18,6 +18,7 @@ class Asked(NamedTuple):
     prompt: Sequence[int]
     stop_tokens: Collection[int]
     stop: str | Sequence[str] = ()
+    keeps_stop: bool = False  # a stop token's text is shown
 
 
 class _Marker:
@@ -60,7 +61,7 @@ class OutputParser:
         self.reasoning_tokens = 0  # between the markers
         self.scored: list[Scored] = []  # after `align`, what spells the last delta's text events
         self._tokenizer, self._prompt = tokenizer, asked.prompt
-        self._stop_tokens = asked.stop_tokens
+        self._stop_tokens, self._keeps_stop = asked.stop_tokens, asked.keeps_stop
         self._shown: Set[int] = frozenset()
         self._alignment: Alignment | None = None
         self._tokens = self._chars = 0  # that have been aligned
@@ -114,8 +115,7 @@ class OutputParser:
     def _aligned(self, alignment: Alignment, delta: Delta) -> Iterator[Event]:
         """The events of a delta of at most one token."""
         for logprob in delta.logprobs or ():
-            data = self._tokenizer.token_bytes(logprob.token)
-            if logprob.token not in self._stop_tokens or delta.text.encode().endswith(data):
+            if self._keeps_stop or logprob.token not in self._stop_tokens:
                 alignment.push(self._tokens, logprob)
             self._tokens += 1
         if delta.finish_reason is not None:

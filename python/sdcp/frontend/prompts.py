@@ -41,24 +41,24 @@ def encode_all(
     may_overflow: bool = False,
 ) -> list[list[int]]:
     """The tokens of each prompt. One that is far too long is refused before it is tokenized."""
-    limit = context - 1 if request.truncate == -1 else request.truncate
+    limit = request.truncate
+    if limit == -1:
+        limit = context - (request.params.max_tokens != 0)
     uncounted = MAX_OVERLONG_CHARS if may_overflow or limit else _UNCOUNTED_CHARS
-    for prompt in request.prompts:
-        text = "\n".join(_texts(prompt, tools)) + request.suffix
+    texts = ["\n".join(_texts(prompt, tools)) for prompt in request.prompts]
+    for prompt, text in zip([*request.prompts, ""], [*texts, request.suffix], strict=True):
         if len(text) > uncounted and _far_too_long(text, tokenizer, context):
             raise PromptTooLong(prompt, f"over {context}", context)
+    if request.suffix:
+        return _with_suffix(request, tokenizer, context)
     return [_encode_one(prompt, request, tokenizer, tools, limit) for prompt in request.prompts]
 
 
 def _encode_one(
     prompt: Prompt, request: Request, tokenizer: Tokenizer, tools: Sequence[Json], limit: int | None
 ) -> list[int]:
-    special = request.add_special_tokens
-    if special is None or isinstance(prompt, list):
-        special = isinstance(prompt, str)
+    special = _adds_special(prompt, request)
     before, after = tokenizer.around if special else ([], [])
-    if request.suffix:
-        return before + _with_suffix(prompt, request.suffix, tokenizer)
     if not isinstance(prompt, str):
         tokens = encode(prompt, tokenizer, tools)
     elif limit is None:
@@ -72,16 +72,30 @@ def _encode_one(
     return (before + tokens + after)[-limit:]
 
 
-def _with_suffix(prompt: Prompt, suffix: str, tokenizer: Tokenizer) -> list[int]:
-    if (infill := tokenizer.infill) is None or isinstance(prompt, Conversation):
+def _adds_special(prompt: Prompt, request: Request) -> bool:
+    if request.add_special_tokens is None or isinstance(prompt, list):
+        return isinstance(prompt, str)
+    return request.add_special_tokens
+
+
+def _with_suffix(request: Request, tokenizer: Tokenizer, context: int) -> list[list[int]]:
+    prefixes = [each for each in request.prompts if not isinstance(each, Conversation)]
+    if (infill := tokenizer.infill) is None or not prefixes:
         raise BadParameter("suffix", "needs a model with tokens for filling in the middle")
-    prefix = tokenizer.encode_plain(prompt, infill.ends) if isinstance(prompt, str) else prompt
+    suffix = request.suffix
     tokens = tokenizer.encode_plain(suffix, infill.ends)
     # SentencePiece puts a space before a text, but none after a line break.
     if b"".join(map(tokenizer.token_bytes, tokens)) == f" {suffix}".encode():
         line, both = (tokenizer.encode_plain(text, infill.ends) for text in ("\n", f"\n{suffix}"))
         tokens = both[len(line) :] if both[: len(line)] == line else tokens
-    return infill.prompt(prefix, tokens)
+    if len(tokens) > context:
+        raise PromptTooLong(suffix, f"over {context}", context)
+    prompts = []
+    for prefix in prefixes:
+        before = tokenizer.around[0] if _adds_special(prefix, request) else []
+        own = tokenizer.encode_plain(prefix, infill.ends) if isinstance(prefix, str) else prefix
+        prompts.append(before + infill.prompt(own, tokens))
+    return prompts
 
 
 def _texts(prompt: Prompt, tools: Sequence[Json]) -> Iterator[str]:

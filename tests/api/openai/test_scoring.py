@@ -5,6 +5,7 @@ import pytest
 from scipy.special import log_softmax
 
 from sdcp.api.openai import replies
+from sdcp.api.openai import tokens as token_routes
 from sdcp.frontend.completion import Completion
 from sdcp.frontend.params import BadParameter, Params
 from sdcp.frontend.prepare import Preparer
@@ -98,3 +99,25 @@ async def test_the_librarys_result_has_the_prompts_logprobs(toy_api):
     assert [each.token for each in result.prompt_logprobs] == [2, 3]
     wanted = rows(toy_api, [1, 2, 3])[[0, 1], [2, 3]]
     assert [each.logprob for each in result.prompt_logprobs] == pytest.approx(wanted, abs=1e-4)
+
+
+async def test_text_that_is_made_of_tokens_has_a_limit(toy_api, monkeypatch):
+    monkeypatch.setattr(replies, "MAX_SPELT_BYTES", 17)
+    monkeypatch.setattr(token_routes, "MAX_SPELT_BYTES", 17)
+    assert (await reply(toy_api, prompt=[257], echo=1, max_tokens=0))["choices"][0]["text"]
+    for path, body in (
+        ("/v1/completions", {"prompt": [257], "echo": True, "n": 2}),
+        ("/detokenize", {"tokens": [257, 257]}),
+    ):
+        assert "at most 17 bytes" in (await toy_api.http.post(path, json=body)).text
+
+
+async def test_truncation_leaves_no_room_where_nothing_is_generated(toy_api):
+    answer = await reply(toy_api, prompt="a" * 600, truncate_prompt_tokens=-1, max_tokens=0)
+    assert answer["usage"]["prompt_tokens"] == 512
+
+
+async def test_a_stop_token_that_is_shown_has_its_logprob(toy_api):
+    half = {"allowed_token_ids": [0xC3], "stop_token_ids": [0xC3]}
+    answer = await reply(toy_api, **half, logprobs=True, include_stop_str_in_output=True)
+    assert [each["token"] for each in answer["choices"][0]["logprobs"]["content"]] == ["\ufffd"]

@@ -166,6 +166,31 @@ async def test_a_response_whose_session_has_expired_fails(apis, scorer):
     await apis[0].cluster.router.forget(response["id"][5:], scope, at_once=True)
     last = check_stream(await stream(apis[1], response))
     assert last["status"] == "failed" and "expired" in last["error"]["message"]
+    [event] = await stream(apis[1], response, starting_after=8)
+    assert (event["sequence_number"], event["response"]) == (9, last)
+
+
+async def test_cancelling_at_two_routers_at_once_gives_one_end(apis, scorer):
+    scorer.delay_s = 0.005
+    response = await under_way(apis[0])
+    first, second = await asyncio.gather(*(a.client.responses.cancel(response["id"]) for a in apis))
+    assert first == second and first.status == "cancelled"
+
+
+async def test_an_end_that_cannot_be_stored_is_sent_and_stored_later(apis, monkeypatch):
+    async def append(log, name, document):
+        if name == "end":
+            raise Full("an injected fault")
+        await whole(log, name, document)
+
+    whole = store.StoredResponse._append_document
+    with monkeypatch.context() as patch:
+        patch.setattr(store.StoredResponse, "_append_document", append)
+        body = REQUEST | {"background": True, "stream": True}
+        sent = check_stream(events_of((await apis[0].http.post("/v1/responses", json=body)).text))
+    assert (await get(apis[1], sent))["status"] == "in_progress"
+    assert gist(check_stream(await stream(apis[1], sent))) == gist(sent)
+    assert (await get(apis[1], sent))["status"] == sent["status"] == "incomplete"
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -138,6 +138,27 @@ async def test_a_stored_response_is_continued_as_if_it_were_sent_again(api):
     assert refusal.value.code == "previous_response_not_found"
 
 
+async def test_a_request_in_the_shape_of_codexs_is_served(api):
+    def message(role):
+        return {"type": "message", "role": role, "content": [{"type": "input_text", "text": role}]}
+
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: LINE+"}
+    response = await both_ways(
+        api,
+        instructions="Code.",
+        input=[*map(message, ("developer", "user", "user"))],
+        tools=[TOOL | {"strict": False}, {"type": "custom", "name": "patch", "format": grammar}],
+        tool_choice="auto",
+        parallel_tool_calls=False,
+        reasoning={"effort": "medium", "summary": "auto"},
+        include=["reasoning.encrypted_content"],
+        prompt_cache_key="a",
+        client_metadata={"a": "b"},
+        store=False,
+    )
+    assert gist(response)[-1] == ("function_call", '{"city": "Oslo"}')
+
+
 async def test_a_response_is_stored_only_if_asked(api):
     response = (await post(api, store=False, max_output_tokens=1)).json()
     assert (await api.http.get(f"/v1/responses/{response['id']}")).status_code == 404
@@ -145,6 +166,8 @@ async def test_a_response_is_stored_only_if_asked(api):
 
 async def test_stored_history_has_a_limit(api, monkeypatch):
     first = (await post(api, max_output_tokens=1)).json()
+    twice = await post(api, input=[{"id": first["output"][0]["id"]}] * 2)
+    assert twice.json()["error"]["param"] == "input[1].id"
     monkeypatch.setattr(history, "MAX_HISTORY_BYTES", 100)
     refusal = await post(api, previous_response_id=first["id"])
     assert "over 100 bytes of stored responses" in refusal.json()["error"]["message"]
@@ -178,6 +201,7 @@ async def test_items_make_the_messages_that_templates_expect():
     ]
 
 
+DEEP = json.loads('{"a":' * 200 + "1" + "}" * 200)
 UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
 IMAGE = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}]
 
@@ -194,10 +218,16 @@ IMAGE = [{"role": "user", "content": [{"type": "input_image", "image_url": "data
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "required"),
         ({"input": [{"id": "msg_none_0"}]}, "input[0].id", "names no item"),
         ({"input": []}, "input", "required"),
+        (
+            {"text": {"format": {"type": "json_schema", "schema": DEEP}}},
+            "text.format.schema",
+            "deep",
+        ),
+        ({"tools": [{"type": "namespace", "name": "n" * 128, "tools": [TOOL]}]}, "tools", "128"),
         ({"input": "x" * 5000}, "input", "too long"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"max_output_tokens": 0}, "max_output_tokens", "greater"),
-        ({"max_output_tokens": 9999, "top_logprobs": 20}, "max_output_tokens", "at most 6241"),
+        ({"max_output_tokens": 9999, "top_logprobs": 20}, "max_output_tokens", "at most 1560"),
         ({"background": True, "store": False}, "background", "store"),
         ({"sdcp": {"resumable": True}}, "sdcp.resumable", "background"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format", ""),
@@ -223,3 +253,5 @@ async def test_only_a_background_response_is_streamed_again_or_cancelled(api):
         await api.client.responses.retrieve(response.id, stream=True)
     with pytest.raises(openai.BadRequestError, match="background"):
         await api.client.responses.cancel(response.id)
+    untyped = await api.http.post(f"/v1/responses/{response.id}/cancel")  # as from JavaScript
+    assert untyped.status_code == 400 and "background" in untyped.text

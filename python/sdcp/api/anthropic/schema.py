@@ -60,7 +60,7 @@ class _ThinkingConfig(Body):
     harmless = ("block_binding",)
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: Annotated[int | None, Field(ge=0, lt=2**32)] = None
+    budget_tokens: Annotated[Integer | None, Field(ge=0, lt=2**32)] = None
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
     @property

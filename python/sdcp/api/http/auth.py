@@ -73,7 +73,8 @@ class Auth:
             )
         # A browser asks permission before it sends this type to another site. See `Cors`.
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if scope["method"] == "POST" and media_type != "application/json":
+        has_body = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+        if scope["method"] == "POST" and has_body and media_type != "application/json":
             raise ApiError(415, "Content-Type must be application/json", "unsupported_media_type")
         return self._tenants.anonymous
 

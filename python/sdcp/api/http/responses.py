@@ -52,7 +52,7 @@ class LargeJson(Response):
     """A JSON response that is written in chunks, between which the event loop runs."""
 
     def __init__(self, document: object, headers: Mapping[str, str]) -> None:
-        self.status_code, self.media_type = 200, "application/json"
+        self.status_code, self.media_type, self.background = 200, "application/json", None
         self.init_headers(headers)
         self._document = document
 

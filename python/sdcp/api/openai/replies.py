@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import ClassVar
 
 from starlette.responses import Response
@@ -13,9 +14,10 @@ from sdcp.api.openai.logprobs import Span, chat_entry, lazily, prompt_logprobs, 
 from sdcp.api.openai.schema import ChatBody, Generate, TextBody
 from sdcp.frontend.alignment import Scored
 from sdcp.frontend.completion import Delta, read_logprob
-from sdcp.frontend.echo import Echo, Offsets, echo_of
+from sdcp.frontend.echo import MAX_SPELT_BYTES, Echo, Offsets, echo_of, spelt_bytes
 from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning, Text
 from sdcp.frontend.jobs import Job
+from sdcp.frontend.params import BadParameter
 from sdcp.frontend.prepare import PreparedRequest
 from sdcp.frontend.request import Json
 from sdcp.models import TextStream
@@ -38,6 +40,8 @@ def echoes_of(request: PreparedRequest, body: TextBody) -> list[Echo]:
     # A resumed response has only the tokens.
     known = len(body.prompt) == len(request.prompts) and not body.truncate_prompt_tokens
     sent = body.prompt if known else request.prompts
+    if request.n * spelt_bytes(tokenizer, chain(*request.prompts)) > MAX_SPELT_BYTES:
+        raise BadParameter("echo", f"may give at most {MAX_SPELT_BYTES} bytes over all choices")
     return [
         echo_of(tokenizer, prompt, added, text if isinstance(text, str) else "")
         for prompt, text in zip(request.prompts, sent, strict=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from sdcp.api.http.body import Body, Items
-from sdcp.api.numbers import WHOLE, Integer, whole
+from sdcp.api.numbers import WHOLE, Flag, Integer, whole
 from sdcp.api.openai.history import Messages, neutral_messages
 from sdcp.api.openai.structured import KINDS, Choices, Schema, StructuredOutputs, constraint_of
 from sdcp.api.openai.tools import AUTO, ToolChoice, Tools
@@ -90,7 +90,7 @@ class _StreamOptions(Body):
     harmless = ("include_obfuscation",)
 
     include_usage: bool = False
-    continuous_usage_stats: bool = False  # with `include_usage`, every event has the usage so far
+    continuous_usage_stats: Flag = False  # with `include_usage`, every event has the usage so far
 
 
 class SamplingUpdate(Body):
@@ -128,9 +128,9 @@ class Generate(SharedBody):
     grammar: str | None = None
     truncate_prompt_tokens: Annotated[int | None, Field(ge=-1), WHOLE] = None
     add_special_tokens: bool | None = None
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
-    return_token_ids: bool = False
+    skip_special_tokens: Flag = True
+    include_stop_str_in_output: Flag = False
+    return_token_ids: Flag = False
     prompt_logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE] = None
 
     @abstractmethod
@@ -198,7 +198,7 @@ class TextBody(Generate):
     prompt: Annotated[list[Any], BeforeValidator(_prompt_list)]
     max_tokens: _Limit = 16  # null fills the context
     logprobs: Integer | None = None
-    echo: bool = False
+    echo: Flag = False
     suffix: str = ""
 
     def request(self) -> Request:
@@ -226,8 +226,8 @@ class ChatBody(Generate):
     reasoning_effort: Annotated[str | None, Field(pattern=r"^[a-z]{1,16}$")] = None
     thinking_token_budget: _Budget = None  # as vLLM names it
     thinking_budget_tokens: _Budget = None  # as llama-server does
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
+    add_generation_prompt: Flag | None = None
+    continue_final_message: Flag = False
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:

@@ -8,12 +8,14 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from sdcp.api.http.body import Body, Uploads, parse_json
-from sdcp.api.http.responses import json_response
+from sdcp.api.http.responses import LargeJson, LazyArray, json_response
 from sdcp.api.numbers import TokenIds
+from sdcp.api.openai.logprobs import lazily
 from sdcp.api.openai.schema import ChatBody, Generate, TextBody
 from sdcp.frontend import request as neutral
 from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.chat.toolset import ToolSet
+from sdcp.frontend.echo import MAX_SPELT_BYTES, spelt_bytes
 from sdcp.frontend.jobs import Jobs
 from sdcp.frontend.params import BadParameter, Params
 from sdcp.frontend.prepare import PreparedRequest
@@ -91,9 +93,13 @@ class TokenRoutes:
     async def _aside(self, answer: Callable[[bytes, Json], Json], request: Request) -> Response:
         data, models = await self._read(request), self._preparer.models
         contexts = {name: self._preparer.context(model) for name, model in models.items()}
-        return await self._preparer.aside(
-            lambda: json_response(answer(data, contexts)), len(data), request.auth.tenant
-        )
+
+        def respond() -> Response:
+            document = answer(data, contexts)
+            is_lazy = isinstance(document.get("tokens"), LazyArray)
+            return LargeJson(document, {}) if is_lazy else json_response(document)
+
+        return await self._preparer.aside(respond, len(data), request.auth.tenant)
 
     def _tokenize(self, data: bytes, contexts: Json) -> Json:
         members = parse_json(data)
@@ -123,6 +129,8 @@ class TokenRoutes:
         vocab = max(model.target.vocab, model.tokenizer.size)
         if (token := next((t for t in body.tokens if not 0 <= t < vocab), None)) is not None:
             raise BadParameter("tokens", f"holds {token}, but ids are from 0 to {vocab - 1}")
+        if spelt_bytes(model.tokenizer, body.tokens) > MAX_SPELT_BYTES:
+            raise BadParameter("tokens", f"may spell at most {MAX_SPELT_BYTES} bytes")
         spell = model.tokenizer.token_bytes
         spelt = b"".join(spell(token, first=not at) for at, token in enumerate(body.tokens))
         return dict.fromkeys(("prompt", "content"), spelt.decode(errors="replace"))
@@ -150,14 +158,14 @@ class TokenRoutes:
         return json_response(known | {"chat_template": tokenizer.templates.get("default")})
 
 
-def _with_pieces(tokenizer: Tokenizer, tokens: list[int]) -> list[Json]:
+def _with_pieces(tokenizer: Tokenizer, tokens: list[int]) -> LazyArray:
     def piece(data: bytes) -> Any:
         try:
             return data.decode()
         except UnicodeDecodeError:
             return list(data)
 
-    return [{"id": token, "piece": piece(tokenizer.token_bytes(token))} for token in tokens]
+    return lazily({"id": token, "piece": piece(tokenizer.token_bytes(token))} for token in tokens)
 
 
 def _rendered(prepared: PreparedRequest, prompt: list[int], body: Generate) -> Json:

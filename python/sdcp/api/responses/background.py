@@ -107,5 +107,5 @@ class Background:
         finally:
             if key is not None:
                 del self._runs[key]
-        if run.progress.last is not None:
+        if run.is_stored:
             await self._jobs.router.forget(key[1].removeprefix(PREFIX), scope, at_once=False)

@@ -74,9 +74,10 @@ class History:
             if not isinstance(item, ItemReference):
                 items.append(item)
             elif item.id in by_id:
-                items += _parsed([by_id[item.id]])
+                items += _parsed([by_id.pop(item.id)])  # once, or a small body could be huge
             else:
-                raise BadParameter(f"input[{place}].id", "names no item of your stored responses")
+                complaint = "names no item of your stored responses, or names one again"
+                raise BadParameter(f"input[{place}].id", complaint)
         if len(items) > MAX_ITEMS:
             raise _too_many()
         return items

@@ -70,11 +70,15 @@ class Progress:
                 await write(b":\n\n")  # so that a client can tell a slow model from a frozen router
         body, error = b"", self.interruption
         if self.last is not None:
-            body = unsent([*writer.closing(self.last["status"]), writer.last(self.last)])
-            if after > writer.sequence_number:
-                message = (
-                    f"starting_after is {after}, but the events end at {writer.sequence_number}"
-                )
+            for event in writer.closing(self.last["status"]):  # each holds a whole item
+                await write(unsent([event]))
+                await asyncio.sleep(0)
+            last = writer.last(self.last)
+            if self.last["status"] == "failed":  # its output may be lost, and must not hide that
+                last["sequence_number"] = max(last["sequence_number"], after + 1)
+            body, most = unsent([last]), last["sequence_number"]
+            if after > most:
+                message = f"starting_after is {after}, but the events end at {most}"
                 error = ApiError(400, message, "invalid_value", "starting_after")
         if error is not None:
             body = _named(_error_event(error, max(after, writer.sequence_number)))

@@ -26,6 +26,8 @@ from sdcp.frontend.params import BadParameter
 from sdcp.frontend.request import Json
 from sdcp.frontend.tenants import Caller
 
+_CANCEL_TRIES = 3  # another router may take the response over, or end it, at the same time
+
 
 class ResponsesRoutes:
     """Adds the routes to `app`."""
@@ -124,13 +126,15 @@ class ResponsesRoutes:
         return WhileConnected(lambda _scope, _receive, send: following.stream(send, after))
 
     async def _cancel(self, request: Request, response_id: str) -> Response:
-        stored, head, progress = await self._look_up(response_id, request.auth)
-        if not head.response["background"]:
-            raise ApiError(400, "only a response created with background true can be cancelled")
-        progress = progress or await self._background.follow(stored, head, request.auth, True)
-        if progress.interruption is not None:
-            raise progress.interruption
-        return _reply(progress.last)
+        for _ in range(_CANCEL_TRIES):
+            stored, head, progress = await self._look_up(response_id, request.auth)
+            if not head.response["background"]:
+                raise ApiError(400, "only a response created with background true can be cancelled")
+            progress = progress or await self._background.follow(stored, head, request.auth, True)
+            if progress.interruption is None:
+                return _reply(progress.last)
+            interruption = progress.interruption
+        raise interruption
 
     async def _delete(self, request: Request, response_id: str) -> Response:
         caller: Caller = request.auth

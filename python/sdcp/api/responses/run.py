@@ -43,6 +43,11 @@ class Run:
         if job.request.params.logprobs is not None:
             job.outputs[0].align()
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether its end is, so that nobody will need its session again."""
+        return "end" in self._stored.documents
+
     def cancel(self) -> None:
         """Ends a background response after the output that has been committed."""
         self._cancelled = True
@@ -68,12 +73,19 @@ class Run:
         try:
             work = [self._generate(arrived_at, by_token=True), self._hold_lease()]
             await together(work, asyncio.FIRST_COMPLETED)
-            if "end" not in self._stored.documents:
+            if not self.is_stored:
                 session = self._job.completions[0].generation.session
                 if self.error is not None and not (self._cancelled or session.failed):
                     raise self.error
                 end = {"response": self._ending(), "steps": self.progress.steps}
-                await self._stored.write({"end": await asyncio.to_thread(Document.of, end)})
+                try:
+                    await self._stored.write({"end": await asyncio.to_thread(Document.of, end)})
+                except NotReady as failure:
+                    if self.error is not None:
+                        raise
+                    log.warning("a response's end is left for a later request: %s", failure)
+                    self.progress.finish(end)  # any router would find the same
+                    return
                 await self._stored.release()
             self.progress.finish(await asyncio.to_thread(self._stored.documents["end"].load))
         except Exception as failure:
@@ -86,7 +98,7 @@ class Run:
         while True:
             with suppress(NotReady):
                 await self._stored.renew()
-            if "end" in self._stored.documents:
+            if self.is_stored:
                 return
             await asyncio.sleep(store.RENEW_S)
 

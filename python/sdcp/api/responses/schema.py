@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from sdcp.api.http.body import Body, Items, by_member
+from sdcp.api.http.body import Body, Items, by_member, check_nesting
 from sdcp.api.http.responses import ApiError, to_json
 from sdcp.api.numbers import Integer
 from sdcp.api.parameters import SharedBody, listed, with_effort
@@ -23,7 +23,7 @@ from sdcp.frontend.request import Conversation, Json, Request
 from sdcp.models import Tokenizer
 from sdcp.protocol.contract import MAX_TOP_LOGPROBS
 
-MAX_LOGPROBS = 1 << 17  # tokens and their alternatives, which four events each hold whole
+MAX_LOGPROBS = 1 << 15  # tokens and their alternatives, which four events each hold whole
 
 _NAMES = {"max_tokens": "max_output_tokens", "response_format": "text.format", "messages": "input"}
 
@@ -39,7 +39,7 @@ class _SchemaFormat(Body):
     type: Literal["json_schema"]
     name: str = "response"
     description: str | None = None
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: Annotated[dict[str, Any], AfterValidator(check_nesting)] = Field(alias="schema")
     strict: bool = False
 
     def neutral(self) -> Json:
@@ -141,7 +141,7 @@ class CreateBody(SharedBody):
         members = self.model_dump(include={"tools", "text"}, by_alias=True, exclude_none=True)
         try:
             to_json(members)
-        except (ValueError, RecursionError):
+        except ValueError:
             raise ApiError(400, "a schema has NaN or Infinity, which JSON lacks") from None
         plain = (
             "background",

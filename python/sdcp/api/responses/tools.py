@@ -12,7 +12,8 @@ from sdcp.frontend.request import Json, Tool, ToolChoice
 
 INPUT = "input"  # the one argument of the function that stands for a custom tool
 
-_Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+_MAX_NAME_CHARS = 128
+_Name = Annotated[str, Field(pattern=rf"^[\w.:/-]{{1,{_MAX_NAME_CHARS}}}$")]
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -80,10 +81,12 @@ _AnyTool = _Callable | _Namespace
 
 
 def _check_functions(tools: list[_AnyTool]) -> list[_AnyTool]:
-    schemas = [function.parameters for tool in tools for function in tool.functions()]
-    if len(schemas) > MAX_TOOLS:
+    functions = [function for tool in tools for function in tool.functions()]
+    if len(functions) > MAX_TOOLS:
         raise ValueError(f"may be at most {MAX_TOOLS}, with those in namespaces")
-    check_nesting(schemas)
+    if any(len(function.name) > _MAX_NAME_CHARS for function in functions):
+        raise ValueError(f"may have names of {_MAX_NAME_CHARS} characters, with their namespace")
+    check_nesting([function.parameters for function in functions])
     return tools
 
 
