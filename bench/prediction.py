@@ -127,7 +127,7 @@ def main() -> None:
     )
     arguments.add_argument("--target", default=DEFAULT_TARGET)
     arguments.add_argument("--draft", default=SUFFIX)
-    arguments.add_argument("--tokens", type=int, default=224, help="of a file at most")
+    arguments.add_argument("--tokens", type=int, default=512, help="of a file at most")
     arguments.add_argument("--files", type=int, default=4, choices=range(1, len(_FILES) + 1))
     arguments.add_argument("--runs", type=int, default=1, help="of each contender for each file")
     arguments.add_argument("--edited", type=float, default=0.1, help="the share of lines")

@@ -64,6 +64,7 @@ async def test_an_endpoint_that_cannot_be_reached_is_named(tmp_path, missing):
             await run(subject(rig, "verifier", node, **change))
 
 
+@pytest.mark.full
 async def test_a_subject_that_stops_answering_ends_the_run(tmp_path):
     async def hang(request, _handle):
         if request.method != "GET":

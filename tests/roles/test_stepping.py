@@ -102,6 +102,7 @@ async def test_a_request_chooses_the_head_a_drafter_or_none(rig):
         await accepted(("other",))
 
 
+@pytest.mark.full
 async def test_a_head_keeps_rule_2_exact_and_the_wire_plain(rig):
     rig.card = replace(rig.card, head=HEAD)
     await rig.router(extensions=False)

@@ -183,7 +183,7 @@ def test_short_kv_does_not_thrash(length, count):
     assert engine.computed - before < 1.3 * 32 * (length + count)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in (0, 3))])
 def test_every_request_ends_whatever_its_scope_priority_and_size(seed):
     random, engine, requests = Random(seed), Engine(GPU, kv_tokens=1024), []
     for _ in range(40):
