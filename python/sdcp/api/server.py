@@ -47,7 +47,7 @@ def _refusal(error: Exception, scope: Scope) -> Response:
 def application(jobs: Jobs, options: ApiOptions, loopback: bool, refusals: Refusals) -> ASGIApp:
     """Each API's routes, the operators' and the dashboard, behind the check of API keys."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    uploads = Uploads(options)
+    uploads = Uploads(options, jobs.tenants)
     AnthropicRoutes(app, uploads, jobs)
     OpenAiRoutes(app, uploads, jobs)
     ResponsesRoutes(app, uploads, jobs)

@@ -61,6 +61,19 @@ class Delta(NamedTuple):
     rejected: int = 0  # draft tokens that these rounds threw away
 
 
+class ListedToken(NamedTuple):
+    """An output token as a reply lists it, under these names."""
+
+    id: int
+    text: str
+    origin: Origin | None
+
+
+def listed_tokens(delta: Delta) -> Iterator[ListedToken]:
+    names = delta.origins or (None,) * len(delta.token_ids)
+    return map(ListedToken._make, zip(delta.token_ids, delta.pieces, names, strict=True))
+
+
 def split_by_token(delta: Delta) -> Iterator[Delta]:
     """A delta for each token. One without tokens stays as it is."""
     if not delta.token_ids:

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from sdcp.api.anthropic import errors, opaque
 from sdcp.api.anthropic.note import MessageNote
 from sdcp.api.http.responses import to_json
-from sdcp.api.http.sse import frame
-from sdcp.frontend.completion import Delta
+from sdcp.api.http.sse import named
+from sdcp.frontend.completion import Delta, ListedToken, listed_tokens
 from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning
 from sdcp.frontend.jobs import Job
 from sdcp.frontend.request import Json
@@ -35,7 +35,7 @@ class MessageReply:
         self._note = note
         self._content: list[Json] = []  # the blocks that have ended
         self._open: _OpenBlock | None = None
-        self._tokens: list[tuple[int, str, str | None]] = []  # each one's id, text and origin
+        self._tokens: list[ListedToken] = []
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
     def opening(self, index: int) -> list[Json]:
@@ -44,8 +44,7 @@ class MessageReply:
 
     def encode(self, index: int, delta: Delta, events: list[Event]) -> list[Json]:
         if self._note.lists_tokens:
-            origins = delta.origins if delta.origins else (None,) * len(delta.token_ids)
-            self._tokens += zip(delta.token_ids, delta.pieces, origins, strict=True)
+            self._tokens += listed_tokens(delta)
         return [document for event in events for document in self._write(event)]
 
     def closing(self) -> list[Json]:
@@ -147,8 +146,7 @@ class MessageReply:
         summary = self._job.summary(0)
         if not self._note.lists_tokens:
             return summary
-        tokens = [{"id": t, "text": text, "origin": origin} for t, text, origin in self._tokens]
-        return {**summary, "tokens": tokens}
+        return {**summary, "tokens": [token._asdict() for token in self._tokens]}
 
 
 def _input_usage(prompt: int, cached: int) -> Json:
@@ -158,12 +156,3 @@ def _input_usage(prompt: int, cached: int) -> Json:
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": cached,
     }
-
-
-def event_line(document: Json) -> bytes:
-    return f"event: {document['type']}\n".encode()
-
-
-def named(document: Json) -> bytes:
-    """An event's frame, with its name."""
-    return event_line(document) + frame(document)

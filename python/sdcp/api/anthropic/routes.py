@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from sdcp.api.anthropic import errors
 from sdcp.api.anthropic.note import MessageNote
-from sdcp.api.anthropic.replies import PREFIX, MessageReply, event_line, named
+from sdcp.api.anthropic.replies import PREFIX, MessageReply
 from sdcp.api.anthropic.schema import CountBody, MessagesBody
 from sdcp.api.http import sse
 from sdcp.api.http.access import OWN_ID
@@ -62,13 +62,13 @@ class _MessageStream(sse.EventStream):
         while True:
             await asyncio.sleep(sse.KEEP_ALIVE_S)
             if not self._reply.has_ended:
-                await self._write([named({"type": "ping"})])
+                await self._write([sse.named({"type": "ping"})])
 
     def _frames(self, documents: list[Json]) -> Iterator[bytes]:
         if not (documents and self._has_ids):
-            return map(named, documents)
+            return map(sse.named, documents)
         *others, last = documents
-        return chain(map(named, others), [event_line(last)], super()._frames([last]))
+        return chain(map(sse.named, others), [sse.event_line(last)], super()._frames([last]))
 
 
 class AnthropicRoutes:
@@ -89,8 +89,7 @@ class AnthropicRoutes:
     async def _create(self, request: Request) -> Response:
         arrived_at = time.monotonic()
         caller: Caller = request.auth
-        self._jobs.tenants.check_rate(caller.tenant)  # before any work is spent on it
-        data = await self._uploads.read(request)
+        data = await self._uploads.read_within_rate(request)
         parse = cache(lambda: MessagesBody.parse(data))  # first called on the thread that prepares
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
@@ -115,8 +114,7 @@ class AnthropicRoutes:
 
     async def _count(self, request: Request) -> Response:
         tenant = request.auth.tenant
-        self._jobs.tenants.check_rate(tenant)
-        data = await self._uploads.read(request)
+        data = await self._uploads.read_within_rate(request)
 
         def count() -> int:
             asked = CountBody.parse(data).request(self._preparer.model)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 from sdcp.api.anthropic.blocks import Effort, Texts, Turns, conversation, last_effort
 from sdcp.api.http.body import Body, Items, by_member, check_nesting
 from sdcp.api.numbers import Integer
-from sdcp.api.openai.tools import MAX_TOOLS
+from sdcp.api.openai.tools import MAX_TOOLS, ToolName
 from sdcp.api.parameters import SharedBody
 from sdcp.frontend.chat.model import format_of
 from sdcp.frontend.chat.syntax import dumps
@@ -23,7 +23,7 @@ class _Tool(Body):
     harmless = ("allowed_callers", "cache_control", "defer_loading", "eager_input_streaming")
 
     type: Literal["custom"] = "custom"
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    name: ToolName
     description: str | None = None
     input_schema: dict[str, Any]
     input_examples: Annotated[Items[dict[str, Any]], Field(max_length=64)] = []

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from sdcp.api.http.responses import ApiError
 from sdcp.api.options import ApiOptions
+from sdcp.frontend.tenants import Tenants
 from sdcp.router.request import Overloaded
 
 MAX_VALUES = 1 << 20
@@ -28,9 +29,15 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 class Uploads:
     """Reads request bodies, within one memory budget for all that are arriving."""
 
-    def __init__(self, options: ApiOptions) -> None:
+    def __init__(self, options: ApiOptions, tenants: Tenants) -> None:
         self._options = options
+        self._tenants = tenants
         self._arriving = Counter[object]()  # bytes, by tenant
+
+    async def read_within_rate(self, request: Request) -> bytes:
+        """Reads a body, unless its key is past its rate: no work is spent on such a request."""
+        self._tenants.check_rate(request.auth.tenant)
+        return await self.read(request)
 
     async def read(self, request: Request) -> bytes:
         """Reads a body. Its start is outside the budget, so stalled uploads block no small one.

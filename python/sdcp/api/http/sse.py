@@ -182,3 +182,12 @@ def _frame_pieces(document: Json) -> Iterable[bytes]:
 
 def frame(document: Json) -> bytes:
     return b"data: %s\n\n" % to_json(document)
+
+
+def event_line(document: Json) -> bytes:
+    return f"event: {document['type']}\n".encode()
+
+
+def named(document: Json) -> bytes:
+    """An event's frame, with its name."""
+    return event_line(document) + frame(document)

@@ -13,7 +13,7 @@ from sdcp.api.openai import errors
 from sdcp.api.openai.logprobs import Span, chat_entry, lazily, prompt_logprobs, text_logprobs
 from sdcp.api.openai.schema import ChatBody, Generate, TextBody
 from sdcp.frontend.alignment import Scored
-from sdcp.frontend.completion import Delta, read_logprob
+from sdcp.frontend.completion import Delta, ListedToken, listed_tokens, read_logprob
 from sdcp.frontend.echo import MAX_SPELT_BYTES, Echo, Offsets, echo_of, spelt_bytes
 from sdcp.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning, Text
 from sdcp.frontend.jobs import Job
@@ -23,8 +23,6 @@ from sdcp.frontend.request import Json
 from sdcp.models import TextStream
 
 _AT_ONCE = 2048  # tokens and their alternatives; a reply with more is written in chunks
-
-_Token = tuple[int, str, str | None]  # its id, text and origin
 
 
 def reply_to(job: Job, body: Generate, created: int, echoes: Sequence[Echo] = ()) -> "Reply":
@@ -68,7 +66,7 @@ class Reply(ABC):
         self._alternatives = job.request.params.logprobs
         # For each choice:
         self._events: list[list[Event]] = [[] for _ in job.completions]
-        self._tokens: list[list[_Token]] = [[] for _ in job.completions]
+        self._tokens: list[list[ListedToken]] = [[] for _ in job.completions]
         self._counts = [0] * len(job.completions)  # of the tokens that have been streamed
         if not body.skip_special_tokens:
             for completion, output in zip(job.completions, job.outputs, strict=True):
@@ -88,7 +86,7 @@ class Reply(ABC):
         if self._body.return_token_ids and delta.token_ids:
             members["token_ids"] = delta.token_ids
         if self._body.sdcp.tokens and delta.token_ids:
-            members["sdcp"] = {"tokens": [*map(_described, _tokens(delta))]}
+            members["sdcp"] = {"tokens": [*map(ListedToken._asdict, listed_tokens(delta))]}
         if output or members:
             chunk = self._event(index, self._output(index, output, whole=False) | members)
             chunks.append(chunk if start else LargeEvent(chunk))  # the first may hold the prompt
@@ -111,7 +109,7 @@ class Reply(ABC):
     async def keep(self, index: int, delta: Delta, events: list[Event]) -> None:
         self._events[index] += events
         if self._body.sdcp.tokens:
-            self._tokens[index] += _tokens(delta)
+            self._tokens[index] += listed_tokens(delta)
 
     def whole(self) -> Response:
         choices = [*map(self._whole_choice, range(len(self._events)))]
@@ -134,7 +132,7 @@ class Reply(ABC):
             "sdcp": (summary := self._job.summary(index)),
         }
         if self._body.sdcp.tokens:
-            summary["tokens"] = lazily(map(_described, self._tokens[index]), _AT_ONCE)
+            summary["tokens"] = lazily(map(ListedToken._asdict, self._tokens[index]), _AT_ONCE)
         if self._body.return_token_ids:
             choice["token_ids"] = lazily(self._job.completions[index].token_ids, _AT_ONCE)
         return choice
@@ -352,12 +350,3 @@ def _calls(events: list[Event]) -> dict[int, Json]:
     for call in calls.values():
         call["function"]["arguments"] = "".join(call["function"]["arguments"])
     return calls
-
-
-def _tokens(delta: Delta) -> list[_Token]:
-    origins = delta.origins if delta.origins else (None,) * len(delta.token_ids)
-    return list(zip(delta.token_ids, delta.pieces, origins, strict=True))
-
-
-def _described(token: _Token) -> Json:
-    return dict(zip(("id", "text", "origin"), token, strict=True))

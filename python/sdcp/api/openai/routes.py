@@ -43,8 +43,7 @@ class OpenAiRoutes:
     async def _complete(self, kind: type[Generate], request: Request) -> Response:
         arrived_at = time.monotonic()
         caller: Caller = request.auth
-        self._jobs.tenants.check_rate(caller.tenant)  # before any work is spent on it
-        data = await self._uploads.read(request)
+        data = await self._uploads.read_within_rate(request)
         parse = cache(lambda: kind.parse(data))  # first called on the thread that prepares
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,8 +93,7 @@ class OpenAiRoutes:
     async def _update(self, request: Request, request_id: str) -> Response:
         update = SamplingUpdate.parse(await self._uploads.read(request))
         # Another key's request looks like none, so that ids cannot be probed.
-        find = partial(self._jobs.find, caller=request.auth)
-        if (job := find(job_id(request_id)) or find(request_id)) is None:
+        if (job := self._jobs.find(request_id, request.auth)) is None:
             raise ApiError(404, "no running request of yours has this id", "request_not_found")
         if not (changes := update.model_dump(exclude_none=True)):
             raise ApiError(400, "give at least one of temperature, top_p and top_k")

@@ -44,19 +44,23 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
     "use_beam_search": (False,),
 }
-_HARMLESS = (
-    "cache_prompt",
-    "guided_decoding_backend",
-    "metadata",
-    "parallel_tool_calls",
+# For OpenAI's own caches, billing and logs, in each of its APIs.
+HINTS = (
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
     "service_tier",
-    "store",
     "user",
+)
+_HARMLESS = (
+    "cache_prompt",
+    "guided_decoding_backend",
+    "metadata",
+    "parallel_tool_calls",
+    *HINTS,
+    "store",
     "verbosity",
 )
 # Left out of a resume note: these only shape the prompt or the contract, and can be large.

@@ -78,7 +78,6 @@ class TokenRoutes:
     def __init__(self, app: FastAPI, uploads: Uploads, jobs: Jobs) -> None:
         self._uploads = uploads
         self._preparer = jobs.preparer
-        self._tenants = jobs.tenants
         app.post("/tokenize")(partial(self._aside, self._tokenize))
         app.post("/detokenize")(partial(self._aside, self._detokenize))
         app.post("/apply-template")(partial(self._aside, self._apply_template))
@@ -86,12 +85,8 @@ class TokenRoutes:
         app.post("/v1/completions/render")(partial(self._render, TextBody))
         app.get("/tokenizer_info")(self._info)
 
-    async def _read(self, request: Request) -> bytes:
-        self._tenants.check_rate(request.auth.tenant)
-        return await self._uploads.read(request)
-
     async def _aside(self, answer: Callable[[bytes, Json], Json], request: Request) -> Response:
-        data, models = await self._read(request), self._preparer.models
+        data, models = await self._uploads.read_within_rate(request), self._preparer.models
         contexts = {name: self._preparer.context(model) for name, model in models.items()}
 
         def respond() -> Response:
@@ -142,7 +137,7 @@ class TokenRoutes:
         return {"prompt": form.render(chat, ToolSet(request.tools, request.tool_choice).described)}
 
     async def _render(self, kind: type[Generate], request: Request) -> Response:
-        data, tenant = await self._read(request), request.auth.tenant
+        data, tenant = await self._uploads.read_within_rate(request), request.auth.tenant
         parse = cache(lambda: kind.parse(data))
         prepared = await self._preparer.prepare(lambda: parse().request(), len(data), tenant)
 

@@ -8,10 +8,12 @@ from sdcp.api.http.body import Body, Items, check_nesting
 from sdcp.frontend import request
 
 MAX_TOOLS = 128
+MAX_NAME_CHARS = 128
+ToolName = Annotated[str, Field(pattern=rf"^[\w.:/-]{{1,{MAX_NAME_CHARS}}}$")]
 
 
 class _Function(Body):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False

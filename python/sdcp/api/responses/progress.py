@@ -54,7 +54,9 @@ class Progress:
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
         def unsent(events: Iterable[Json]) -> bytes:
-            return b"".join(_named(event) for event in events if event["sequence_number"] > after)
+            return b"".join(
+                sse.named(event) for event in events if event["sequence_number"] > after
+            )
 
         await send(start_of_stream(self.first["id"]))
         await write(unsent(writer.opening()))
@@ -81,7 +83,7 @@ class Progress:
                 message = f"starting_after is {after}, but the events end at {most}"
                 error = ApiError(400, message, "invalid_value", "starting_after")
         if error is not None:
-            body = _named(_error_event(error, max(after, writer.sequence_number)))
+            body = sse.named(_error_event(error, max(after, writer.sequence_number)))
         await write(body, more=False)
 
 
@@ -89,7 +91,3 @@ def _error_event(error: Exception, last_sent: int) -> Json:
     """It takes no number of its own, since the next event at another router will have that."""
     body = errors.document(errors.refusal(error))  # the member at which OpenAI's clients raise
     return {**body["error"], "type": "error", "sequence_number": last_sent, **body}
-
-
-def _named(event: Json) -> bytes:
-    return b"event: %s\n%s" % (event["type"].encode(), sse.frame(event))

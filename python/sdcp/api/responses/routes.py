@@ -106,8 +106,7 @@ class ResponsesRoutes:
     async def _read(self, request: Request) -> tuple[CreateBody, History, int]:
         """A request's body, what it names of stored responses, and the bytes of both."""
         caller: Caller = request.auth
-        self._jobs.tenants.check_rate(caller.tenant)  # before any work is spent on it
-        data = await self._uploads.read(request)
+        data = await self._uploads.read_within_rate(request)
         body = await self._preparer.aside(lambda: CreateBody.parse(data), len(data), caller.tenant)
         history = await History.read(body, lambda named: self._log_of(named, caller).read())
         return body, history, len(data) + history.size_bytes

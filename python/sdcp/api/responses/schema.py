@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from sdcp.api.http.body import Body, Items, by_member, check_nesting
 from sdcp.api.http.responses import ApiError, to_json
 from sdcp.api.numbers import Integer
+from sdcp.api.openai.schema import HINTS
 from sdcp.api.parameters import SharedBody, listed, with_effort
 from sdcp.api.responses.items import Input, Item, messages_of
 from sdcp.api.responses.tools import AUTO, Choice, Tools
@@ -71,15 +72,9 @@ class CreateBody(SharedBody):
         "client_metadata",
         "context_management",
         "max_tool_calls",  # which counts only hosted tools
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
+        *HINTS,
         "storage_routing",
         "stream_options",
-        "user",
     )
 
     instructions: str | None = None

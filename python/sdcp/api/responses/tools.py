@@ -7,13 +7,10 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
 from sdcp.api.http.body import Body, Items, by_member, check_nesting
-from sdcp.api.openai.tools import MAX_TOOLS
+from sdcp.api.openai.tools import MAX_NAME_CHARS, MAX_TOOLS, ToolName
 from sdcp.frontend.request import Json, Tool, ToolChoice
 
 INPUT = "input"  # the one argument of the function that stands for a custom tool
-
-_MAX_NAME_CHARS = 128
-_Name = Annotated[str, Field(pattern=rf"^[\w.:/-]{{1,{_MAX_NAME_CHARS}}}$")]
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -23,7 +20,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 class _Described(Body):
     harmless = ("allowed_callers", "async", "defer_loading", "output_schema")
 
-    name: _Name
+    name: ToolName
     description: str | None = None
 
 
@@ -67,7 +64,7 @@ _Callable = _FunctionTool | _CustomTool
 
 class _Namespace(Body):
     type: Literal["namespace"]
-    name: _Name
+    name: ToolName
     description: str = ""
     tools: Annotated[
         Items[Annotated[_Callable, by_member("type", _Callable)]], Field(max_length=MAX_TOOLS)
@@ -84,8 +81,8 @@ def _check_functions(tools: list[_AnyTool]) -> list[_AnyTool]:
     functions = [function for tool in tools for function in tool.functions()]
     if len(functions) > MAX_TOOLS:
         raise ValueError(f"may be at most {MAX_TOOLS}, with those in namespaces")
-    if any(len(function.name) > _MAX_NAME_CHARS for function in functions):
-        raise ValueError(f"may have names of {_MAX_NAME_CHARS} characters, with their namespace")
+    if any(len(function.name) > MAX_NAME_CHARS for function in functions):
+        raise ValueError(f"may have names of {MAX_NAME_CHARS} characters, with their namespace")
     check_nesting([function.parameters for function in functions])
     return tools
 
