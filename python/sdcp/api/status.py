@@ -26,6 +26,7 @@ _CAUSES: dict[Cause, str] = {
 
 def add_routes(app: FastAPI, jobs: Jobs, refusals: Refusals) -> None:
     started_at = time.monotonic()
+    running = metadata.version("sdcp")  # another may be installed over it
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -39,7 +40,7 @@ def add_routes(app: FastAPI, jobs: Jobs, refusals: Refusals) -> None:
 
     @app.get("/version")
     async def version() -> Response:
-        return json_response({"version": metadata.version("sdcp")})
+        return json_response({"version": running})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
