@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -18,6 +19,7 @@ REQUESTS = {
     "seeded": {"prompt": "once upon", "max_tokens": 240, "temperature": 1, "seed": 7},
 }
 INSTANCES = 3
+OPENED, ENDED = r"opened at epoch (\d+)", r"ended after (\d+) tokens"
 
 
 def serve_undisturbed(shell, target, draft):
@@ -127,13 +129,15 @@ def test_a_verifier_that_wakes_after_its_replacement_commits_nothing(served, whi
     session, pid = list(midway.verifier_of.items())[which]
     (uri,) = (uri for uri, each in before.items() if each == pid)
 
-    def is_replaced():
+    def numbers(pattern, pids):
+        """The number in each matching line that these processes logged about the session."""
         lines = (line for line in served.logged() if line.get("session") == session)
-        return any("opened" in line["message"] and line["pid"] != pid for line in lines)
+        found = (re.match(pattern, line["message"]) for line in lines if line["pid"] in pids)
+        return [int(match[1]) for match in found if match]
 
     os.kill(pid, signal.SIGSTOP)
     try:
-        until(is_replaced, "another verifier")
+        until(lambda: numbers(OPENED, set(before.values()) - {pid}), "another verifier")
     finally:
         os.kill(pid, signal.SIGCONT)
     served.wait(INSTANCES)
@@ -143,8 +147,13 @@ def test_a_verifier_that_wakes_after_its_replacement_commits_nothing(served, whi
     assert log["verified"] and log["from_start"] and len(log["token_ids"]) == 240
     epochs = [record["epoch"] for record in log["records"]]
     assert epochs == sorted(epochs) and epochs[-1] > epochs[0]
-    first_epoch = [record for record in log["records"] if record["epoch"] == epochs[0]]
-    assert released_by(served, uri, session) <= first_epoch[-1]["committed"]
+    rounds = (record for record in log["records"] if "committed" in record)
+    committed_by = {record["epoch"]: record["committed"] for record in rounds}
+    assert numbers(ENDED, {pid})[0] <= committed_by[epochs[0]]
+    # Once awake it is a new and idle verifier, so the router may move the session back to it.
+    last_own = numbers(OPENED, {pid})[-1]
+    most = max(count for epoch, count in committed_by.items() if epoch <= last_own)
+    assert released_by(served, uri, session) <= most
     assert served.pids() == before
 
 
