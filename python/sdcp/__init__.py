@@ -48,7 +48,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name == "__version__":
-            return import_module("importlib.metadata").version(__name__)
+            return import_module("sdcp._native").__version__
         if name not in _HOMES:
             raise AttributeError(f"module 'sdcp' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)

@@ -4,12 +4,12 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import metadata
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from fastapi import FastAPI, Response
 
+from sdcp._native import __version__
 from sdcp.api.anthropic.schema import CountBody, MessagesBody
 from sdcp.api.body_schemas import schemas_of
 from sdcp.api.http.body import Body
@@ -169,7 +169,7 @@ def _document() -> bytes:
     return to_json(
         {
             "openapi": "3.1.0",
-            "info": {"title": "sdcp", "version": metadata.version("sdcp"), "description": about},
+            "info": {"title": "sdcp", "version": __version__, "description": about},
             "security": [*({name: []} for name in schemes), {}],
             "paths": paths,
             "components": {"schemas": schemas | _ERRORS, "securitySchemes": schemes},

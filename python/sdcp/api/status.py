@@ -1,10 +1,10 @@
 """The routes for operators: health, version, metrics, and the status that the dashboard shows."""
 
 import time
-from importlib import metadata
 
 from fastapi import FastAPI, Request, Response
 
+from sdcp._native import __version__
 from sdcp.api.http.access import Refusals
 from sdcp.api.http.responses import ApiError, json_response
 from sdcp.api.openai import errors
@@ -26,7 +26,6 @@ _CAUSES: dict[Cause, str] = {
 
 def add_routes(app: FastAPI, jobs: Jobs, refusals: Refusals) -> None:
     started_at = time.monotonic()
-    running = metadata.version("sdcp")  # another may be installed over it
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -40,7 +39,7 @@ def add_routes(app: FastAPI, jobs: Jobs, refusals: Refusals) -> None:
 
     @app.get("/version")
     async def version() -> Response:
-        return json_response({"version": running})
+        return json_response({"version": __version__})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:

@@ -1,7 +1,5 @@
 """Exports spans over OTLP/HTTP with the OpenTelemetry SDK, which is the `otlp` extra."""
 
-from importlib.metadata import version
-
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -11,6 +9,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from sdcp._native import __version__
 from sdcp.tracing import HEADER, Attribute, Span, Tracer
 from sdcp.transport.base import Identity
 
@@ -29,7 +28,7 @@ class OtlpTracer(Tracer):
         url = f"{endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/traces"
         exporter = OTLPSpanExporter(url, timeout=_TIMEOUT_S)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
-        self._tracer = self._provider.get_tracer("sdcp", version("sdcp"))
+        self._tracer = self._provider.get_tracer("sdcp", __version__)
 
     def start(self, name: str, parent: str, **attributes: Attribute) -> Span:
         context = _PROPAGATOR.extract({HEADER: parent}, Context())

@@ -24,5 +24,5 @@ fn _native(root: &Bound<'_, PyModule>) -> PyResult<()> {
         // An extension module is no package, so `import sdcp._native.wire` needs this entry.
         loaded.set_item(path, module)?;
     }
-    Ok(())
+    root.add("__version__", env!("CARGO_PKG_VERSION"))
 }
