@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from bench.gpu.plan import PLANS
 from sdcp.engine.base import Job
 from sdcp.engine.llama.config import LlamaConfig, parse
 from sdcp.engine.llama.weights import Layer, Projection, Weights
@@ -34,16 +35,7 @@ from sdcp.protocol.codes import Rule
 from sdcp.sampling.chain import ProcessorChain
 from sdcp.sampling.judge import Judge
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "max_position_embeddings": 131_072,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
+LLAMA_8B = PLANS["cuda"].target.config
 STREAMS, CONTEXT, DRAFT = 8, 2000, 4
 _DEVICE = torch.device("cuda:0")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

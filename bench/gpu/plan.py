@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ACCEPTANCE = 0.75
 BYTE_TOKENS = 256  # a vocabulary begins with these, goes on with words,
@@ -44,6 +44,35 @@ class Shape(NamedTuple):
     def parameters(self) -> int:
         layer = sum(rows * columns for rows, columns in self.matrices.values()) + 2 * self.width
         return self.layers * layer + (2 * self.vocab + 1) * self.width
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its config.json."""
+        return {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "torch_dtype": "bfloat16",
+            "vocab_size": self.vocab,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-5,
+            "tie_word_embeddings": False,
+            "bos_token_id": self.vocab - SPECIAL_TOKENS,
+            "eos_token_id": self.vocab - SPECIAL_TOKENS + 1,
+            "max_position_embeddings": 131_072,
+            "rope_theta": 500_000.0,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": self.rope_factor,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 8192,
+            },
+        }
 
     def step_bytes(self, streams: int, context: float) -> float:
         """What one step of decoding must read: all weights but the embedding, and all KV."""

@@ -2,7 +2,7 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -77,9 +77,13 @@ def print_report(plan: Plan, card: Card, samples: Sequence[Sample]) -> None:
     header = ["streams x prompt", "contender", "decoding, tokens/s", "runs", "context", "bandwidth"]
     header += ["whole run, tokens/s", "first token, ms (last)", "wrong tokens"]
     print_table(header, [[*key, *_rates(plan, card, runs)] for key, runs in lines.items()])
+    print_costs(lines)
+
+
+def print_costs(lines: Mapping[tuple[Load, str], Sequence[Sample]]) -> None:
     served = {key: [run.server for run in runs if run.server] for key, runs in lines.items()}
     if any(served.values()):
-        print(f"\nFrom sdcp's metrics. An acceptance of {ACCEPTANCE} is imposed by the weights.")
+        print(f"\nFrom sdcp's metrics. An acceptance of {ACCEPTANCE} is imposed.")
         print("A round gives each stream its next tokens. Forward passes are a share of its time.")
         header = ["streams x prompt", "contender", "round, ms", "verifier", "drafter"]
         header += ["tokens a round", "rounds drafted", "proposal", "acceptance (imposed)", "client"]

@@ -37,8 +37,7 @@ def samples(
                 _warm_up(server, plan, load.sampled, random)
                 warm.add(load.sampled)
             for _ in range(runs(load)):
-                _await_idle(server)
-                yield _measure(name, server, plan, load, plan.prompts(load, random))
+                yield measure(name, server, plan, load, random)
         except (SdcpError, OSError, httpx.TransportError) as error:
             print(f"{load}: {error}")
             failed.append(str(load))
@@ -60,7 +59,10 @@ def _bodies(prompts: list[list[int]], sampled: bool) -> list[dict[str, object]]:
     ]
 
 
-def _measure(name: str, server: Server, plan: Plan, load: Load, prompts: list[list[int]]) -> Sample:
+def measure(name: str, server: Server, plan: Plan, load: Load, random: Random) -> Sample:
+    """Times one run of a load, and leaves the server idle."""
+    _await_idle(server)
+    prompts = plan.prompts(load, random)
     with closing(Streams(server.url, _bodies(prompts, load.sampled))) as streams:
         streams.read_until(lambda: all(each.count >= _SETTLING_TOKENS for each in streams.each))
         before = _counters(server)
@@ -74,6 +76,7 @@ def _measure(name: str, server: Server, plan: Plan, load: Load, prompts: list[li
         streams.read_until(is_full)
         closed_at, cpu_s = time.perf_counter(), time.process_time() - cpu_s
         after = _counters(server)
+    _await_idle(server)
     spent = {key: after[key] - before[key] for key in after}
     rate = (streams.count - first) / (closed_at - opened_at)
     # The counters span more than the window, and reading them holds the server up.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench.gpu.plan import ACCEPTANCE, SPECIAL_TOKENS, Plan, Shape
+from bench.gpu.plan import ACCEPTANCE, Plan, Shape
 from bench.gpu.words import write_tokenizer
 from bench.measure import cores
 from sdcp.models.digests import weights_digest
@@ -63,7 +63,7 @@ def _write_model(folder: Path, shape: Shape, following: Mapping[int, int], devic
         }
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "config.json").write_text(json.dumps(_config(shape), indent=2))
+    (folder / "config.json").write_text(json.dumps(shape.config, indent=2))
 
 
 def _normal(rows: int, columns: int, deviation: float, random: torch.Generator) -> torch.Tensor:
@@ -106,31 +106,3 @@ def _save(tensors: Tensors, path: Path) -> None:
         for tensor in tensors.values():
             for piece in torch.split(tensor.view(torch.uint8).flatten(), _PIECE_BYTES):
                 file.write(piece.cpu().numpy().data)
-
-
-def _config(shape: Shape) -> dict[str, object]:
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "torch_dtype": "bfloat16",
-        "vocab_size": shape.vocab,
-        "hidden_size": shape.width,
-        "intermediate_size": shape.mlp_width,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": False,
-        "bos_token_id": shape.vocab - SPECIAL_TOKENS,
-        "eos_token_id": shape.vocab - SPECIAL_TOKENS + 1,
-        "max_position_embeddings": 131_072,
-        "rope_theta": 500_000.0,
-        "rope_scaling": {
-            "rope_type": "llama3",
-            "factor": shape.rope_factor,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        },
-    }

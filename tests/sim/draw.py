@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sdcp.protocol.codes import Rule
 from sdcp.router.request import Request, Speculation
-from tests.sim.model import CONTEXT, VOCAB, Cost
+from tests.sim.model import CONTEXT, VOCAB, Cost, PickingScorer, Scorer
 from tests.sim.world import TARGET, Shape
 
 _DRAFTERS = (0.5, 1.0, 1.0, 20.0, "suffix")
@@ -51,6 +51,7 @@ def shape(random, theme):
         plain=(*plain, "r0", "r1") if random.random() < share else plain,
         delay_s=choice((0.0002, 0.002, 0.01)),
         target_cost=Cost(choice((0.002, 0.01, _SLOW_PASS_S)), 0.0003),
+        scorer=choice((Scorer, PickingScorer)),
         kv_blocks=choice((16, 4096)),
         # Every request fits the last verifier, which is sound.
         contexts=() if plain else (choice((CONTEXT, CONTEXT, 64)),) * (verifiers - 1),
@@ -65,6 +66,7 @@ def shape(random, theme):
             "max_sessions": choice((2, 64, 64)),
             "prefill_tokens": choice((16, 192)),
             "prefix_tokens": choice((0, 64)),
+            "multi_step_s": choice((0.01, 0.1)),
             "poll_s": choice((1, 15)),
             "grace_s": choice((0.2, 1)),
             "proposal_s": choice((1, 4)),

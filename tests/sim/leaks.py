@@ -59,6 +59,7 @@ def _of_verifier(verifier):
         or batcher._slots,
         "ended sessions": driver._ended,
         "queued sessions": batcher.waiting or batcher._ahead or batcher._expected,
+        "picked tokens": batcher._multi_step._picks,
         "replies": driver._replies,
         "output to push": driver._notifier._unpushed,
         "polls": verifier._polls,

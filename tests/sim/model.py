@@ -10,6 +10,7 @@ import numpy as np
 from sdcp._native import sampling
 from sdcp.protocol.codes import Rule
 from sdcp.protocol.contract import profile_of
+from tests.support.picking import Picking
 
 VOCAB = 16
 CONTEXT = 4096
@@ -103,6 +104,10 @@ class Scorer:
 
     def write_block(self, key, data):
         self.pinned[key] = array("q", bytes(data)).tolist()
+
+
+class PickingScorer(Picking, Scorer):
+    pass
 
 
 class Reference:

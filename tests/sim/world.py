@@ -43,6 +43,7 @@ class Shape:
     delay_s: float = 0.001
     target_cost: model.Cost = _TARGET_COST
     draft_cost: model.Cost = _DRAFT_COST
+    scorer: type = model.Scorer
     kv_blocks: int = 1 << 16
     contexts: tuple = ()  # of the first verifiers, where that is not the model's
     misconfigured: tuple = ()  # the names of verifiers whose daemon refuses the routers' logs
@@ -149,7 +150,7 @@ class World:
 
     def _verifier(self, node, host):
         shape = self.shape
-        node.scorer = model.Scorer(self.loop.spend, shape.target_cost, shape.kv_blocks)
+        node.scorer = shape.scorer(self.loop.spend, shape.target_cost, shape.kv_blocks)
         node.scorer.context = dict(enumerate(shape.contexts)).get(int(node.name[1:]), model.CONTEXT)
         options = VerifierOptions(**shape.verifier_options)
         return Verifier(host, options, _CARD, node.scorer, Engine(), self._reporting())
@@ -160,7 +161,7 @@ class World:
         if noise == "suffix":
             source = Source.without_model("suffix")
         else:
-            node.scorer = model.Scorer(self.loop.spend, shape.draft_cost, shape.kv_blocks, noise)
+            node.scorer = shape.scorer(self.loop.spend, shape.draft_cost, shape.kv_blocks, noise)
             card = toy.card(f"draft-{noise}")
             source = Source(card.name, card.weights, card.tokenizer, node.scorer)
         options = DrafterOptions(target_vocab=model.VOCAB, **shape.drafter_options)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sdcp.models import ModelCard
+from tests.support.picking import Picking
 
 TOKENIZER = hashlib.sha256(b"toy tokenizer").digest()
 
@@ -65,6 +66,10 @@ class ToyScorer:
 
     def release(self, sequence):
         self.sequences.pop(sequence, None)
+
+
+class PickingScorer(Picking, ToyScorer):
+    pass
 
 
 def rounded(precision, **options):

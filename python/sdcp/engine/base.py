@@ -180,7 +180,10 @@ class Limited(Protocol):
 
 @runtime_checkable
 class Drafts(Protocol):
-    """What a scorer may also offer, so that a drafter's steps follow each other on the device."""
+    """What a scorer may also offer, so that steps of decoding follow each other on the device.
+
+    A verifier commits its picks, so they must be the tokens that the rules give for its logits.
+    """
 
     def score_drafting(self, jobs: Sequence[Job]) -> NDArray[np.float32]:
         """As `score`, but each row picks a token, which replaces the job's next one if it has one.

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from sdcp.engine.base import Described, EngineLost, Job, Logits, Scorer
+from sdcp.engine.base import Described, Drafts, EngineLost, Job, Logits, Scorer
 from sdcp.errors import one_line
 from sdcp.runner.base import Loss, Pass, T, engine_readings
 from sdcp.runner.budget import PassBudget
@@ -107,6 +107,19 @@ class ModelRunner:
     async def step(
         self, rounds: Wants, judge: Callable[[Sequence], Callable[[Logits], T]]
     ) -> Pass[T] | None:
+        return await self._step(rounds, judge, None)
+
+    async def step_picking(self, wants: Wants) -> Pass[Logits] | None:
+        """As `step`, on a scorer that `Drafts`: each row is a step, and gives its pick."""
+        assert isinstance(self.scorer, Drafts)
+        return await self._step(wants, lambda _: _unjudged, self.scorer.score_drafting)
+
+    async def _step(
+        self,
+        rounds: Wants,
+        judge: Callable[[Sequence], Callable[[Logits], T]],
+        score: _Score | None,
+    ) -> Pass[T] | None:
         step = self._plan(rounds)
         if not step.jobs and not step.kv_ops:
             return None
@@ -114,7 +127,7 @@ class ModelRunner:
         judges = {s: judge(s) for s, job in planned if job.rows and s.scoring is None}
         try:
             with self._thread.load.busy():
-                outcome = await self._thread.call(partial(self._execute, step, judges))
+                outcome = await self._thread.call(partial(self._execute, step, judges, score))
         except (Exception, asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as panic:  # as Rust's is; it leaves the engine in an unknown state
@@ -122,7 +135,7 @@ class ModelRunner:
             outcome.raised = True
         if isinstance(outcome, EngineLost):
             return Pass({}, 0, 0.0, [], loss=self._loss(step, outcome))
-        return self._finish(step, outcome)
+        return self._finish(step, outcome, score)
 
     def doubt(self) -> None:
         self.doubts += 1
@@ -130,17 +143,17 @@ class ModelRunner:
     def forward(self, wants: Wants, score: _Score | None = None) -> Pass[Logits]:
         """Runs one pass on the calling thread, and gives the rows of logits for each want.
 
-        `score` takes the place of the scorer's method of that name.
+        `score` takes the place of the scorer's method of that name, and makes a step of each row.
         """
         step = self._plan(wants)
         judges = dict.fromkeys(step.sequences, _unjudged)
-        return self._finish(step, self._execute(step, judges, score))
+        return self._finish(step, self._execute(step, judges, score), score)
 
     def _execute(
         self,
         step: Step,
         judges: Mapping[Sequence, Callable[[Logits], T]],
-        score: _Score | None = None,
+        score: _Score | None,
     ) -> Pass[T] | Exception:
         """Runs a planned pass on the engine's thread."""
         try:
@@ -157,7 +170,7 @@ class ModelRunner:
             return error
         return Pass(results, step.tokens, seconds, step.starved, long_prefill=step.long_prefill)
 
-    def _finish(self, step: Step, outcome: Pass[T] | Exception) -> Pass[T]:
+    def _finish(self, step: Step, outcome: Pass[T] | Exception, score: _Score | None) -> Pass[T]:
         """Records a pass. After a failure nothing was drawn, so its wants can be made again."""
         if not isinstance(outcome, Exception):
             self._forward_s += outcome.seconds
@@ -165,7 +178,9 @@ class ModelRunner:
             if outcome.tokens:
                 self._last_failure = ""
                 prefilled = step.prefill_tokens > 0
-                self._budget.observe(outcome.tokens, outcome.seconds, prefilled, step.limited)
+                steps = 1 if score is None or prefilled else max(1, *(j.rows for j in step.jobs))
+                tokens, seconds = math.ceil(outcome.tokens / steps), outcome.seconds / steps
+                self._budget.observe(tokens, seconds, prefilled, step.limited)
             for job in step.jobs if step.prefill_tokens else ():
                 self._widest = max(self._widest, len(job.tokens))
                 self._deepest = max(self._deepest, job.start + len(job.tokens))

@@ -69,6 +69,11 @@ class Sequence:
         self.tokens += tokens
         self.draft, self.parked = [], False
 
+    def commit_drafted(self, count: int) -> None:
+        """Commits the draft's first tokens, and keeps the others."""
+        self.tokens += self.draft[:count]
+        self.draft = self.draft[count:]
+
     def park(self) -> None:
         self.parked = True
 

@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 class Judge:
-    """Applies one session's acceptance rule, round after round, on the engine's thread.
+    """Applies one session's acceptance rule, round after round, on one thread at a time.
 
     It keeps its own copy of the output: a judged round is committed, or the session stops.
     """
@@ -57,6 +57,16 @@ class Judge:
         if not self._key or self._adjusts or self._top_logprobs is not None:
             return None
         return device.coupling_of(self._key, self._prompt_tokens, profile)
+
+    def takes_picks(self, coupling: Coupling | None) -> bool:
+        """Whether what an engine picks with `coupling` is all that a self-decoded round needs."""
+        is_plain = not self._adjusts and self._top_logprobs is None
+        return is_plain and (self._greedy or coupling is not None)
+
+    def take(self, token: int) -> Outcome:
+        """The outcome of a self-decoded round whose token the engine has picked."""
+        self._output.append(token)
+        return Outcome(0, [token], None)
 
     def judge(
         self,

@@ -43,7 +43,7 @@ class Driver:
         kv: KvExchange,
         tasks: Tasks,
     ) -> None:
-        self.batcher = Batcher(runner, thread, host.now, self.perform)
+        self.batcher = Batcher(runner, thread, host.now, self.perform, options.multi_step_s)
         self.metrics = VerifierMetrics()
         self.live: dict[bytes, Session] = {}
         self._ended: dict[bytes, Session] = {}  # the oldest first

@@ -1,8 +1,9 @@
 """The verifier's settings."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from sdcp.limits import PositiveFloat, PositiveInt, UpToAnHour
+from sdcp.limits import PositiveFloat, PositiveInt, UpToAnHour, between
 from sdcp.runner.options import KvOptions
 from sdcp.transport.patterns import UriPattern
 
@@ -15,6 +16,8 @@ class VerifierOptions(KvOptions):
     max_polls: PositiveInt = 4096
     # Of prompts in one pass, however little time they take. None: what suits the device.
     prefill_tokens: PositiveInt | None = None
+    # The length of a pass in which the engine takes several steps of self-decoding. 0: none does.
+    multi_step_s: Annotated[float, between(0, 1)] = 0.03
     # If set, only these drafters may take rule 2 sessions, whatever a router says.
     trusted_drafters: tuple[UriPattern, ...] | None = None
     session_rounds_per_s: PositiveFloat = 2_000.0

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, NoReturn
 
 from sdcp._native.sampling import BadLogits
-from sdcp.engine.base import EngineLost, Logits
+from sdcp.engine.base import Drafts, EngineLost, Logits
 from sdcp.grammar.constraint import GrammarFailed
+from sdcp.protocol.codes import M_LIMIT
 from sdcp.protocol.messages import Sampling
 from sdcp.runner.base import Loss, Runner
+from sdcp.runner.model_runner import ModelRunner
 from sdcp.runner.scheduler import Sequence
 from sdcp.runner.self_check import SelfCheck
 from sdcp.runner.stepped import SteppedRunner
@@ -21,12 +24,16 @@ from sdcp.sampling.judge import Judge, Outcome
 from sdcp.sampling.prompt_scores import PromptScoring
 from sdcp.verifier.effects import Decision, Effects, Round
 from sdcp.verifier.head import HeadPacing
+from sdcp.verifier.multi_step import MultiStep
 from sdcp.verifier.pacing import Pacing
 from sdcp.verifier.session import Session
 
 log = logging.getLogger(__name__)
 
 _SHORTEST_WINDOW_S = 0.001
+_MOST_STEPS = 16
+# Passes have one step for so long after a multi-step pass left a want unmet, or failed.
+_AFTER_UNMET_S, _AFTER_FAILURE_S = 0.25, 60.0
 LAST_WORDS_S = 0.5  # to log a culprit's failure and tell its router, before the verifier ends
 
 
@@ -56,6 +63,7 @@ class Batcher:
         thread: EngineThread,
         now: Callable[[], float],
         perform: Callable[[Session, Effects], None],
+        multi_step_s: float,
     ) -> None:
         self.pacing = Pacing()
         self.head = HeadPacing(self.pacing.costs)
@@ -71,6 +79,10 @@ class Batcher:
         self._ahead: dict[Sequence, _Ahead] = {}
         self._expected: dict[Sequence, int] = {}  # the wants that the last pass met
         self._scoring: dict[Sequence, PromptScoring] = {}  # of the prompts that are being scored
+        self._multi_step = MultiStep()
+        self._multi_step_s = multi_step_s
+        can_step = isinstance(runner, ModelRunner) and isinstance(runner.scorer, Drafts)
+        self._multi_step_from = -math.inf if can_step and multi_step_s else math.inf
 
     @property
     def waiting(self) -> int:
@@ -93,6 +105,11 @@ class Batcher:
 
     def submit(self, session: Session, round_: Round) -> None:
         sequence = self._sequences[session]
+        if round_.drafter is None and self._multi_step.has_more(sequence):
+            self._slots[sequence].round = round_
+            self._take_pick(sequence)
+            return
+        self._multi_step.drop(sequence)
         if sequence.head_draft and round_.drafter is None and session.uses_head:
             insists, load = "drafters" in session.contract, self._thread.load.percent
             if length := self.head.length(len(self._slots), load, insists, self._now()):
@@ -103,14 +120,16 @@ class Batcher:
         self._want(sequence, len(sequence.draft) + 1)
 
     def score_ahead(self, session: Session, tokens: list[int]) -> None:
-        if self._scores_ahead:
-            sequence = self._sequences[session]
+        sequence = self._sequences[session]
+        if self._scores_ahead and not self._multi_step.has_more(sequence):
+            self._multi_step.drop(sequence)
             sequence.set_draft(tokens)
             self._want(sequence, 1)
 
     def withdraw(self, session: Session) -> None:
         sequence = self._sequences[session]
         self._expected.pop(sequence, None)
+        self._multi_step.drop(sequence)
         self._slots[sequence].round = None
         if sequence in self._wants:
             sequence.set_draft([])
@@ -118,7 +137,11 @@ class Batcher:
         self._thread.wake()
 
     def commit(self, session: Session, decision: Decision) -> None:
-        self._sequences[session].commit(decision.outcome.emitted)
+        sequence, emitted = self._sequences[session], decision.outcome.emitted
+        if sequence in self._multi_step:
+            sequence.commit_drafted(len(emitted))
+        else:
+            sequence.commit(emitted)
         if proposed := len(decision.round.tokens):
             pacing = self.head if decision.round.drafter is None else self.pacing
             pacing.observe_round(decision.outcome.accepted, proposed)
@@ -129,6 +152,7 @@ class Batcher:
         sequence = self._sequences.pop(session)
         for held in (self._slots, self._wants, self._ahead, self._expected, self._scoring):
             held.pop(sequence, None)
+        self._multi_step.drop(sequence)
         self._runner.close(sequence)
         self._thread.wake()
 
@@ -144,6 +168,9 @@ class Batcher:
         await self._gather()
         while self._ahead and await self._judge_scored_ahead():
             pass
+        if self._now() >= self._multi_step_from and (wants := self._begin_multi_step()):
+            await self._run_multi_step(wants)
+            return
         served: dict[Sequence, int] = {}
 
         def enter(sequence: Sequence) -> Callable[[Logits], _Result]:
@@ -171,6 +198,61 @@ class Batcher:
         await self._deliver(done.results, done.long_prefill)
         if self._scoring:
             await self._deliver_prompt_scores()
+
+    def _begin_multi_step(self) -> dict[Sequence, int]:
+        """The steps for each sequence. There are none if such a pass would hold a session up."""
+        tokens_left = {}
+        for sequence, slot in self._slots.items():
+            session = slot.session
+            tokens_left[sequence] = left = session.self_tokens_left
+            is_decoding = left and session.output and sequence.prefilled and not sequence.scoring
+            if not (is_decoding and slot.judge.takes_picks(sequence.coupling)):
+                return {}
+        if not tokens_left or not self.pacing.costs or not all(self._wants.values()):
+            return {}
+        for sequence in self._wants:
+            self._ahead.pop(sequence, None)
+            self._multi_step.add(sequence, self._slots[sequence].session.contract["stop"])
+        self._wants.clear()
+        steps = round(self._multi_step_s / self.pacing.costs.estimate(len(tokens_left)))
+        return self._multi_step.begin(min(max(steps, 1), _MOST_STEPS), tokens_left)
+
+    async def _run_multi_step(self, wants: dict[Sequence, int]) -> None:
+        """If it falls short, a pass of one step follows, which can say whose fault that is."""
+        runner = self._runner
+        assert isinstance(runner, ModelRunner)
+        doubts, self._expected = runner.doubts, {}
+        done = await runner.step_picking(wants)
+        if done is not None and done.loss is not None:
+            await self._end(done.loss)
+        if not self._multi_step.end({} if done is None else done.results):
+            pause_s = _AFTER_UNMET_S if runner.doubts == doubts else _AFTER_FAILURE_S
+            self._multi_step_from = self._now() + pause_s
+        elif done is not None and done.tokens:
+            steps = max(wants.values())
+            self.pacing.costs.observe(math.ceil(done.tokens / steps), done.seconds / steps)
+        self._thread.wake()
+        for sequence in wants:
+            if sequence in self._multi_step and self._slots[sequence].round is not None:
+                self._take_pick(sequence)
+
+    def _take_pick(self, sequence: Sequence) -> None:
+        """Gives a self-decoded round its token, unless a pass is still picking it."""
+        slot = self._slots[sequence]
+        session, token = slot.session, self._multi_step.take(sequence)
+        if token is None and self._multi_step.has_more(sequence):
+            return
+        if token is not None:
+            coupling = slot.judge.coupling(session.on_started(0))
+            if coupling == sequence.coupling:
+                slot.round = None
+                self._thread.wake()
+                load = self._thread.load.percent
+                self._perform(session, session.on_scored(slot.judge.take(token), load, M_LIMIT))
+                return
+            sequence.coupling = coupling  # a policy has changed it
+        self._multi_step.drop(sequence)
+        self._want(sequence, 1)
 
     def _want_again(self, unmet: dict[Sequence, int]) -> None:
         """Queues the rounds of a pass that failed, or that the engine left them out of."""

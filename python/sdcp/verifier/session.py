@@ -178,6 +178,11 @@ class Session:
         return self.phase not in _ENDED
 
     @property
+    def self_tokens_left(self) -> int:
+        """The most tokens that it will still commit in this period of self-decoding."""
+        return min(self._self_tokens_left, self.contract["max_new"] - len(self.output))
+
+    @property
     def has_prompt_scores(self) -> bool:
         """Whether they may be released. A commit comes first, since it fixes the precision."""
         return self._prompt_scores is not None and self.round > 0

@@ -1,42 +1,13 @@
 """Drafts whose steps the engine takes by itself. A toy model stands in for one on a device."""
 
-import numpy as np
 import pytest
 
-from sdcp._native import sampling
-from sdcp.engine.base import Job
 from sdcp.router.request import Speculation
-from tests.support.toy import ToyScorer
+from tests.support.toy import PickingScorer, ToyScorer
 
 pytestmark = pytest.mark.usefixtures("longest_drafts")
 
 SEEDED = {"sampling": {"seed": 7, "temperature_milli": 1500, "top_k": 9}}
-
-
-class Drafting(ToyScorer):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.drafts = []  # the steps of each
-
-    def score_drafting(self, jobs):
-        picks = []
-        for job in jobs:
-            start, tokens = job.start, job.tokens[: len(job.tokens) - max(0, job.rows - 1)]
-            for _ in range(max(1, job.rows)):
-                (row,) = self.score([Job(job.sequence, start, tokens, 1)])
-                start += len(tokens)
-                picks += [self.pick(row, job.coupling, start)] if job.rows else []
-                tokens = [picks[-1][0]] if job.rows else []
-            self.drafts.append(job.rows)
-        return np.array(picks, np.float32).reshape(-1, 2)
-
-    def pick(self, row, coupling, position):
-        if coupling is None:
-            return sampling.draft_greedy(row)
-        key, prompt_tokens, *profile = coupling
-        return sampling.draft_coupled(
-            row, sampling.Profile(*profile), key, position - prompt_tokens
-        )
 
 
 async def counts(rig, scorer, prompt, **request):
@@ -53,23 +24,23 @@ async def counts(rig, scorer, prompt, **request):
 
 @pytest.mark.parametrize("request_", [{}, SEEDED], ids=["rule 1", "rule 192"])
 async def test_the_targets_own_model_is_always_right(rig, request_):
-    proposed, accepted = await counts(rig, scorer := Drafting(), [3, 1, 4] * 20, **request_)
+    proposed, accepted = await counts(rig, scorer := PickingScorer(), [3, 1, 4] * 20, **request_)
     assert accepted >= proposed - 1 > 40
     assert 0 in scorer.drafts and max(scorer.drafts) > 3
 
 
 async def test_kv_follows_the_committed_text_and_each_position_is_scored_once(rig):
-    proposed, accepted = await counts(rig, scorer := Drafting(noise=0.7), [3, 1, 4])
+    proposed, accepted = await counts(rig, scorer := PickingScorer(noise=0.7), [3, 1, 4])
     assert proposed > accepted > 20
     assert sum(len(job.tokens) for jobs in scorer.passes for job in jobs) < proposed + 15
 
 
 async def test_a_draft_ends_with_the_draft_models_context(rig):
-    assert (await counts(rig, Drafting(context=23), [3, 1, 4]))[1] >= 15
+    assert (await counts(rig, PickingScorer(context=23), [3, 1, 4]))[1] >= 15
 
 
 async def test_a_token_that_the_target_lacks_is_picked_again_on_the_host(rig):
-    proposed, accepted = await counts(rig, scorer := Drafting(vocab=48), [3, 1, 4])
+    proposed, accepted = await counts(rig, scorer := PickingScorer(vocab=48), [3, 1, 4])
     assert accepted >= proposed - 1 > 40 and scorer.drafts
 
 
@@ -79,13 +50,13 @@ async def test_a_token_that_the_target_lacks_is_picked_again_on_the_host(rig):
     ids=["rule 2", "a processor"],
 )
 async def test_what_needs_the_logits_goes_step_by_step(rig, request_):
-    proposed, accepted = await counts(rig, scorer := Drafting(), [3, 1, 4], **request_)
+    proposed, accepted = await counts(rig, scorer := PickingScorer(), [3, 1, 4], **request_)
     assert accepted >= proposed - 1 > 40 and not scorer.drafts
 
 
 @pytest.mark.parametrize(
     ("scorer", "extensions", "rule"),
-    [(ToyScorer, True, 2), (Drafting, True, 192), (Drafting, False, 2)],
+    [(ToyScorer, True, 2), (PickingScorer, True, 192), (PickingScorer, False, 2)],
 )
 async def test_sampling_stays_on_the_device_if_every_peer_can(rig, scorer, extensions, rule):
     await rig.router()

@@ -73,9 +73,12 @@ async def test_roles_on_the_tuned_path_give_the_output_of_the_cpu(
     engines = [
         load_path(f"fused-torch:{device}+tuned", folder, device_logits=True) for _ in range(2)
     ]
-    verifier = await rig.verifier(engines[0])
-    await rig.drafter(engines[1], suffix=False)
+    verifier = await rig.verifier(engines[0], multi_step_s=1)
     monkeypatch.delattr(PassLogits, "_top")  # no rule may need more than the engine's picks
+    assert [await rig.tokens([3, 1, 4], **request) for request in requests] == expected
+    assert drafts  # of the verifier's multi-step passes
+    drafts.clear()
+    await rig.drafter(engines[1], suffix=False)
     assert [await rig.tokens([3, 1, 4], **request) for request in requests] == expected
     accepted = verifier.metric("sdcp_spec_decode_num_accepted_tokens_total")
     assert (
