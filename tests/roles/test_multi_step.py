@@ -48,6 +48,16 @@ async def test_a_pass_has_the_steps_that_fit_in_its_time(rig):
     assert 0 < max(scorer.drafts) <= 4
 
 
+async def test_the_steps_of_all_sessions_fit_in_the_rows_of_a_pass(rig, monkeypatch):
+    monkeypatch.setattr("sdcp.runner.scheduler._LOGITS_BYTES", 0)  # which leaves 65 rows
+    await rig.router()
+    await rig.verifier(scorer := PickingScorer(delay_s=0.002), multi_step_s=1)
+    prompts = [[n] for n in range(8)]
+    outputs = await asyncio.gather(*(rig.tokens(prompt, max_tokens=100) for prompt in prompts))
+    assert outputs == [MODEL.greedy(prompt, 100) for prompt in prompts]
+    assert scorer.drafts.count(65 // 8) > 8 * 4
+
+
 async def test_no_pass_follows_a_stop_token(rig):
     expected = MODEL.greedy(PROMPT, 100)
     end = max(map(expected.index, set(expected))) + 1

@@ -172,7 +172,7 @@ def _server_or_own(flags: dict[str, Any], url: str | None) -> tuple["Settings", 
 @app.command()
 @takes("target", "draft", "adapter", *_SERVING, *ENGINES, "no_extensions", *SERVER)
 def serve(model: Target = None, **flags: Any) -> None:
-    """Serve the OpenAI API, with every role on this machine."""
+    """Serve OpenAI's and Anthropic's APIs, with every role on this machine."""
     from sdcp.cluster.serve import serve
 
     settings = settings_from(with_target(flags, model))
@@ -184,7 +184,7 @@ def serve(model: Target = None, **flags: Any) -> None:
 def router(
     targets: Targets = None, served_names: ServedNames = None, trust: Trust = None, **flags: Any
 ) -> None:
-    """Run a router and the OpenAI API. It needs no weights."""
+    """Run a router, with OpenAI's and Anthropic's APIs. It needs no weights."""
     settings = _with_targets(flags, targets or [], served_names or [])
     _run("router", _trusting(settings, trust or []))
 

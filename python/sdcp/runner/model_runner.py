@@ -13,7 +13,7 @@ from sdcp.engine.base import Described, Drafts, EngineLost, Job, Logits, Scorer
 from sdcp.errors import one_line
 from sdcp.runner.base import Loss, Pass, T, engine_readings
 from sdcp.runner.budget import PassBudget
-from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants
+from sdcp.runner.scheduler import Scheduler, Sequence, Step, Wants, most_rows
 from sdcp.runner.sequence import CATCH_UP_TOKENS
 from sdcp.runner.thread import EngineThread
 from sdcp.runner.wait_queue import WaitQueue
@@ -92,8 +92,18 @@ class ModelRunner:
             self._last_tenant = tenant
         return sequence
 
+    @property
+    def _is_shared(self) -> bool:
+        return len(self._open_in) > 1 or self._now() < self._shared_until
+
+    @property
+    def most_rows(self) -> int:
+        """The rows that the next pass may have, if it reads no prompt."""
+        longest = self._budget.longest(True) if self._is_shared else math.inf
+        return int(min(most_rows(self.vocab), longest))
+
     def _plan(self, wants: Wants) -> Step:
-        return self._queue.plan(wants, len(self._open_in) > 1 or self._now() < self._shared_until)
+        return self._queue.plan(wants, self._is_shared)
 
     def close(self, sequence: Sequence) -> None:
         if sequence.tenant is not None and not sequence.closed:
@@ -180,7 +190,7 @@ class ModelRunner:
                 prefilled = step.prefill_tokens > 0
                 steps = 1 if score is None or prefilled else max(1, *(j.rows for j in step.jobs))
                 tokens, seconds = math.ceil(outcome.tokens / steps), outcome.seconds / steps
-                self._budget.observe(tokens, seconds, prefilled, step.limited)
+                self._budget.observe(tokens, seconds, prefilled, step.limited and steps == 1)
             for job in step.jobs if step.prefill_tokens else ():
                 self._widest = max(self._widest, len(job.tokens))
                 self._deepest = max(self._deepest, job.start + len(job.tokens))

@@ -79,10 +79,12 @@ class Batcher:
         self._ahead: dict[Sequence, _Ahead] = {}
         self._expected: dict[Sequence, int] = {}  # the wants that the last pass met
         self._scoring: dict[Sequence, PromptScoring] = {}  # of the prompts that are being scored
+        self._picking: ModelRunner | None = None  # the runner, if it makes multi-step passes
+        if multi_step_s and isinstance(runner, ModelRunner) and isinstance(runner.scorer, Drafts):
+            self._picking = runner
         self._multi_step = MultiStep()
         self._multi_step_s = multi_step_s
-        can_step = isinstance(runner, ModelRunner) and isinstance(runner.scorer, Drafts)
-        self._multi_step_from = -math.inf if can_step and multi_step_s else math.inf
+        self._multi_step_from = -math.inf
 
     @property
     def waiting(self) -> int:
@@ -168,8 +170,8 @@ class Batcher:
         await self._gather()
         while self._ahead and await self._judge_scored_ahead():
             pass
-        if self._now() >= self._multi_step_from and (wants := self._begin_multi_step()):
-            await self._run_multi_step(wants)
+        if self._picking is not None and (wants := self._begin_multi_step(self._picking)):
+            await self._run_multi_step(self._picking, wants)
             return
         served: dict[Sequence, int] = {}
 
@@ -199,8 +201,11 @@ class Batcher:
         if self._scoring:
             await self._deliver_prompt_scores()
 
-    def _begin_multi_step(self) -> dict[Sequence, int]:
+    def _begin_multi_step(self, runner: ModelRunner) -> dict[Sequence, int]:
         """The steps for each sequence. There are none if such a pass would hold a session up."""
+        most_rows = runner.most_rows
+        if self._now() < self._multi_step_from or not 0 < len(self._slots) <= most_rows:
+            return {}
         tokens_left = {}
         for sequence, slot in self._slots.items():
             session = slot.session
@@ -208,19 +213,18 @@ class Batcher:
             is_decoding = left and session.output and sequence.prefilled and not sequence.scoring
             if not (is_decoding and slot.judge.takes_picks(sequence.coupling)):
                 return {}
-        if not tokens_left or not self.pacing.costs or not all(self._wants.values()):
+        if not self.pacing.costs or not all(self._wants.values()):
             return {}
         for sequence in self._wants:
             self._ahead.pop(sequence, None)
             self._multi_step.add(sequence, self._slots[sequence].session.contract["stop"])
         self._wants.clear()
         steps = round(self._multi_step_s / self.pacing.costs.estimate(len(tokens_left)))
-        return self._multi_step.begin(min(max(steps, 1), _MOST_STEPS), tokens_left)
+        steps = min(max(steps, 1), _MOST_STEPS, most_rows // len(tokens_left))
+        return self._multi_step.begin(steps, tokens_left)
 
-    async def _run_multi_step(self, wants: dict[Sequence, int]) -> None:
+    async def _run_multi_step(self, runner: ModelRunner, wants: dict[Sequence, int]) -> None:
         """If it falls short, a pass of one step follows, which can say whose fault that is."""
-        runner = self._runner
-        assert isinstance(runner, ModelRunner)
         doubts, self._expected = runner.doubts, {}
         done = await runner.step_picking(wants)
         if done is not None and done.loss is not None:
@@ -228,7 +232,7 @@ class Batcher:
         if not self._multi_step.end({} if done is None else done.results):
             pause_s = _AFTER_UNMET_S if runner.doubts == doubts else _AFTER_FAILURE_S
             self._multi_step_from = self._now() + pause_s
-        elif done is not None and done.tokens:
+        elif done is not None and done.tokens == sum(wants.values()):
             steps = max(wants.values())
             self.pacing.costs.observe(math.ceil(done.tokens / steps), done.seconds / steps)
         self._thread.wake()
