@@ -1,5 +1,6 @@
 """The interface on which a verifier scores rounds. It lies above `Scorer`, and owns batching."""
 
+import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
@@ -29,6 +30,12 @@ class Pass(NamedTuple, Generic[T]):
     culprit: tuple[Sequence, Exception] | None = None  # the pass failed, with this one alone in it
     loss: Loss | None = None  # there will be no further pass
     long_prefill: int = 0  # its tokens of a prompt that will need many more passes
+    steps: int = 1  # of decoding, one after another
+
+    @property
+    def step_cost(self) -> tuple[int, float]:
+        """The tokens and seconds of one of its steps."""
+        return math.ceil(self.tokens / self.steps), self.seconds / self.steps
 
 
 def engine_readings(

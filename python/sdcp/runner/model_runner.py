@@ -145,7 +145,7 @@ class ModelRunner:
             outcome.raised = True
         if isinstance(outcome, EngineLost):
             return Pass({}, 0, 0.0, [], loss=self._loss(step, outcome))
-        return self._finish(step, outcome, score)
+        return self._finish(step, outcome)
 
     def doubt(self) -> None:
         self.doubts += 1
@@ -157,7 +157,7 @@ class ModelRunner:
         """
         step = self._plan(wants)
         judges = dict.fromkeys(step.sequences, _unjudged)
-        return self._finish(step, self._execute(step, judges, score), score)
+        return self._finish(step, self._execute(step, judges, score))
 
     def _execute(
         self,
@@ -178,19 +178,21 @@ class ModelRunner:
             results = {sequence: judges[sequence](rows) for sequence, rows in served}
         except Exception as error:
             return error
-        return Pass(results, step.tokens, seconds, step.starved, long_prefill=step.long_prefill)
+        is_stepped = score is not None and not step.prefill_tokens
+        steps = max([1, *(job.rows for job in step.jobs)]) if is_stepped else 1
+        return Pass(
+            results, step.tokens, seconds, step.starved, long_prefill=step.long_prefill, steps=steps
+        )
 
-    def _finish(self, step: Step, outcome: Pass[T] | Exception, score: _Score | None) -> Pass[T]:
+    def _finish(self, step: Step, outcome: Pass[T] | Exception) -> Pass[T]:
         """Records a pass. After a failure nothing was drawn, so its wants can be made again."""
         if not isinstance(outcome, Exception):
             self._forward_s += outcome.seconds
             self._computed += outcome.tokens
             if outcome.tokens:
                 self._last_failure = ""
-                prefilled = step.prefill_tokens > 0
-                steps = 1 if score is None or prefilled else max(1, *(j.rows for j in step.jobs))
-                tokens, seconds = math.ceil(outcome.tokens / steps), outcome.seconds / steps
-                self._budget.observe(tokens, seconds, prefilled, step.limited and steps == 1)
+                limited = step.limited and outcome.steps == 1
+                self._budget.observe(*outcome.step_cost, step.prefill_tokens > 0, limited)
             for job in step.jobs if step.prefill_tokens else ():
                 self._widest = max(self._widest, len(job.tokens))
                 self._deepest = max(self._deepest, job.start + len(job.tokens))

@@ -80,9 +80,19 @@ class Sequence:
     def extend_draft(self, token: int) -> None:
         self.draft.append(token)
 
-    def fill_draft(self, tokens: list[int]) -> None:
-        """Replaces the draft's last tokens with those that the engine scored in their place."""
-        self.draft = self.draft[: len(self.draft) - len(tokens)] + tokens
+    def begin_steps(self, steps: int) -> None:
+        """Adds a placeholder to the draft for each step but the last, so that it gets KV.
+
+        An engine that `Drafts` scores its own picks in their place.
+        """
+        self.set_draft(self.draft + [0] * (steps - 1))
+
+    def end_steps(self, steps: int, picked: list[int], kept: int) -> None:
+        """Replaces the placeholders with the first `kept` picks, if the engine made any."""
+        known = self.draft[: len(self.draft) + 1 - steps]
+        if picked:
+            self.draft = known + picked[:-1]  # what the KV was computed from
+        self.set_draft(known + picked[:kept])
 
     def set_draft(self, draft: list[int]) -> None:
         if self.cached > len(self.tokens):

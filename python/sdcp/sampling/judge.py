@@ -47,6 +47,7 @@ class Judge:
         self._chain = chain
         self._top_logprobs = top_logprobs
         self._adjusts = bool(chain)
+        self._is_plain = not self._adjusts and top_logprobs is None  # only the rule reads logits
         self._key = b""
         if self._rule == Rule.COUPLED:
             self._key = sampling.coupled_key(contract["sampling"]["seed"], prompt)
@@ -54,14 +55,13 @@ class Judge:
 
     def coupling(self, profile: Sampling) -> Coupling | None:
         """What the engine can pick with, if rule 192 applies to its logits as they are."""
-        if not self._key or self._adjusts or self._top_logprobs is not None:
+        if not (self._key and self._is_plain):
             return None
         return device.coupling_of(self._key, self._prompt_tokens, profile)
 
     def takes_picks(self, coupling: Coupling | None) -> bool:
         """Whether what an engine picks with `coupling` is all that a self-decoded round needs."""
-        is_plain = not self._adjusts and self._top_logprobs is None
-        return is_plain and (self._greedy or coupling is not None)
+        return self._is_plain and (self._greedy or coupling is not None)
 
     def take(self, token: int) -> Outcome:
         """The outcome of a self-decoded round whose token the engine has picked."""
@@ -84,9 +84,8 @@ class Judge:
         missing = len(proposed) + 1 - len(logits)
         on_device = not isinstance(logits, np.ndarray)
         apply = self._rule_for(len(output), round_number, proposed, rows, profile, on_device)
-        plain = not missing and not self._adjusts and self._top_logprobs is None
         most = len(proposed) + 1
-        if plain and not isinstance(logits, np.ndarray):
+        if self._is_plain and not missing and not isinstance(logits, np.ndarray):
             coupling = self.coupling(profile)
             accepted, extra = device.decide(logits, self._rule, proposed, profile, coupling, apply)
         else:

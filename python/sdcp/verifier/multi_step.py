@@ -31,7 +31,6 @@ class MultiStep:
 
     def __init__(self) -> None:
         self._picks: dict[Sequence, _Picks] = {}
-        self._running: dict[Sequence, _Picks] = {}
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._picks
@@ -51,7 +50,6 @@ class MultiStep:
     def drop(self, sequence: Sequence) -> None:
         """Forgets all that is ahead of the sequence's committed tokens."""
         if self._picks.pop(sequence, None) is not None:
-            self._running.pop(sequence, None)
             sequence.set_draft([])
 
     def begin(self, steps: int, tokens_left: abc.Mapping[Sequence, int]) -> dict[Sequence, int]:
@@ -60,18 +58,16 @@ class MultiStep:
             room = tokens_left[sequence] - len(sequence.draft)
             if room > 0 and not picks.has_ended and len(picks.tokens) <= _PASSES_AHEAD * steps:
                 picks.steps = min(steps, room)
-                sequence.set_draft(sequence.draft + [0] * (picks.steps - 1))
-                self._running[sequence] = picks
-        return {sequence: picks.steps for sequence, picks in self._running.items()}
+                sequence.begin_steps(picks.steps)
+        return {sequence: picks.steps for sequence, picks in self._picks.items() if picks.steps}
 
     def end(self, results: abc.Mapping[Sequence, Logits]) -> bool:
         """Takes what `Drafts.score_drafting` gave. False if some want was not met in full."""
-        running, self._running, is_whole = self._running, {}, True
-        for sequence, picks in running.items():
-            known = sequence.draft[: len(sequence.draft) + 1 - picks.steps]
+        is_whole = True
+        for sequence, picks in self._picks.items():
+            if not picks.steps:
+                continue
             rows, usable = np.asarray(results.get(sequence, ())).tolist(), []
-            if rows:
-                sequence.fill_draft([int(token) for token, _ in rows[:-1]])
             for token, chance in rows:
                 if chance >= 0:  # it is NaN where the row was unusable
                     usable.append(int(token))
@@ -79,7 +75,7 @@ class MultiStep:
                     picks.has_ended = True
                     break
             is_whole &= len(usable) == picks.steps or (bool(usable) and usable[-1] in picks.stop)
-            sequence.set_draft(known + usable)
+            sequence.end_steps(picks.steps, [int(token) for token, _ in rows], len(usable))
             picks.tokens += usable
             picks.steps = 0
         return is_whole

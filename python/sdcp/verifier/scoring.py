@@ -233,8 +233,7 @@ class Batcher:
             pause_s = _AFTER_UNMET_S if runner.doubts == doubts else _AFTER_FAILURE_S
             self._multi_step_from = self._now() + pause_s
         elif done is not None and done.tokens == sum(wants.values()):
-            steps = max(wants.values())
-            self.pacing.costs.observe(math.ceil(done.tokens / steps), done.seconds / steps)
+            self.pacing.costs.observe(*done.step_cost)
         self._thread.wake()
         for sequence in wants:
             if sequence in self._multi_step and self._slots[sequence].round is not None:

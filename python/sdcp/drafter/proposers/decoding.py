@@ -78,15 +78,12 @@ class Decoder:
             room = self._runner.longest - len(sequence.tokens) - len(sequence.draft)
             wants[sequence] = min(work.plan.steps(len(work.confidences), work.reach), room + 1)
             sequence.coupling = work.sampler.coupling
-            # The engine overwrites these, for which the scheduler reserves KV as for any others.
-            sequence.set_draft(sequence.draft + [0] * (wants[sequence] - 1))
+            sequence.begin_steps(wants[sequence])
         done = self._runner.forward(wants, self._drafts.score_drafting)
-        self._account(done, by_sequence, max(map(len, done.results.values()), default=1))
+        self._account(done, by_sequence)
         for sequence, work in by_sequence.items():
-            kept = sequence.draft[: len(sequence.draft) + 1 - wants[sequence]]
             first = len(work.draft.tokens)
-            if picks := np.asarray(done.results.get(sequence, ())).tolist():
-                sequence.fill_draft([int(token) for token, _ in picks[:-1]])
+            picks = np.asarray(done.results.get(sequence, ())).tolist()
             for token, confidence in picks:
                 if not (confidence > 0 and token < (work.sampler.vocab or self._runner.vocab)):
                     work.on_host = True
@@ -95,7 +92,8 @@ class Decoder:
                 self._note(work, confidence)
                 if not self._wants_more(work, scored=True):
                     break
-            sequence.set_draft(kept + work.draft.tokens[first:])
+            picked = [int(token) for token, _ in picks]
+            sequence.end_steps(wants[sequence], picked, len(work.draft.tokens) - first)
         return [by_sequence[sequence] for sequence in done.results]
 
     def _draft_one_step(self, works: abc.Sequence[PartialDraft]) -> list[PartialDraft]:
@@ -126,11 +124,11 @@ class Decoder:
         return {by_sequence[sequence]: rows for sequence, rows in done.results.items()}
 
     def _account(
-        self, done: Pass[Logits], by_sequence: abc.Mapping[Sequence, PartialDraft], steps: int = 1
+        self, done: Pass[Logits], by_sequence: abc.Mapping[Sequence, PartialDraft]
     ) -> None:
-        """Learns the time of a pass of so many steps, and notes the drafts that it failed."""
+        """Learns the time of a step from a pass, and notes the drafts that it failed."""
         if done.results and done.tokens == sum(map(len, done.results.values())):
-            self._time(done.seconds / steps)
+            self._time(done.seconds / done.steps)
         # Waiting for KV could deadlock: its holders may be waiting for the verifier's.
         for sequence in done.starved:
             by_sequence[sequence].stuck = True
