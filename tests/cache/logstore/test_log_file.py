@@ -64,6 +64,16 @@ async def test_a_file_with_a_damaged_value_is_named(path, epoch):
         await EmbeddedLogs.open(path)
 
 
+@pytest.mark.parametrize("value", ["NULL", "7", "x'ff'"])
+@pytest.mark.parametrize("column", ["space", "nonce", "created_s"])
+async def test_a_file_with_a_value_of_the_wrong_type_is_named(path, column, value):
+    with closing(sqlite3.connect(path)) as db:
+        db.execute(f"ALTER TABLE logs DROP COLUMN {column}")
+        db.execute(f"ALTER TABLE logs ADD COLUMN {column} DEFAULT {value}")
+    with pytest.raises(SdcpError, match=f"{path.name} is damaged .*wrong type"):
+        await EmbeddedLogs.open(path)
+
+
 def test_retention_runs_from_the_last_write(path):
     with closing(LogFile(path)) as file, file.transaction():
         add(file, "sessions/other", commit(1, 2))

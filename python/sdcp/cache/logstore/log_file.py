@@ -158,6 +158,9 @@ class LogFile:
         self._last = charged = self._released_bytes = 0
         for row in self._db.execute(_HEADS):
             space, log, nonce, size, count, last, epoch, written_s, released = row
+            # SQLite checks neither types nor NOT NULL when it reads.
+            if (type(space), type(nonce), type(written_s)) != (str, str, float):
+                raise TypeError(f"log {log} has a value of the wrong type")
             epoch = int(epoch) if last else EMPTY_EPOCH
             head = _Head(log, nonce, size, count, last, epoch, written_s)
             self._last = max(self._last, last)
