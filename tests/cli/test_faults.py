@@ -149,7 +149,9 @@ def test_a_verifier_that_wakes_after_its_replacement_commits_nothing(served, whi
     assert epochs == sorted(epochs) and epochs[-1] > epochs[0]
     rounds = (record for record in log["records"] if "committed" in record)
     committed_by = {record["epoch"]: record["committed"] for record in rounds}
-    assert numbers(ENDED, {pid})[0] <= committed_by[epochs[0]]
+    # If it was stopped between two rounds, it meets the fence only once it stops waiting for one.
+    ended = until(lambda: numbers(ENDED, {pid}), "the woken verifier to end the session")
+    assert ended[0] <= committed_by[epochs[0]]
     # Once awake it is a new and idle verifier, so the router may move the session back to it.
     last_own = numbers(OPENED, {pid})[-1]
     most = max(count for epoch, count in committed_by.items() if epoch <= last_own)
